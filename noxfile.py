@@ -32,9 +32,10 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check all code with ruff."""
+    """Check all code with ruff, and the direction of imports."""
     run_module(session, "ruff", "check", ".")
     run_module(session, "ruff", "format", "--check", ".")
+    session.run(str(Path(sysconfig.get_path("scripts"), "lint-imports")), "--no-cache")
 
 
 @nox.session

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pyro_pacbnn.runs.recipes import RECIPES
+from pyro_pacbnn.workflow.recipes import RECIPES
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "studies" / "results" / "records.json"

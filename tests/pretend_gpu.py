@@ -94,7 +94,7 @@ def pretend_gpu():
     with (
         mock.patch("pyro_pacbnn.sampling.draws.device_generator", generator),
         mock.patch("pyro_pacbnn.sampling.per_example.device_generator", generator),
-        mock.patch("pyro_pacbnn.bounds.risks.device_generator", generator),
+        mock.patch("pyro_pacbnn.bounds.certificates.risks.device_generator", generator),
         FromPython(),
         Dispatching(),
     ):

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pyro_pacbnn.bounds.guards import require_finite
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.likelihoods import Bernoulli, Categorical
+from pyro_pacbnn.model.probing import require_finite
 from pyro_pacbnn.sampling.per_example import nearly_equal
 
 

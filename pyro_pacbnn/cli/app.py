@@ -174,7 +174,7 @@ def predict(
         if destination is not None:
             _check_destination(destination, Path(file).expanduser(), overwrite)
         from pyro_pacbnn.data.files import csv_text, write_csv
-        from pyro_pacbnn.data.files.wording import counted
+        from pyro_pacbnn.data.formats.wording import counted
         from pyro_pacbnn.runs.prediction import predict_file
         from pyro_pacbnn.runs.stored import open_run
 

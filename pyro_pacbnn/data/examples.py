@@ -1,5 +1,6 @@
 """One indexed view of the kinds of data that users pass: arrays, a Dataset or a DataLoader."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -132,6 +133,30 @@ def input_batches(x: Any, size: int) -> Iterator[Tensor]:
         yield from inputs.split(size)
 
 
+def row_hashes(examples: Examples, batch_size: int = 512) -> Tensor:
+    """A 64-bit hash of each example's inputs and targets."""
+    return unpacked(b"".join(hash_rows(*batch) for batch in examples.batches(batch_size)))
+
+
+def hash_rows(*parts: Tensor) -> bytes:
+    """Eight bytes for each row's values, whatever their dtype and shape.
+
+    Stored models hold these hashes, so the recipe must never change: the start of the SHA-256 of
+    the parts in turn, as little-endian float32.
+    """
+    flat = [part.detach().reshape(len(part), -1).to("cpu", torch.float32) for part in parts]
+    rows = torch.cat(flat, 1).add_(0.0).numpy().astype("<f4", copy=False)  # + 0.0 turns -0 to 0
+    return b"".join([hashlib.sha256(row).digest()[:8] for row in np.ascontiguousarray(rows)])
+
+
+def packed(hashes: Tensor) -> bytes:
+    return hashes.numpy().astype("<i8").tobytes()
+
+
+def unpacked(hashes: bytes) -> Tensor:
+    return torch.from_numpy(np.frombuffer(hashes, "<i8").astype(np.int64))
+
+
 def _from_pair(pair: Batch, flaw: str | None = None) -> Examples:
     return Examples(partial(_read_tensors, pair), torch.arange(len(pair[0])), pair, flaw)
 
@@ -185,7 +210,6 @@ def _source_rows(dataset: Any, offsets: dict[int, int]) -> Tensor:
 
 def _from_stream(loader: DataLoader[Any]) -> Examples:
     """A source without row numbers has to be read into memory."""
-    from pyro_pacbnn.data.splits import row_hashes
 
     def read(attempt: int) -> Batch:
         with seeded(attempt, "stream"):

@@ -1,17 +1,10 @@
 """The split between the prior's examples and the bound's, and how it is recognised later."""
 
-import hashlib
-from typing import TYPE_CHECKING
-
-import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import generator
 from pyro_pacbnn.errors import DataError
-
-if TYPE_CHECKING:
-    from pyro_pacbnn.data.examples import Examples
 
 
 def split_indices(n: int, fraction: float, seed: int) -> tuple[Tensor, Tensor]:
@@ -27,21 +20,6 @@ def split_indices(n: int, fraction: float, seed: int) -> tuple[Tensor, Tensor]:
         raise DataError(f"too few rows: a share of {fraction} of {n} leaves one part empty")
     order = torch.randperm(n, generator=generator(seed, "split"))
     return order[:prior_size], order[prior_size:]
-
-
-def row_hashes(examples: "Examples", batch_size: int = 512) -> Tensor:
-    """A 64-bit hash of each example's values, whatever their dtype and shape.
-
-    Stored models hold these hashes, so the recipe must never change: the first 8 bytes of the
-    SHA-256 of the inputs and then the targets, as little-endian float32.
-    """
-    digests = bytearray()
-    for x, y in examples.batches(batch_size):
-        parts = [part.reshape(len(part), -1).to("cpu", torch.float32) for part in (x, y)]
-        rows = (torch.cat(parts, 1) + 0.0).numpy().astype("<f4", copy=False)  # + 0.0 turns -0 to 0
-        for row in rows:
-            digests += hashlib.sha256(row.data).digest()[:8]
-    return torch.from_numpy(np.frombuffer(digests, "<i8").astype(np.int64))
 
 
 def locate(wanted: Tensor, hashes: Tensor) -> tuple[Tensor, int]:

@@ -17,7 +17,9 @@ from pyro_pacbnn._random import seeded
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model import hand_written, provenance, sequences
 from pyro_pacbnn.model.fitted_prior import FittedPrior, all_tensors
-from pyro_pacbnn.model.guides import Guide, GuideFactory, MeanField, Normals, PyroGuide
+from pyro_pacbnn.model.guides import Guide, GuideFactory, Normals
+from pyro_pacbnn.model.guides.from_pyro import PyroGuide
+from pyro_pacbnn.model.guides.mean_field import MeanField
 from pyro_pacbnn.model.initialisation import is_frozen, running_norms
 from pyro_pacbnn.model.isolation import announce_param
 from pyro_pacbnn.model.latents import find_latents, fixed_priors

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.ownership import OnlyOwnParameters
 
@@ -16,6 +16,14 @@ def require_bnn(bnn: Any) -> None:
         raise TypeError(
             f"expected a BNN, not {type(bnn).__name__}: wrap the network in BNN(net), or in "
             "baselines.maximum_likelihood(net) to keep its weights fixed"
+        )
+
+
+def require_finite(outputs: Tensor) -> None:
+    if not outputs.isfinite().all():
+        raise CertificateError(
+            "the network gave an output that is not finite, and such an example has no loss. "
+            "Check the scale of the inputs, the prior and the guide"
         )
 
 

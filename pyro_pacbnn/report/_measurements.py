@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.bounds.certificate import Certificate
+from pyro_pacbnn.bounds.certificates.certificate import Certificate
 from pyro_pacbnn.bounds.losses import SHIPPED
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
 from pyro_pacbnn.errors import CertificateError

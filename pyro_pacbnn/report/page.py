@@ -9,8 +9,8 @@ import pandas as pd
 
 from pyro_pacbnn import __version__
 from pyro_pacbnn._files import write_text
-from pyro_pacbnn.bounds.certificate import Certificate
-from pyro_pacbnn.bounds.estimate import Estimate
+from pyro_pacbnn.bounds.certificates.certificate import Certificate
+from pyro_pacbnn.bounds.estimates.estimate import Estimate
 from pyro_pacbnn.data.examples import Data
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.fitted_prior import FittedPrior

@@ -1,1 +1,1 @@
-"""A whole run, from data to a run folder, and the work that can be done on such a folder."""
+"""The run folder: write it, resume it, verify it and predict from it."""

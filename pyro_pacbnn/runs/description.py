@@ -10,9 +10,9 @@ from typing import Any
 from pyro_pacbnn import __version__
 from pyro_pacbnn.data.files import ReadOptions
 from pyro_pacbnn.runs.folder import FORMAT
-from pyro_pacbnn.runs.inputs import Inputs
-from pyro_pacbnn.runs.settings import Settings
-from pyro_pacbnn.runs.user_code import code_checksum, is_user_code, without_folder
+from pyro_pacbnn.workflow.inputs import Inputs
+from pyro_pacbnn.workflow.settings import Settings
+from pyro_pacbnn.workflow.user_code import code_checksum, is_user_code, without_folder
 
 
 def before_training(inputs: Inputs, settings: Settings) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from pyro_pacbnn._files import write_json
 from pyro_pacbnn.errors import StorageError
-from pyro_pacbnn.runs.settings import FURTHER_LOSSES
+from pyro_pacbnn.workflow.settings import FURTHER_LOSSES
 
 FORMAT = 1
 

@@ -13,14 +13,15 @@ from pyro_pacbnn._files import atomic_path, write_json
 from pyro_pacbnn.data.files import ReadOptions, write_csv
 from pyro_pacbnn.data.named import DataSet
 from pyro_pacbnn.model.initialisation import running_norms
-from pyro_pacbnn.runs import description, folder, modelling, reporting
-from pyro_pacbnn.runs.defaults import choose_settings
+from pyro_pacbnn.runs import description, folder, reporting
 from pyro_pacbnn.runs.folder import RunFolder
-from pyro_pacbnn.runs.inputs import Inputs, open_data, prepare, take
-from pyro_pacbnn.runs.priors import build_prior
-from pyro_pacbnn.runs.settings import Settings, UsageError
-from pyro_pacbnn.runs.user_code import is_user_code
 from pyro_pacbnn.training.loop import choose_device
+from pyro_pacbnn.workflow import modelling
+from pyro_pacbnn.workflow.defaults import choose_settings
+from pyro_pacbnn.workflow.inputs import Inputs, open_data, prepare, take
+from pyro_pacbnn.workflow.priors import build_prior
+from pyro_pacbnn.workflow.settings import Settings, UsageError
+from pyro_pacbnn.workflow.user_code import is_user_code
 
 Certificates = dict[str | None, pb.Certificate]
 

@@ -11,12 +11,12 @@ from torch import Tensor
 
 import pyro_pacbnn as pb
 from pyro_pacbnn.data import files
-from pyro_pacbnn.runs.modelling import network_outputs
-from pyro_pacbnn.runs.networks import apply_features
-from pyro_pacbnn.runs.settings import UsageError
 from pyro_pacbnn.runs.stored import StoredRun
 from pyro_pacbnn.sampling.gibbs import gibbs_outputs
 from pyro_pacbnn.uncertainty.classification import default_threshold
+from pyro_pacbnn.workflow.modelling import network_outputs
+from pyro_pacbnn.workflow.networks import apply_features
+from pyro_pacbnn.workflow.settings import UsageError
 
 _FAR_INPUT = 10.0  # In standard deviations of the prior's rows.
 _CHUNK_VALUES = 2**24  # Bounds the draws x rows x classes that are held at once.

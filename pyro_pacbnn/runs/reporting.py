@@ -16,9 +16,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import pyro_pacbnn as pb
 from pyro_pacbnn._random import generator, seeded
 from pyro_pacbnn.runs import folder
-from pyro_pacbnn.runs.inputs import Inputs, Pair, take
-from pyro_pacbnn.runs.modelling import UNKNOWN_LABEL, network_outputs
-from pyro_pacbnn.runs.settings import Settings
+from pyro_pacbnn.workflow.inputs import Inputs, Pair, take
+from pyro_pacbnn.workflow.modelling import UNKNOWN_LABEL, network_outputs
+from pyro_pacbnn.workflow.settings import Settings
 
 _BUDGET = 3e11  # Operations in the forward passes of one step: some seconds on one core.
 _DRAWS = 20

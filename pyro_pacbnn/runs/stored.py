@@ -14,11 +14,11 @@ from pyro_pacbnn.data.files import Encoder
 from pyro_pacbnn.errors import StorageError
 from pyro_pacbnn.runs import folder
 from pyro_pacbnn.runs.folder import RunFolder
-from pyro_pacbnn.runs.modelling import make_network
-from pyro_pacbnn.runs.networks import apply_features
-from pyro_pacbnn.runs.priors import build_prior
-from pyro_pacbnn.runs.settings import Settings, UsageError
-from pyro_pacbnn.runs.user_code import code_checksum, is_user_code
+from pyro_pacbnn.workflow.modelling import make_network
+from pyro_pacbnn.workflow.networks import apply_features
+from pyro_pacbnn.workflow.priors import build_prior
+from pyro_pacbnn.workflow.settings import Settings, UsageError
+from pyro_pacbnn.workflow.user_code import code_checksum, is_user_code
 
 
 @dataclass(frozen=True, eq=False)

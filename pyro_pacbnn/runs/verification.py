@@ -7,8 +7,8 @@ import pyro_pacbnn as pb
 from pyro_pacbnn.data.files import ReadOptions
 from pyro_pacbnn.runs import folder
 from pyro_pacbnn.runs.folder import RunFolder
-from pyro_pacbnn.runs.inputs import Pair, open_data, prepare
 from pyro_pacbnn.runs.stored import StoredRun, open_run
+from pyro_pacbnn.workflow.inputs import Pair, open_data, prepare
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_pacbnn._tensor_files import (
+from pyro_pacbnn.errors import StorageError
+from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.fitted_prior import all_tensors
+from pyro_pacbnn.storage.tensor_files import (
     plain_number,
     read_tensors,
     under_prefix,
     with_prefix,
     write_tensors,
 )
-from pyro_pacbnn.errors import StorageError
-from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.fitted_prior import all_tensors
 from pyro_pacbnn.training.objectives import Objective
 from pyro_pacbnn.training.optimisers import Optimiser
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from pyro_pacbnn.data.examples import Batch, Data, Examples, as_batch, as_examples
-from pyro_pacbnn.data.splits import locate, row_hashes
+from pyro_pacbnn.data.examples import Batch, Data, Examples, as_batch, as_examples, row_hashes
+from pyro_pacbnn.data.splits import locate
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.probing import trial_outputs

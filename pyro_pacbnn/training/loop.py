@@ -23,8 +23,7 @@ from pyro_pacbnn._checks import (
 )
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.bounds import losses
-from pyro_pacbnn.data.examples import Data, Examples
-from pyro_pacbnn.data.splits import row_hashes
+from pyro_pacbnn.data.examples import Data, Examples, row_hashes
 from pyro_pacbnn.errors import StorageError, TrainingError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.patterns import some_names

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.guides import MeanField
+from pyro_pacbnn.model.guides.mean_field import MeanField
 from pyro_pacbnn.model.initialisation import fan_ins
 from pyro_pacbnn.model.start import spread
 from pyro_pacbnn.training.muon import Muon

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import NormalScaleMixture, is_family
-from pyro_pacbnn.model.guides import MeanField
+from pyro_pacbnn.model.guides.mean_field import MeanField
 
 
 @dataclass(frozen=True)

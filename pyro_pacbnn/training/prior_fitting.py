@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pyro_pacbnn._checks import require_positive
 from pyro_pacbnn._random import derive_seed, seeded
-from pyro_pacbnn.bounds.guards import check_hashes_tell_rows_apart, stable_hashes
+from pyro_pacbnn.bounds.certificates.audit import check_hashes_tell_rows_apart, stable_hashes
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
 from pyro_pacbnn.data.splits import split_indices
 from pyro_pacbnn.errors import CertificateError

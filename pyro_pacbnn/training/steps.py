@@ -15,7 +15,8 @@ from pyro_pacbnn.bounds.kl import gaussian_kl
 from pyro_pacbnn.errors import TrainingError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import elementwise, is_family
-from pyro_pacbnn.model.guides import MeanField, Normals, marginal
+from pyro_pacbnn.model.guides import Normals, marginal
+from pyro_pacbnn.model.guides.mean_field import MeanField
 from pyro_pacbnn.model.latents import latent_sites
 from pyro_pacbnn.sampling.estimators import LocalReparameterisation, plan_estimator
 from pyro_pacbnn.sampling.layers import UnplannedUseError

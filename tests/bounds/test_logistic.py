@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_pacbnn as pb
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.bounds.logistic import class_constant
+from pyro_pacbnn.bounds.estimates.logistic import class_constant
 
 BOUNDED_CONSTANT = (1 + math.sqrt(2)) ** 2 / 8
 

@@ -11,8 +11,10 @@ from scipy import integrate, stats
 from torch import nn
 
 import pyro_pacbnn as pb
-from pyro_pacbnn.bounds import gradient_terms, inequalities, logistic, monte_carlo
-from pyro_pacbnn.bounds.assembly import with_bound
+from pyro_pacbnn.bounds import inequalities
+from pyro_pacbnn.bounds.certificates.assembly import with_bound
+from pyro_pacbnn.bounds.estimates import gradient_terms, logistic
+from pyro_pacbnn.bounds.inequalities import monte_carlo
 from pyro_pacbnn.bounds.kl import gaussian_kl, scale_mixture_kl
 from pyro_pacbnn.model.distributions import NormalScaleMixture
 

@@ -6,8 +6,8 @@ import pytest
 from scipy import optimize, special
 
 from pyro_pacbnn.cli import main as pacbnn
-from pyro_pacbnn.runs.recipes import RECIPES
-from pyro_pacbnn.runs.settings import Settings, Training
+from pyro_pacbnn.workflow.recipes import RECIPES
+from pyro_pacbnn.workflow.settings import Settings, Training
 from studies import records
 
 

@@ -8,8 +8,8 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from pyro_pacbnn.bounds.certificate import Certificate, significant_digits
-from pyro_pacbnn.bounds.estimate import Estimate
+from pyro_pacbnn.bounds.certificates.certificate import Certificate, significant_digits
+from pyro_pacbnn.bounds.estimates.estimate import Estimate
 from pyro_pacbnn.report.plots._axes import (
     BLUE,
     GREEN,

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 from pyro_pacbnn.data import files
-from pyro_pacbnn.data.files import limits
+from pyro_pacbnn.data.formats import limits
 from pyro_pacbnn.errors import DataError
 
 _rng = np.random.default_rng(0)

@@ -1,0 +1,1 @@
+"""Proven bounds: `certify`, what it checks and measures, and `verify`."""

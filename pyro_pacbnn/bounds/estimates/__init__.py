@@ -1,0 +1,1 @@
+"""The paper's bounds, which can only be estimated."""

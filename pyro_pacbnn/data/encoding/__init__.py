@@ -1,0 +1,1 @@
+"""What the cells mean: from columns to numbers, fitted on the prior's rows alone."""

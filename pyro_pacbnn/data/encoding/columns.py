@@ -1,0 +1,119 @@
+"""How one column of a table becomes inputs of a network."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pyro_pacbnn.data.encoding.labels import UNSEEN, Labels
+from pyro_pacbnn.data.formats import limits
+from pyro_pacbnn.data.formats.cells import Cells
+from pyro_pacbnn.data.formats.dates import read_days
+from pyro_pacbnn.data.formats.wording import counted, flag, listed, shown
+from pyro_pacbnn.errors import DataError
+
+
+def checked_numbers(cells: Cells, *, other_ways: str = "", lenient: bool = False) -> np.ndarray:
+    """Each row's number, with NaN where it is missing. Text is a fault unless `lenient`."""
+    if cells.doubt:
+        raise DataError(cells.doubt)
+    numbers = cells.numbers
+    if not lenient:
+        _refuse_text(cells, numbers, "number", other_ways)
+    if (huge := np.abs(numbers) > limits.MAX_MAGNITUDE).any():
+        raise DataError(
+            f"{cells.cite(huge)}, which is infinite or beyond {limits.MAX_MAGNITUDE:g}. Correct "
+            f"it, or pass {flag('missing', cells.text(int(huge.argmax())))} to read it as missing."
+        )
+    return numbers
+
+
+def _refuse_text(cells: Cells, values: np.ndarray, kind: str, other_ways: str) -> None:
+    if (text := cells.filled & np.isnan(values)).any():
+        others = f", like {counted(int(text.sum()) - 1, 'other cell')}" if text.sum() > 1 else ""
+        raise DataError(
+            f"{cells.cite(text)}, which is not a {kind}{others}. Correct it (or delete the "
+            f"{cells.unit}, if it is not data), or pass "
+            f"{flag('missing', cells.text(int(text.argmax())))} if it means no value.{other_ways}"
+        )
+
+
+def other_readings(name: str) -> str:
+    lenient = f"{flag('numeric', name)} reads text as missing"
+    return f" For the whole column: {lenient}, {_not_numbers(name)}"
+
+
+def _not_numbers(name: str) -> str:
+    return f"{flag('categorical', name)} reads categories, {flag('drop', name)} leaves it out."
+
+
+def moments(values: np.ndarray) -> tuple[float, float]:
+    """The mean and standard deviation of the values present; 1 in place of a deviation of 0."""
+    present = values[~np.isnan(values)]
+    if len(present) == 0:
+        return 0.0, 1.0
+    return float(present.mean()), (float(present.std()) if np.ptp(present) > 0 else 0.0) or 1.0
+
+
+@dataclass(frozen=True)
+class NumberColumn:
+    """(value - mean) / scale, and 0 where missing; if `flagged`, a second input marks those.
+
+    `mark` and `date_order` are the notation of the training file, which a short file may not show.
+    """
+
+    name: str
+    mean: float
+    scale: float
+    flagged: bool = False
+    lenient: bool = False
+    dates: bool = False
+    mark: str | None = None
+    date_order: str | None = None
+
+    @property
+    def width(self) -> int:
+        return 1 + self.flagged
+
+    def read(self, cells: Cells, date_order: str | None, training: bool) -> np.ndarray:
+        if self.dates:
+            ways = f" For the whole column: {_not_numbers(self.name)}" if training else ""
+            days, _ = read_days(cells, date_order, self.date_order)
+            _refuse_text(cells, days, "date", ways)
+            return np.where(cells.filled, days, np.nan)
+        if cells.guess and self.mark not in (None, cells.mark):
+            raise DataError(cells.guess)
+        ways = other_readings(self.name) if training else ""
+        return checked_numbers(cells, other_ways=ways, lenient=self.lenient)
+
+    def fill(self, out: np.ndarray, values: np.ndarray) -> None:
+        missing = np.isnan(values)
+        with np.errstate(over="ignore"):  # the encoder checks the whole result
+            out[:, 0] = np.where(missing, 0.0, (values - self.mean) / self.scale)
+        if self.flagged:
+            out[:, 1] = missing
+
+
+@dataclass(frozen=True)
+class CategoryColumn:
+    """One input for each category, "missing" among them. An unseen category is all zeros."""
+
+    name: str
+    labels: Labels
+
+    @property
+    def width(self) -> int:
+        return len(self.labels.keys)
+
+    def fill(self, out: np.ndarray, cells: Cells) -> list[str]:
+        codes = self.labels.codes(cells)
+        seen = codes != UNSEEN
+        out[np.flatnonzero(seen), codes[seen]] = 1.0
+        notes = self.labels.merges(cells)
+        if not seen.all():
+            unseen = [text or "(empty)" for text in dict.fromkeys(cells.strings(~seen))]
+            notes.append(
+                f"Column {shown(self.name)} has a category that the prior's rows lack in "
+                f"{counted(int((~seen).sum()), 'row')} ({listed(unseen, 3)}): "
+                "read as none of the known ones."
+            )
+        return notes

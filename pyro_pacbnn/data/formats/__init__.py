@@ -1,0 +1,1 @@
+"""How a file is written: from its bytes to cells, arrays or images."""

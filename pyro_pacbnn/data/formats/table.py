@@ -1,0 +1,69 @@
+"""A table's columns, and finding them by name."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pyro_pacbnn.data.formats.cells import Cells, name_key, tidy
+from pyro_pacbnn.data.formats.wording import listed, shown
+from pyro_pacbnn.errors import DataError
+
+UNNAMED_INDEX = "(index)"
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: tuple[Cells, ...]
+    lines: np.ndarray
+    rows_in_file: int
+    notes: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @cached_property
+    def _by_key(self) -> dict[str, list[Cells]]:
+        groups = defaultdict(list)
+        for column in self.columns:
+            groups[name_key(column.name)].append(column)
+        return dict(groups)
+
+    def named(self, name: str) -> list[Cells]:
+        """The columns of that name, or else those that differ in case, spaces or underscores."""
+        alike = self._by_key.get(name_key(name), [])
+        return [column for column in alike if column.name == tidy(name)] or alike
+
+    def find(self, name: str) -> Cells:
+        found = self.named(name)
+        if not found:
+            raise DataError(f"There is no column {shown(name)}. {self.suggestion(name)}")
+        if len(found) > 1:
+            raise DataError(f"{len(found)} columns are named {shown(name)}. Rename all but one.")
+        return found[0]
+
+    def suggestion(self, name: str) -> str:
+        if self.names and 2 * sum(map(_is_numeral, self.names)) > len(self.names):
+            return (
+                f"The first row ({listed(self.names, 4)}) looks like data: if the file has no "
+                f"header, pass --header 0, and the columns are column1 to column{len(self.names)}."
+            )
+        return nearest(name, self.names) or (
+            f"The columns are {listed(self.names, 20)}; "
+            "if these are not the names, pass --header LINE or --delimiter."
+        )
+
+
+def nearest(name: str, names: Sequence[str]) -> str | None:
+    keys = {name_key(known): known for known in names}
+    close = difflib.get_close_matches(name_key(name), keys, n=1)
+    close = close or [key for key in keys if name_key(name) and key.startswith(name_key(name))]
+    return f"Did you mean {shown(keys[close[0]])}?" if close else None
+
+
+def _is_numeral(name: str) -> bool:
+    return name.strip("+-").replace(".", "").replace(",", "").isdigit()

@@ -1,0 +1,167 @@
+"""An adapter that keeps any Pyro guide, and its parameters, to itself."""
+
+import copy
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.infer import autoguide
+from pyro.infer.autoguide.initialization import InitMessenger
+from pyro.poutine.runtime import _PYRO_STACK
+from torch import Tensor
+
+from pyro_pacbnn._random import seeded
+from pyro_pacbnn.model.guides import Guide, GuideFactory, Normals, marginal
+from pyro_pacbnn.model.isolation import ParamShelf, module_local_params
+from pyro_pacbnn.model.latents import Latent, latent_sites
+from pyro_pacbnn.model.program import PriorProgram, Supply
+from pyro_pacbnn.model.start import Start
+
+
+class PyroGuide(Guide):
+    """A guide that `factory` builds from the prior program.
+
+    The program needs no data, so the guide is set up at once and never holds a training batch.
+    """
+
+    def __init__(
+        self,
+        factory: GuideFactory,
+        program: PriorProgram,
+        latents: Mapping[str, Latent],
+        start: Start,
+    ) -> None:
+        super().__init__()
+        self.latents = latents
+        self.shelf = ParamShelf()
+        self._recipe = (factory, program, start)
+        with module_local_params():
+            self.inner = factory(_StartingModel(program, start))
+        if not callable(self.inner):
+            raise TypeError("guide must be a function from a Pyro model to a guide")
+        # Autoguides default to 0.1, which drowns the signal in a network of any width.
+        has_default_scale = getattr(self.inner, "_init_scale", None) == 0.1
+        if has_default_scale:
+            self.inner._init_scale = min(start.scales.values())
+        with seeded(0, "guide set-up"), torch.no_grad():
+            drawn = latent_sites(self.trace())
+            if has_default_scale and type(self.inner) is autoguide.AutoNormal:
+                self._set_scales(start.scales)
+        if missing := [name for name in latents if name not in drawn]:
+            raise ValueError(f"the guide does not sample the prior's latents {missing}")
+        for parameter in self.parameters():
+            # Some guides start from an expanded scalar, and a fused optimiser writes past its end.
+            parameter.data = parameter.data.contiguous()
+        self.to(program.anchor.device, program.anchor.dtype)
+        self._require_own_parameters()
+
+    def _require_own_parameters(self) -> None:
+        trainable = [p for p in self.parameters() if p.requires_grad]
+        priors = [p for p in self._recipe[1].parameters() if p.requires_grad]
+        for parameter in trainable:
+            parameter.requires_grad_(False)
+        with seeded(0, "guide set-up"), torch.enable_grad():
+            reads_others = any(
+                site["value"].requires_grad for site in latent_sites(self.trace()).values()
+            )
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+        if reads_others and not priors:
+            raise ValueError(
+                "the guide reads a parameter that training would never see: declare it with "
+                "pyro.param, or make the guide an nn.Module"
+            )
+
+    def _set_scales(self, scales: Mapping[str, float]) -> None:
+        to_free = torch.distributions.transform_to(self.inner.scale_constraint).inv
+        for name, scale in scales.items():
+            free = self.inner.scales.get_parameter(name + "_unconstrained")
+            free.copy_(to_free(torch.full_like(free, scale)))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PyroGuide":
+        # Copying an autoguide directly wipes the model of the original.
+        factory, program, start = self._recipe
+        twin = PyroGuide(factory, copy.deepcopy(program, memo), self.latents, start)
+        if not set(map(id, twin.parameters())).isdisjoint(map(id, self.parameters())):
+            raise ValueError(
+                "the guide function must build its modules anew each time it is called"
+            )
+        twin.load_state_dict(self.state_dict())
+        return twin
+
+    def forward(self, *_: Any, **__: Any) -> Any:
+        with (
+            module_local_params(),
+            self.shelf.serving(),
+            poutine.block(hide_fn=_is_deterministic),
+        ):
+            return self.inner(None, None, None)
+
+    def normals(self) -> Normals | None:
+        if type(self.inner) is autoguide.AutoNormal:
+            return {name: self.inner._get_loc_and_scale(name) for name in self.latents}
+        if type(self.inner) is autoguide.AutoDiagonalNormal:
+            return self._gaussian_marginals()
+        return None
+
+    def _gaussian_marginals(self) -> Normals:
+        joint = self.inner.get_posterior()
+        locs, scales = (
+            {site["name"]: part for site, part in self.inner._unpack_latent(flat)}
+            for flat in (joint.mean, joint.stddev)
+        )
+        return {name: (locs[name], scales[name]) for name in self.latents}
+
+    def marginals(self) -> dict[str, Any]:
+        if self.normals() is not None:
+            return super().marginals()
+        if type(self.inner) is autoguide.AutoDelta:
+            return {name: dist.Delta(value) for name, value in self.middle().items()}
+        joint_gaussians = (
+            autoguide.AutoLowRankMultivariateNormal,
+            autoguide.AutoMultivariateNormal,
+        )
+        if type(self.inner) not in joint_gaussians:
+            raise NotImplementedError(
+                f"the marginals of {type(self.inner).__name__} have no closed form: "
+                "draw from bnn.guide instead"
+            )
+        normals = self._gaussian_marginals()
+        return {name: marginal(self.latents[name], *normal) for name, normal in normals.items()}
+
+    def middle(self) -> dict[str, Tensor]:
+        if self.normals() is not None:
+            return super().middle()
+        with poutine.block(), module_local_params(), suppress(AttributeError, NotImplementedError):
+            medians = self.inner.median(None, None, None)
+            return {name: medians[name] for name in self.latents}
+        with seeded(0, "guide median"):
+            draws = [self.trace().nodes for _ in range(15)]
+        return {
+            name: torch.stack([draw[name]["value"] for draw in draws]).median(0).values
+            for name in self.latents
+        }
+
+
+def _is_deterministic(msg: dict[str, Any]) -> bool:
+    return msg["type"] == "sample" and bool(msg["infer"].get("_deterministic"))
+
+
+class _StartingModel:
+    """The prior program, with our starting values in place of Pyro's default ones."""
+
+    _DEFAULTS = (autoguide.init_to_feasible, autoguide.init_to_median)
+
+    def __init__(self, program: PriorProgram, start: Start) -> None:
+        self.program, self.start = program, start
+
+    def __call__(self, *_: Any, **__: Any) -> dict[str, Tensor]:
+        initialisers = [m.init_fn for m in _PYRO_STACK if isinstance(m, InitMessenger)]
+        if not initialisers or any(chosen not in self._DEFAULTS for chosen in initialisers):
+            return self.program()
+        like = self.program.anchor
+        with Supply({name: value.to(like, copy=True) for name, value in self.start.values.items()}):
+            return self.program()

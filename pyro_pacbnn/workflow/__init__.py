@@ -1,0 +1,1 @@
+"""From raw data to a certified model, in memory: settings, defaults and recipes."""

@@ -1,0 +1,121 @@
+"""The settings of a run: defaults that suit the data, or a recipe, and then the user's options."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pyro_pacbnn.data.named import DataSet
+from pyro_pacbnn.workflow.inputs import Opened
+from pyro_pacbnn.workflow.priors import parse_prior
+from pyro_pacbnn.workflow.recipes import RECIPES, RESPLIT_CHOICES, choices_after
+from pyro_pacbnn.workflow.settings import Settings, Training, UsageError
+
+# The defaults were picked with the named data sets in view, so a run on one of those pays for
+# a grid that holds every candidate: 4 values each of the network, the input scaling, the prior's
+# share, its scale, and its epochs, batch size, learning rate and weight decay.
+TUNED_CHOICES = 4**8
+
+
+def choose_settings(opened: Opened, recipe: str | None, options: Mapping[str, Any]) -> Settings:
+    """`options` holds the command's options that were given, named as in `Settings`."""
+    changes = dict(options)
+    if "prior" in changes:
+        changes["prior"], scale = parse_prior(changes["prior"])
+        if scale is not None:
+            changes["prior_scale"] = scale
+    if recipe is None:
+        base = _defaults(opened, changes.get("prior", "split"), changes.get("net"))
+    else:
+        base = _recipe(opened, recipe)
+        base = replace(base, choices=choices_after(base, changes))
+    if changes.get("prior", base.prior) != base.prior:
+        changes.setdefault("prior_scale", None)
+    _refuse_unused(opened, changes.get("prior", base.prior), changes)
+    training = {
+        name: changes.pop(name) for name in ("epochs", "batch_size", "lr") if name in changes
+    }
+    prior_epochs = changes.pop("prior_epochs", base.prior_training.epochs)
+    return replace(
+        base,
+        training=replace(base.training, **training),
+        prior_training=replace(base.prior_training, epochs=prior_epochs),
+        choices=base.choices * changes.pop("choices", 1),
+        **changes,
+    )
+
+
+def _refuse_unused(opened: Opened, prior: str, changes: Mapping[str, Any]) -> None:
+    if "prior_epochs" in changes and prior != "split":
+        raise UsageError("--prior-epochs applies to --prior split only.")
+    if "test_fraction" in changes and opened.test is not None:
+        raise UsageError("--test-fraction does not apply: this data has its own test set.")
+    nothing_fitted = isinstance(opened, DataSet) and opened.task == "classification"
+    if "fraction" in changes and prior != "split" and nothing_fitted:
+        raise UsageError("--fraction does not apply: with this prior every example is counted.")
+
+
+def _recipe(opened: Opened, name: str) -> Settings:
+    recipes = RECIPES.get(opened.name, {}) if isinstance(opened, DataSet) else {}
+    if name not in recipes:
+        known = "; ".join(f"{data}: {', '.join(names)}" for data, names in RECIPES.items())
+        raise UsageError(f"There is no recipe {name!r} for this data. The recipes are {known}.")
+    return recipes[name]
+
+
+def _defaults(opened: Opened, prior: str, net: str | None) -> Settings:
+    if not isinstance(opened, DataSet):
+        inputs = opened.inputs
+        images = isinstance(inputs, tuple) or (
+            isinstance(inputs, np.ndarray) and _is_images(inputs)
+        )
+        return _by_size(len(opened), images, prior, net)
+    assert opened.train is not None
+    x = opened.train[0]
+    # The defaults for images come from the recipes, and so from their larger grid.
+    choices = RESPLIT_CHOICES if _is_images(x) else TUNED_CHOICES
+    settings = replace(_by_size(len(x), _is_images(x), prior, net), choices=choices)
+    if opened.task == "regression":
+        return settings
+    mean, scale = (0.5, 0.25) if x.shape[1] == 3 else (0.15, 0.3)
+    return replace(settings, input_mean=mean, input_scale=scale)
+
+
+def _is_images(x: Any) -> bool:
+    return x.ndim == 4 and min(x.shape[2:]) >= 8
+
+
+def _by_size(rows: int, images: bool, prior: str, net: str | None) -> Settings:
+    batch_size = 32 if rows < 5000 else 128
+
+    def training(steps: int, share: float, least: int, **more: Any) -> Training:
+        """About `steps` steps, so that small data gets more epochs."""
+        epochs = round(steps / math.ceil(share * rows / batch_size))
+        return Training(epochs=min(max(epochs, least), 100), batch_size=batch_size, **more)
+
+    if prior != "split":
+        return Settings(
+            prior=prior,
+            prior_scale=0.04 if images and prior == "gaussian" else None,
+            fraction=min(0.2, 2000 / rows),
+            training=training(2000, 1.0, least=10, options={"warmup": 1}),
+        )
+    if images and net is None:
+        # Only the last layer is random: near a trained prior the others would add cost, not gain.
+        return Settings(
+            net="bn-cnn:16",
+            prior_scale={"head": 0.005, "*": None},
+            prior_training=training(600, 0.5, least=3, optimizer="muon"),
+            training=Training(epochs=1, batch_size=batch_size, optimizer="whitened-adam", lr=0.003),
+            # With a KL near 0, Catoni's pays log 25 where the other pays log(2 sqrt(n)).
+            inequality="catoni" if rows >= 2000 else "kl",
+            passes=math.ceil(2_000_000 / rows),
+        )
+    return Settings(
+        prior_training=training(1000, 0.5, least=8),
+        # Small noisy tables need a strong decay and smooth ones a weak one.
+        prior_weight_decays=(0.05, 1.0, 5.0) if 100 <= rows < 20_000 and not images else (),
+        training=training(300, 0.5, least=2),
+    )

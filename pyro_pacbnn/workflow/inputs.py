@@ -1,0 +1,160 @@
+"""From a name or a file to tensors, with everything fitted taken from the prior's rows alone."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_pacbnn._random import derive_seed
+from pyro_pacbnn.data import files
+from pyro_pacbnn.data.encoding.targets import quantities
+from pyro_pacbnn.data.examples import as_examples, row_hashes
+from pyro_pacbnn.data.named import NAMES, DataSet, load_dataset
+from pyro_pacbnn.data.splits import split_indices
+from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.workflow.networks import apply_features
+from pyro_pacbnn.workflow.settings import Settings, UsageError
+
+Pair = tuple[Tensor, Tensor]
+Opened = DataSet | files.Source
+
+# Beyond this, float32 targets keep fewer than three digits of their variation.
+_LARGEST_OFFSET = 1e4
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """The data of a run, as the network sees it. Regression targets are in the user's units.
+
+    Attributes:
+        train: What training and `certify` get. Under a data-free prior it lacks the rows that
+            set the preprocessing; a split prior leaves its own rows out of the bound itself.
+        bound_rows: The positions in `train` that the certificate counts.
+        prior_size: The number of rows that shaped the prior or the preprocessing.
+    """
+
+    encoder: files.Encoder
+    train: Pair
+    test: Pair | None
+    bound_rows: Tensor
+    prior_size: int
+    notes: tuple[str, ...]
+    fingerprint: str
+
+
+def open_data(data: str, options: files.ReadOptions) -> Opened:
+    """A name wins over a file of that name, which `./NAME` selects."""
+    is_word = data == Path(data).stem and not Path(data).exists()
+    if data not in NAMES and not is_word:
+        return files.read_labelled(data, options)
+    named = load_dataset(data)
+    unset = files.ReadOptions().to_dict()
+    if given := [name for name, value in options.to_dict().items() if value != unset[name]]:
+        raise UsageError(f"--{given[0].replace('_', '-')} applies to files, not to the set {data}.")
+    if named.train is None:
+        raise DataError(f"{data} has test images only, so nothing can be trained on it.")
+    return named
+
+
+def prepare(opened: Opened, settings: Settings, encoder: files.Encoder | None = None) -> Inputs:
+    """Split and encode. Given a run's stored `encoder`, this rebuilds what that run saw."""
+    if isinstance(opened, DataSet):
+        encoder, train, test, is_fitted = _from_named(opened, settings, encoder)
+        notes: tuple[str, ...] = ()
+    else:
+        encoder, train, test, notes = _from_file(opened, settings, encoder)
+        is_fitted = True
+    fingerprint = hashlib.sha256()
+    for part in train:
+        fingerprint.update(part.contiguous().numpy().data)
+    size = len(train[1])
+    bound_rows = torch.arange(size)
+    if settings.prior == "split" or is_fitted:
+        bound_rows = split(size, settings)[1]
+    prior_size = size - len(bound_rows)
+    if settings.prior != "split" and is_fitted:
+        train, bound_rows = take(train, bound_rows), torch.arange(len(bound_rows))
+    train = apply_features(settings.features, train[0]), train[1]
+    if test is not None:
+        test = apply_features(settings.features, test[0]), test[1]
+    return Inputs(encoder, train, test, bound_rows, prior_size, notes, fingerprint.hexdigest())
+
+
+def take(pair: Pair, rows: Tensor) -> Pair:
+    return pair[0][rows], pair[1][rows]
+
+
+def split(size: int, settings: Settings) -> tuple[Tensor, Tensor]:
+    """The very split that `fit_prior` makes."""
+    return split_indices(size, settings.fraction, settings.seed)
+
+
+def _from_named(
+    named: DataSet, settings: Settings, encoder: files.Encoder | None
+) -> tuple[files.Encoder, Pair, Pair | None, bool]:
+    assert named.train is not None
+    x, y = named.train
+    in_own_units = named.task == "regression"
+    mean, scale = torch.tensor(settings.input_mean), torch.tensor(settings.input_scale)
+    target_mean, target_scale = 0.0, 1.0
+    if in_own_units:
+        prior_x, prior_y = (p.double() for p in take((x, y), split(len(y), settings)[0]))
+        mean, scale = prior_x.mean(0).float(), prior_x.std(0).float()
+        scale = scale.where(scale > 0, 1.0)
+        target_mean, target_scale = float(prior_y.mean()), float(prior_y.std())
+    encoder = encoder or files.Encoder.plain(
+        x.shape[1:],
+        classes=named.classes,
+        target=named.target,
+        target_mean=target_mean,
+        target_scale=target_scale,
+        columns=named.features or None,
+        mean=mean.numpy(),
+        scale=scale.numpy(),
+    )
+    test = named.test and ((named.test[0] - mean).div_(scale), named.test[1])
+    return encoder, ((x - mean).div_(scale), y), test, in_own_units
+
+
+def _from_file(
+    source: files.Source, settings: Settings, encoder: files.Encoder | None
+) -> tuple[files.Encoder, Pair, Pair | None, tuple[str, ...]]:
+    train_rows, test_rows = torch.arange(len(source)), None
+    if source.test is None and round(settings.test_fraction * len(source)) > 0:
+        seed = derive_seed(settings.seed, "test rows")
+        test_rows, train_rows = split_indices(len(source), settings.test_fraction, seed)
+    prior_rows = train_rows[split(len(train_rows), settings)[0]]
+    encoder = encoder or files.fit_encoder(source, prior_rows.numpy())
+    if abs(encoder.target_mean) > _LARGEST_OFFSET * encoder.target_scale:
+        raise DataError(
+            f"The target varies by about {encoder.target_scale:.3g} around "
+            f"{encoder.target_mean:.9g}, too little for single precision. Subtract a round number."
+        )
+    everything, notes = _encode(encoder, source)
+    notes += _repeats(everything)
+    test = None if test_rows is None else take(everything, test_rows)
+    if source.test is not None:
+        test, test_notes = _encode(encoder, source.test)
+        notes += tuple(f"In the test data: {note}" for note in test_notes)
+    return encoder, take(everything, train_rows), test, (*source.notes, *encoder.notes, *notes)
+
+
+def _repeats(examples: Pair) -> tuple[str, ...]:
+    hashes = row_hashes(as_examples(examples))
+    repeats = len(hashes) - len(hashes.unique())
+    note = (
+        f"Examples that repeat an earlier one exactly: {repeats:,} of {len(hashes):,}. If they "
+        "are copies, and not separate observations, the certificate does not hold."
+    )
+    return (note,) if repeats else ()
+
+
+def _encode(encoder: files.Encoder, source: files.Source) -> tuple[Pair, tuple[str, ...]]:
+    encoded = encoder.encode(source)
+    assert encoded.y is not None and source.target is not None
+    # Undoing the scaling would push a target that lies on a limit of --range beyond it.
+    y = encoded.y if encoder.classes else quantities(source.target).astype(np.float32)
+    return (torch.from_numpy(encoded.x), torch.from_numpy(y)), encoded.notes

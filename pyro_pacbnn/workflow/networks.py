@@ -1,0 +1,115 @@
+"""From the text of `--net` to a network."""
+
+import inspect
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from pyro_pacbnn import nets
+from pyro_pacbnn.workflow.settings import UsageError
+from pyro_pacbnn.workflow.user_code import import_object, is_user_code
+
+Shape = tuple[int, ...]
+
+
+def _mlp(shape: Shape, outputs: int, *hidden: int) -> nn.Module:
+    return nets.mlp(math.prod(shape), outputs, hidden=hidden or (100,))
+
+
+def _linear(shape: Shape, outputs: int) -> nn.Module:
+    return nets.mlp(math.prod(shape), outputs, hidden=())
+
+
+def _cnn(shape: Shape, outputs: int) -> nn.Module:
+    if len(shape) != 3:
+        raise UsageError(f"--net cnn needs images, and these inputs have shape {shape}. Use mlp.")
+    return nets.cnn(shape, outputs)
+
+
+def _batch_norm_cnn(shape: Shape, outputs: int, width: int = 32) -> nn.Module:
+    if len(shape) != 3 or min(shape[1:]) < 8:
+        raise UsageError(f"--net bn-cnn needs images of at least 8x8, not inputs of shape {shape}.")
+    return nets.batch_norm_cnn(shape, outputs, width=width)
+
+
+# `name:1,2` calls the entry with (input shape, outputs, 1, 2). Run folders store only that text,
+# so an entry must build the same architecture for ever.
+NETWORKS: dict[str, Callable[..., nn.Module]] = {
+    "linear": _linear,
+    "mlp": _mlp,
+    "cnn": _cnn,
+    "bn-cnn": _batch_norm_cnn,
+}
+
+# Each entry takes the input shape, and gives a module without parameters that saw no data.
+FEATURES: dict[str, Callable[[Shape], nn.Module]] = {
+    "scattering": lambda shape: nets.Scattering(grid=6),
+    "standardised": lambda shape: nn.LayerNorm(list(shape), elementwise_affine=False),
+}
+
+
+def build_network(spec: str, shape: Shape, outputs: int) -> nn.Module:
+    """The network that `spec` names, initialised from the global generator."""
+    if is_user_code(spec):
+        return _user_network(spec, shape, outputs)
+    name, _, listed = spec.partition(":")
+    if name not in NETWORKS:
+        raise UsageError(
+            f"Unknown --net {spec!r}. Use {', '.join(NETWORKS)}, or file.py:factory. "
+            "Sizes follow a colon, as in mlp:100,100."
+        )
+    try:
+        sizes = [int(size) for size in listed.split(",")] if listed else []
+        inspect.signature(NETWORKS[name]).bind(shape, outputs, *sizes)
+    except (TypeError, ValueError):
+        raise UsageError(f"--net {name} does not take the sizes {listed!r}.") from None
+    if min(sizes, default=1) < 1:
+        raise UsageError(f"The sizes in --net {spec} must be positive.")
+    return NETWORKS[name](shape, outputs, *sizes)
+
+
+def _user_network(spec: str, shape: Shape, outputs: int) -> nn.Module:
+    factory = import_object(spec, "--net")
+    rule = f"--net {spec} must be a function of (input_shape, outputs) that returns an nn.Module"
+    if isinstance(factory, nn.Module) or not callable(factory):
+        raise UsageError(f"{rule}.")
+    parameters = inspect.signature(factory).parameters.values()
+    takes_sizes = len(parameters) >= 2 or any(p.default is p.empty for p in parameters)
+    try:
+        net = factory(shape, outputs) if takes_sizes else factory()
+    except Exception as error:
+        raise UsageError(f"{rule}; it raised {type(error).__name__}: {error}") from error
+    if not isinstance(net, nn.Module):
+        raise UsageError(f"{rule}; it returned {type(net).__name__}.")
+    return net
+
+
+@torch.no_grad()
+def apply_features(name: str | None, x: Tensor) -> Tensor:
+    if name is None:
+        return x
+    if name not in FEATURES:
+        raise UsageError(f"This release has no features named {name!r}. Upgrade pyro-pacbnn.")
+    features = FEATURES[name](tuple(x.shape[1:])).eval()
+    return torch.cat([features(batch) for batch in x.split(256)])
+
+
+class Rescale(nn.Module):
+    """A constant map to the target's units, so that model, certificate and report all use them."""
+
+    def __init__(self, mean: float, scale: float) -> None:
+        super().__init__()
+        self.mean, self.scale = mean, scale
+
+    def forward(self, standardised: Tensor) -> Tensor:
+        return standardised * self.scale + self.mean
+
+
+def in_target_units(net: nn.Module, mean: float, scale: float) -> nn.Module:
+    if type(net) is not nn.Sequential:
+        net = nn.Sequential(OrderedDict(net=net))
+    net.add_module("target_units", Rescale(mean, scale))
+    return net

@@ -1,0 +1,135 @@
+"""Everything that decides a run besides its data, as plain values. A recipe is a named instance."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+FURTHER_LOSSES = ("nll",)
+
+
+class UsageError(ValueError):
+    """An option is out of range, or does not go with the data or with another option."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """The keywords of one call to `fit` or `fit_prior`. None keeps that function's default.
+
+    Attributes:
+        augment: Names in `pyro_pacbnn.augment` with their keywords, applied in order to images
+            in [0, 1]: `{"Affine": {"shift": 4, "flip": True}}`.
+        options: Any further keywords.
+    """
+
+    epochs: int
+    batch_size: int = 128
+    optimizer: str | None = None
+    lr: float | None = None
+    weight_decay: float | None = None
+    augment: dict[str, dict[str, Any]] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def keywords(self) -> dict[str, Any]:
+        """All but `augment`, which has to be built first."""
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        del given["augment"], given["options"]
+        return given | self.options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The settings of a run.
+
+    Attributes:
+        net: A name in `networks.NETWORKS` with its sizes (`mlp:100,100`), or `file.py:name`.
+        features: A name in `networks.FEATURES`: a fixed map without parameters, applied to
+            the inputs once instead of in every epoch.
+        prior: `split` (trained on part of the data), `gaussian` (data-free, centred on the
+            initialisation), another name in `priors.PRIORS`, or `file.py:name`.
+        prior_scale: One scale, or one per pattern of parameter names, where None leaves a layer
+            deterministic. A split prior without a scale chooses one on its own part of the data.
+        fraction: The share of the training examples that shapes the prior and the preprocessing,
+            and is left out of n. Unused when neither is fitted.
+        test_fraction: The share of a file that is set aside, unless it has its own test set.
+        input_mean: A constant taken off the pixels of a named data set.
+        input_scale: A constant that they are then divided by.
+        prior_training: How a split prior is trained.
+        prior_weight_decays: Candidates for its weight decay. Each is tried on the prior's rows.
+        training: How the posterior is trained.
+        objective: The posterior's objective.
+        init_scale: The posterior's scale at the start. None keeps the default of `BNN`.
+        predictor: `gibbs` or `draw`. None is `gibbs`, unless the KL can only be sampled.
+        inequality: As in `certify`.
+        delta: The total failure probability of each certificate.
+        passes: Monte Carlo passes over the data. None keeps the default of `certify`.
+        choices: The size of the grid that these settings were picked from, with the data in view.
+        further_losses: Losses that get a certificate of their own, beside the 0-1 loss.
+        smoothing: The floor under the probabilities in the `nll` certificate.
+        tolerance: Regression: certify how often the error exceeds this, in the target's units.
+        cap: Regression: certify the mean of the squared errors, each capped at this.
+        target_range: Regression: certify the mean squared error of a target known to lie here.
+        seed: The seed of the splits, the initialisation, training and certification.
+    """
+
+    net: str = "mlp:100"
+    features: str | None = None
+    prior: str = "split"
+    prior_scale: float | dict[str, float | None] | None = None
+    fraction: float = 0.5
+    test_fraction: float = 0.2
+    input_mean: float = 0.0
+    input_scale: float = 1.0
+    prior_training: Training = field(default_factory=lambda: Training(epochs=20))
+    prior_weight_decays: tuple[float, ...] = ()
+    training: Training = field(default_factory=lambda: Training(epochs=10))
+    objective: str = "certificate"
+    init_scale: float | None = None
+    predictor: str | None = None
+    inequality: str = "kl"
+    delta: float = 0.05
+    passes: int | None = None
+    choices: int = 1
+    further_losses: tuple[str, ...] = ()
+    smoothing: float = 1e-4
+    tolerance: float | None = None
+    cap: float | None = None
+    target_range: tuple[float, float] | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("delta", "fraction", "smoothing"):
+            _require(0 < getattr(self, name) < 1, name, "lie between 0 and 1")
+        _require(0 <= self.test_fraction < 1, "test_fraction", "be at least 0 and below 1")
+        for name in ("passes", "choices", "tolerance", "cap", "input_scale", "init_scale"):
+            value = getattr(self, name)
+            _require(value is None or 0 < value < math.inf, name, "be positive")
+        _require(self.training.epochs >= 1, "epochs", "be at least 1")
+        _require(self.prior_training.epochs >= 1, "prior_epochs", "be at least 1")
+        _require(self.training.batch_size >= 1, "batch_size", "be at least 1")
+        _require(self.training.lr is None or 0 < self.training.lr < math.inf, "lr", "be positive")
+        _require(self.objective in ("certificate", "elbo"), "objective", "be certificate or elbo")
+        _require(self.predictor in (None, "gibbs", "draw"), "predictor", "be gibbs or draw")
+        _require(set(self.further_losses) <= set(FURTHER_LOSSES), "further_losses", "be nll")
+        if self.target_range is not None:
+            low, high = self.target_range
+            _require(-math.inf < low < high < math.inf, "range", "be two finite numbers, low first")
+        if sum(value is not None for value in (self.tolerance, self.cap, self.target_range)) > 1:
+            raise UsageError("Give only one of --tolerance, --cap and --range.")
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Settings":
+        values: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in stored.items()
+        }
+        for name in ("prior_training", "training"):
+            values[name] = Training(**stored[name])
+        return cls(**values)
+
+
+def _require(holds: bool, name: str, rule: str) -> None:
+    if not holds:
+        raise UsageError(f"--{name.replace('_', '-')} must {rule}.")

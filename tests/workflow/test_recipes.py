@@ -1,0 +1,55 @@
+from dataclasses import replace
+
+import pytest
+from torch.nn import functional
+
+import pyro_pacbnn as pb
+from pyro_pacbnn.runs import pipeline
+from pyro_pacbnn.workflow import inputs, recipes
+from pyro_pacbnn.workflow.recipes import RECIPES
+
+DISTINCT = [
+    pytest.param(settings, id=f"{data}/{name}")
+    for data in ("mnist", "mnist-binary", "cifar10")
+    for name, settings in RECIPES[data].items()
+]
+
+
+@pytest.mark.parametrize("settings", DISTINCT)
+def test_a_shortened_recipe_learns_and_certifies_small_images(settings, tmp_path, monkeypatch):
+    digits = pb.load_dataset("digits")
+
+    def as_images(x, y):
+        return functional.pad(x[:500].view(-1, 1, 8, 8), [1] * 4), y[:500]
+
+    small = replace(
+        digits, train=as_images(*digits.train), test=as_images(*digits.test), features=()
+    )
+    monkeypatch.setattr(inputs, "load_dataset", lambda name: small)
+    short = replace(
+        settings,
+        prior_training=replace(settings.prior_training, epochs=5, batch_size=32),
+        training=replace(settings.training, epochs=4, batch_size=25),
+        passes=2,
+    )
+    summary = pipeline.run(
+        "digits", tmp_path / "run", settings=short, reports=False, progress=False
+    )
+    certificate = summary["certificate"]
+    assert (certificate["choices"], certificate["delta"]) == (settings.choices, 0.035)
+    assert certificate["mc_method"] == "per-example"
+    assert summary["test"]["gibbs"]["error"] < min(certificate["bound"], 0.8)
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_new_split"),
+    [
+        ({"seed": 0, "fraction": 0.6, "epochs": 3}, False),
+        ({"seed": 1}, True),
+        ({"fraction": 0.5}, True),
+        ({"prior": "gaussian"}, True),
+    ],
+)
+def test_another_split_pays_for_all_the_tuning(changes, is_new_split):
+    expected = recipes.RESPLIT_CHOICES if is_new_split else recipes.SPLIT_CHOICES
+    assert recipes.choices_after(RECIPES["mnist"]["split-prior"], changes) == expected
