@@ -5,7 +5,6 @@ from pyro_pacbnn.bounds import losses as losses
 from pyro_pacbnn.bounds.certificates.certificate import Certificate as Certificate
 from pyro_pacbnn.bounds.certificates.certification import certify as certify
 from pyro_pacbnn.bounds.certificates.logistic import LogisticCertificate as LogisticCertificate
-from pyro_pacbnn.bounds.certificates.logistic import NormClip as NormClip
 from pyro_pacbnn.bounds.certificates.logistic import certify_logistic as certify_logistic
 from pyro_pacbnn.bounds.certificates.verification import verify as verify
 from pyro_pacbnn.bounds.estimates.estimate import Estimate as Estimate
@@ -21,6 +20,7 @@ from pyro_pacbnn.errors import TrainingError as TrainingError
 from pyro_pacbnn.model import likelihoods as likelihoods
 from pyro_pacbnn.model import priors as priors
 from pyro_pacbnn.model.bnn import BNN as BNN
+from pyro_pacbnn.nets.norm_clip import NormClip as NormClip
 from pyro_pacbnn.report import diagnostics as diagnostics
 from pyro_pacbnn.report import plots as plots
 from pyro_pacbnn.report.export import to_arviz as to_arviz

@@ -1,5 +1,6 @@
 """Small problems, networks and priors that many tests share."""
 
+from dataclasses import replace
 from functools import partial
 
 import pyro
@@ -10,6 +11,7 @@ from pyro.nn import PyroModule, PyroSample
 from torch import nn
 
 import pyro_pacbnn as pb
+from pyro_pacbnn.bounds.certificates.predictors import PREDICTORS
 
 fit = partial(pb.fit, progress=False, device="cpu")
 fit_prior = partial(pb.fit_prior, progress=False, device="cpu")
@@ -41,6 +43,12 @@ def normalised_mlp(**norm):
         )
 
     return built(build)
+
+
+def with_bound(parts):
+    """A certificate whose bounds follow from its other fields, as a forger would make it."""
+    risk, bound = PREDICTORS[parts.predictor].bounds(parts, parts)
+    return replace(parts, empirical_risk_bound=risk, bound=bound)
 
 
 def state_of(module):

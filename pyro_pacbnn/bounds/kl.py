@@ -11,6 +11,7 @@ from pyro.infer.autoguide import AutoDelta
 from torch import Tensor
 
 from pyro_pacbnn._checks import require_count
+from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import NormalScaleMixture, is_family, moved
 from pyro_pacbnn.sampling.density import scored_draws
@@ -56,6 +57,18 @@ def kl(bnn: BNN, *, draws: int = 100, seed: int = 0) -> KL:
         total += draw.log_ratio / draws
         by_site = {n: by_site.get(n, 0.0) + share / draws for n, share in draw.by_site.items()}
     return KL(total, "monte-carlo", by_site)
+
+
+def certifiable_kl(bnn: BNN) -> float:
+    kl = deterministic_kl(bnn)
+    if kl is None:
+        raise CertificateError(
+            "the KL of this prior and guide can only be sampled, and a sampled KL may be too low. "
+            'Use predictor="draw", which certifies one drawn network and needs no KL'
+        )
+    if not math.isfinite(kl.value):
+        raise CertificateError("the KL is not finite: some of the guide's scales have collapsed")
+    return kl.value
 
 
 @torch.no_grad()

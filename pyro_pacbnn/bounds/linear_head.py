@@ -11,7 +11,7 @@ from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.likelihoods import Bernoulli, Categorical
 from pyro_pacbnn.model.probing import require_finite
-from pyro_pacbnn.sampling.per_example import nearly_equal
+from pyro_pacbnn.sampling.definition import Definition
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +35,12 @@ class LinearHead:
             )
         return features if self.layer.bias is None else nn.functional.pad(features, (0, 1), value=1)
 
-    def check_outputs(self, x: Tensor) -> None:
+    def check_outputs(self, definition: Definition) -> None:
         """A hook could make the network compute something other than its layers suggest."""
-        outputs = self.bnn.run(self.bnn.mean_weights(), self.bnn.place(x).clone())
-        expected = self.features(x) @ self.mean.T
-        if not nearly_equal(self.bnn.likelihood.logits(outputs).double(), expected):  # type: ignore[operator]
+        rows, weights = definition.rows, self.bnn.mean_weights()
+        definition.require_separate_examples()
+        outputs = (self.features(definition.x.clone()) @ self.mean.T)[:, -self.layer.out_features :]
+        if not definition.agrees(outputs, None, rows, [weights] * len(rows)):
             raise CertificateError("The outputs are not those of the last layer: remove its hooks.")
 
     @property

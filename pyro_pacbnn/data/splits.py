@@ -1,10 +1,34 @@
 """The split between the prior's examples and the bound's, and how it is recognised later."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import generator
+from pyro_pacbnn.data.examples import unpacked
 from pyro_pacbnn.errors import DataError
+
+
+@dataclass(frozen=True)
+class Split:
+    """Hashes of the examples that a prior has seen, and of those that a bound may count.
+
+    They are bytes, so that nothing can edit them.
+    """
+
+    prior: bytes
+    bound: bytes
+
+    @property
+    def n(self) -> int:
+        return len(self.bound) // 8
+
+    def held_back(self, hashes: Tensor) -> tuple[Tensor, str | None]:
+        """Where the bound's examples are among `hashes`, and a sentence if some are missing."""
+        rows, missing = locate(unpacked(self.bound), hashes)
+        lack = f"{missing} of the {self.n} examples that fit_prior held back are not in this data"
+        return rows, lack if missing else None
 
 
 def split_indices(n: int, fraction: float, seed: int) -> tuple[Tensor, Tensor]:

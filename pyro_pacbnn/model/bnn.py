@@ -14,9 +14,11 @@ from torch.func import functional_call
 
 from pyro_pacbnn._checks import require_one_of, require_positive
 from pyro_pacbnn._random import seeded
+from pyro_pacbnn.data.seen import Seen, Visits
 from pyro_pacbnn.errors import DataError
-from pyro_pacbnn.model import hand_written, provenance, sequences
-from pyro_pacbnn.model.fitted_prior import FittedPrior, all_tensors
+from pyro_pacbnn.model import hand_written, marks, provenance, sequences
+from pyro_pacbnn.model.attributes import copy_around
+from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.guides import Guide, GuideFactory, Normals
 from pyro_pacbnn.model.guides.from_pyro import PyroGuide
 from pyro_pacbnn.model.guides.mean_field import MeanField
@@ -30,9 +32,12 @@ from pyro_pacbnn.model.priors import Gaussian
 from pyro_pacbnn.model.program import PriorProgram, PriorsOnParameters
 from pyro_pacbnn.model.site import Prior
 from pyro_pacbnn.model.start import choose_start, typical_trace
+from pyro_pacbnn.model.tensors import all_tensors, digest
 
 PriorSpec: TypeAlias = Prior | Mapping[str, Prior | None] | FittedPrior | None
 DEFAULT_PRIOR = Gaussian(0.1)
+# These are built from one another, so a new value for one would make the others false.
+_SET_ONCE = ("prior", "net", "program", "sites", "latents", "provenance")
 
 
 class BNN(nn.Module):
@@ -55,11 +60,12 @@ class BNN(nn.Module):
 
     Attributes:
         sites: The shape of each random weight, by name.
-        prior: The prior as it was passed.
+        prior: The prior as it was passed. It cannot be assigned: build another BNN.
         likelihood: The model's own copy of the likelihood.
     """
 
     prior: PriorSpec
+    first_net: nn.Module
 
     def __init__(
         self,
@@ -105,6 +111,21 @@ class BNN(nn.Module):
             self.net, self.program, self.latents, self.sites, self.centred_on("pretrained"), fitted
         )
         self.eval()
+        vars(self)["first_net"] = copy_around(self.net, all_tensors(self.net))
+        self._visits = Visits()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SET_ONCE and getattr(self, name, value) is not value:
+            self.__delattr__(name)
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in _SET_ONCE:
+            raise AttributeError(
+                f"the {name} of a BNN cannot be replaced: its guide, and the examples that a "
+                "certificate may count, belong to the one that it was built with. Build a new BNN"
+            )
+        super().__delattr__(name)
 
     def _build_program(self, original: nn.Module) -> PriorProgram:
         if self.is_hand_written:
@@ -168,10 +189,13 @@ class BNN(nn.Module):
             for name, parameter in module.named_parameters(prefix):
                 if parameter.requires_grad:
                     announce_param(name, parameter)
-        outputs = self.run(weights, self.place(torch.as_tensor(x)))
+        x = torch.as_tensor(x)
+        outputs = self.run(weights, self.place(x))
         share = 1.0 if size is None else size / len(outputs)
         with pyro.plate("data", len(outputs), device=self.device), poutine.scale(scale=share):
             self.likelihood.observe(outputs, None if y is None else torch.as_tensor(y))
+        if y is not None and torch.is_grad_enabled() and not torch.jit.is_tracing():
+            self._visits.add(x, torch.as_tensor(y))
         return outputs
 
     def guide(self, x: Any = None, y: Any = None, size: int | None = None) -> Any:
@@ -186,12 +210,30 @@ class BNN(nn.Module):
     def network(self, weights: Mapping[str, Tensor] | None = None) -> nn.Module:
         """A copy of the user's module at `weights`, by default the centre of the posterior."""
         weights = self.mean_weights() if weights is None else weights
+        self.note_training()
         plain = copy.deepcopy(self.net).eval()
         for name in self.sites:
             parameter = plain.get_parameter(name)
             parameter.detach().copy_(weights[name].detach())
             parameter.requires_grad_(True)
         return plain
+
+    def note_training(self, seen: tuple[Seen, ...] = ()) -> None:
+        """Mark whatever can have learned from `seen`, or from the examples given to `model`."""
+        if self._visits.counts:
+            seen, self._visits = (*seen, self._visits.seen()), Visits()
+        if seen:
+            trainable = [name for name, p in self.net.named_parameters() if p.requires_grad]
+            before = self.provenance.digests
+            moved = [name for name, b in self.net.named_buffers() if digest(b) != before.get(name)]
+            learners = [*self.sites, *trainable, *moved]
+            marks.note_training(self.net, learners, (*seen, *self.provenance.seen))
+
+    def as_built(self) -> "BNN":
+        """A view with today's tensors, in a new copy of the network as it was at first."""
+        view, tensors = copy.copy(self), all_tensors(self.first_net) | all_tensors(self.net)
+        view._modules = self._modules | {"net": copy_around(self.first_net, tensors)}
+        return view
 
     @torch.no_grad()
     def mean_weights(self) -> dict[str, Tensor]:

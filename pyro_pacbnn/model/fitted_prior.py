@@ -1,21 +1,37 @@
 """The result of `fit_prior`."""
 
+import hashlib
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from pyro_pacbnn.data.examples import packed
+from pyro_pacbnn.data.seen import Seen
+from pyro_pacbnn.data.splits import Split
+from pyro_pacbnn.model import marks
 from pyro_pacbnn.model.likelihoods import Likelihood
 from pyro_pacbnn.model.priors import Gaussian
+from pyro_pacbnn.model.tensors import all_tensors, digest
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
+class _SealedState(dict[str, Tensor]):
+    """Values that know the split they were trained under, wherever they are put."""
+
+    seal: str
+    marks: marks.Marks
+
+
 @dataclass(frozen=True, eq=False)
 class FittedPrior:
     """A Gaussian prior around a network that was trained on one part of the data.
+
+    `dataclasses.replace` may change its `scales` and `likelihood`. The values and the rows belong
+    together, and `certify` refuses a prior in which either was exchanged or edited.
 
     Attributes:
         state: That network's parameters and buffers, batch-norm statistics included.
@@ -35,6 +51,33 @@ class FittedPrior:
     likelihood: Likelihood
     history: "pd.DataFrame | None" = field(default=None, repr=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"knows_seals": True}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        if not vars(self).pop("knows_seals", False):  # Pickled by release 0.1.0.
+            self.sealed({})
+
+    @property
+    def split(self) -> Split:
+        return Split(packed(self.prior_rows), packed(self.bound_rows))
+
+    @property
+    def is_intact(self) -> bool:
+        return getattr(self.state, "seal", None) == self._seal()
+
+    def sealed(self, history: marks.Marks) -> "FittedPrior":
+        """Only for what `fit_prior` has just made, or a file has kept."""
+        state = vars(self)["state"] = _SealedState(self.state)
+        state.seal, state.marks = self._seal(), history
+        return self
+
+    def _seal(self) -> str:
+        values = sorted((name, digest(tensor)) for name, tensor in self.state.items())
+        parts = (values, digest(self.prior_rows), digest(self.bound_rows), (*self.given,))
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
     def install(self, net: nn.Module) -> dict[str, Gaussian]:
         """Put the fitted values into `net`, and return the priors centred on them."""
         state = all_tensors(net)
@@ -50,9 +93,7 @@ class FittedPrior:
                 tensor.copy_(self.state[name])
         for name, parameter in net.named_parameters():
             parameter.requires_grad_(name in self.scales)
+        marks.keep_marks(net)
+        marks.add_marks(net, getattr(self.state, "marks", {}))
+        marks.note_training(net, self.scales, (Seen(self.split.prior),))
         return {name: Gaussian(scale, loc="pretrained") for name, scale in self.scales.items()}
-
-
-def all_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Each parameter and buffer once, those that `state_dict` leaves out included."""
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}

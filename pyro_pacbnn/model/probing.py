@@ -27,6 +27,15 @@ def require_finite(outputs: Tensor) -> None:
         )
 
 
+def alike(first: Tensor, second: Tensor, share: float = 1e-5) -> bool:
+    """Equal to within a share of each value, or of a typical one: never of the largest."""
+    if first.shape != second.shape:
+        return False
+    sizes = second.abs()
+    typical = float(sizes[sizes > 0].median().nan_to_num(0, 0))
+    return torch.allclose(first, second, share, share * typical, equal_nan=True)
+
+
 @torch.no_grad()
 def trial_outputs(bnn: BNN, x: Tensor) -> Tensor:
     """The outputs at the centre of the posterior. Call it in evaluation mode."""

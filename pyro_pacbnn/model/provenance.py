@@ -4,21 +4,27 @@ A certificate pays only for the guide. Whatever else shapes the predictions must
 certification as it was here, however the model was trained in between.
 """
 
-import hashlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from pyro_pacbnn._random import seeded
+from pyro_pacbnn.data.seen import Seen
+from pyro_pacbnn.data.splits import Split
 from pyro_pacbnn.model.distributions import moved
-from pyro_pacbnn.model.fitted_prior import FittedPrior, all_tensors
+from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.initialisation import running_norms
 from pyro_pacbnn.model.latents import Latent, latent_sites, probe_values
+from pyro_pacbnn.model.marks import seen_by
 from pyro_pacbnn.model.program import PriorProgram
+from pyro_pacbnn.model.tensors import all_tensors, digest
 
-_SEEN = "_pacbnn_trained_on"
+_EDITED_PRIOR = (
+    "the prior's values and rows are not the ones that fit_prior returned together, so it may "
+    "have seen the bound's examples. Use its result as it is, or replace only the scales"
+)
 
 
 @dataclass(frozen=True)
@@ -30,14 +36,18 @@ class Provenance:
         fingerprint: The prior's log-density, and its weights' size, at a fixed point.
         given: What came from the user's network as it was, and so has an unknown history.
         used_norms: Layers whose running statistics had seen data that no one vouches for.
-        seen_rows: For each run of `fit` that made the given values, hashes of some of its examples.
+        seen: The examples on which this library trained the given values.
+        split: That of a fitted prior. Without one, every example counts.
+        flaw: Why this model can have no certificate, if that is known already.
     """
 
     digests: dict[str, str]
     fingerprint: dict[str, float]
     given: tuple[str, ...]
     used_norms: tuple[str, ...]
-    seen_rows: list[list[int]]
+    seen: tuple[Seen, ...]
+    split: Split | None
+    flaw: str | None
 
 
 def record(
@@ -48,44 +58,23 @@ def record(
     pretrained: list[str],
     fitted: FittedPrior | None,
 ) -> Provenance:
-    parameters, used_norms = dict(net.named_parameters()), norms_with_history(net)
+    used_norms = norms_with_history(net)
     if fitted:
         given, used_norms = list(fitted.given), []
     else:
-        given = [name for name in parameters if name not in sites] + pretrained
+        given = [name for name, _ in net.named_parameters() if name not in sites] + pretrained
         if given:  # A pretrained network's statistics are vouched for with its weights.
             given, used_norms = given + [f"{name}.running_*" for name in used_norms], []
         given += other_buffers(net)
-    inherits_training = not parameters.keys().isdisjoint(given)
     return Provenance(
         digests(net, program),
         fingerprint(program, latents),
         tuple(given),
         tuple(used_norms),
-        rows_seen_by(net) if inherits_training else [],
+        seen_by(net, given),
+        fitted.split if fitted else None,
+        _EDITED_PRIOR if fitted and not fitted.is_intact else None,
     )
-
-
-def rows_seen_by(net: nn.Module) -> list[list[int]]:
-    """What `note_training` left on a network, or on any part that was taken from one."""
-    samples = (sample for layer in net.modules() for sample in vars(layer).get(_SEEN, ()))
-    return [list(sample) for sample in dict.fromkeys(samples)]
-
-
-def note_training(net: nn.Module, row_hashes: Iterable[int]) -> None:
-    """Mark the layers, so that their copies are known again if they come back as "pretrained"."""
-    sample = tuple(row_hashes)
-    for layer in net.modules():
-        seen = vars(layer).get(_SEEN, ())
-        if layer._parameters and sample not in seen:
-            vars(layer)[_SEEN] = (*seen, sample)
-
-
-def digest(tensor: Tensor) -> str:
-    """A hash of the values that survives `.double()` and a change of device."""
-    values = tensor.detach().cpu()
-    values = values.float() if values.is_floating_point() else values
-    return hashlib.sha256(values.contiguous().numpy().tobytes()).hexdigest()[:16]
 
 
 def digests(net: nn.Module, program: PriorProgram) -> dict[str, str]:

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.bounds.certificates.certificate import Certificate
-from pyro_pacbnn.bounds.losses import SHIPPED
+from pyro_pacbnn.bounds.certificates.predictors import PREDICTORS
+from pyro_pacbnn.bounds.losses.base import SHIPPED
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.likelihoods import Categorical, Gaussian
-from pyro_pacbnn.report.plots._bounds import RATE_LOSSES
 from pyro_pacbnn.uncertainty.classification import default_threshold
 from pyro_pacbnn.uncertainty.evaluation import Scores, score
 from pyro_pacbnn.uncertainty.predicting import BATCH_SIZE, predict_labelled
@@ -67,7 +67,7 @@ class Measurements:
         risk = None
         if certificate is not None:
             risk = _certified_risk(bnn, certificate, examples, prediction, y, scores)
-        is_rate = certificate is not None and certificate.loss in RATE_LOSSES
+        is_rate = certificate is not None and certificate.is_rate
         return cls(bnn, examples, prediction, y, threshold, scores, risk, is_rate)
 
     @property
@@ -133,10 +133,10 @@ def _certified_risk(
     scores: Scores,
 ) -> float | None:
     """The certificate's own loss of its own predictor, or None where they cannot be rebuilt."""
-    predictor = certificate.predictor.removeprefix("tandem-")
-    if certificate.loss == "zero-one" and predictor != "draw":
+    predictor = PREDICTORS[certificate.predictor].scored_as
+    if certificate.loss == "zero-one" and predictor:
         return scores[predictor, "error"]
-    if certificate.loss not in SHIPPED or (predictor == "draw" and certificate.network is None):
+    if certificate.loss not in SHIPPED or not (predictor or certificate.network is not None):
         return None
     loss = SHIPPED[certificate.loss](**certificate.loss_settings)
     likelihood: Any

@@ -166,7 +166,7 @@ def _certify(
             seed=settings.seed,
         )
         assumptions = (*certificate.assumptions, *inputs.encoder.assumptions)
-        certificates[name] = replace(certificate, assumptions=assumptions)
+        certificates[name] = replace(certificate, assumptions=assumptions, note=inputs.unit_note)
     return certificates
 
 

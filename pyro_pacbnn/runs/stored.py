@@ -10,6 +10,7 @@ from safetensors.torch import load_model
 from torch import nn
 
 import pyro_pacbnn as pb
+from pyro_pacbnn.bounds.certificates.predictors import PREDICTORS
 from pyro_pacbnn.data.files import Encoder
 from pyro_pacbnn.errors import StorageError
 from pyro_pacbnn.runs import folder
@@ -63,6 +64,8 @@ def open_run(path: str | Path, *, net: str | None = None, prior: str | None = No
     certificates = {
         name: _certificate(source, name, bnn) for name in (None, *settings.further_losses)
     }
+    if unit_note := certificates[None].note:
+        notes += (unit_note,)
     return StoredRun(plan, settings, encoder, bnn, certificates, notes)
 
 
@@ -86,7 +89,7 @@ def _certificate(source: RunFolder, further_loss: str | None, bnn: pb.BNN) -> pb
         certificate = pb.Certificate.from_dict(content)
     except (KeyError, TypeError, ValueError) as error:
         raise StorageError(f"{source.path / name} is damaged: {error}") from error
-    if certificate.predictor != "draw":
+    if not PREDICTORS[certificate.predictor].is_one_network:
         return certificate
     return replace(certificate, network=_network(source.path / folder.NETWORK, bnn))
 

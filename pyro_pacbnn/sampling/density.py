@@ -60,11 +60,6 @@ def scored_draws(bnn: BNN, count: int, seed: int, *purpose: str | int) -> Iterat
         yield ScoredDraw(log_q - math.fsum(log_p.values()), by_site, weights)
 
 
-def log_ratio(bnn: BNN, seed: int, *purpose: str | int) -> tuple[float, dict[str, Tensor]]:
-    draw = next(scored_draws(bnn, 1, seed, *purpose))
-    return draw.log_ratio, draw.weights
-
-
 def _lacks_density(distribution: Any) -> bool:
     """Also where a transform or a mixture wraps the part that has none."""
     for part in parts_of(distribution):

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import derive_seed, seeded
+from pyro_pacbnn.data.examples import as_examples
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.sampling.definition import Definition
 from pyro_pacbnn.sampling.draws import device_generator, evaluating, weight_draws
 from pyro_pacbnn.sampling.layers import UnplannedUseError
 from pyro_pacbnn.sampling.per_example import plan_per_example
@@ -18,11 +20,12 @@ def gibbs_outputs(bnn: BNN, x: Tensor, seed: int) -> Tensor:
     """The draws depend on the inputs too, or calls with one row each would share a network."""
     seed = derive_seed(seed, "gibbs", hashlib.sha256(x.cpu().numpy().tobytes()).hexdigest())
     with evaluating(bnn), seeded(seed, "own noise"):
-        plan = plan_per_example(bnn, bnn.place(x[:8]))
+        definition = Definition(bnn, as_examples((x, torch.zeros(len(x)))))
+        plan = plan_per_example(definition, at_any_cost=True)
         if not isinstance(plan, str):
             generator = device_generator(bnn.device, seed)
             with suppress(UnplannedUseError):
-                batches = map(bnn.place, x.split(plan.batch_size))
-                return torch.cat([plan(batch, generator) for batch in batches]).cpu()
+                batches = (plan.features(bnn.place(part)) for part in x.split(plan.batch_size))
+                return torch.cat([plan.draw(batch, generator)[0] for batch in batches]).cpu()
         rows = zip(weight_draws(bnn, len(x), seed), x.split(1), strict=True)
         return torch.cat([bnn.run(weights, bnn.place(row)) for weights, row in rows]).cpu()

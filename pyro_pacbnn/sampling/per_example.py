@@ -1,22 +1,17 @@
 """An exact, independent draw of every weight for each example of a batch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model import sequences
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.guides import Normals
+from pyro_pacbnn.sampling.definition import Definition, Weights
 from pyro_pacbnn.sampling.draws import device_generator
-from pyro_pacbnn.sampling.layers import (
-    Layer,
-    UnplannedUseError,
-    Usage,
-    WeightWatch,
-    probe_usage,
-)
+from pyro_pacbnn.sampling.layers import Layer, UnplannedUseError, Usage, WeightWatch, probe_usage
 
 # A Gaussian number, and its use as a weight of its own, cost about this many multiplications.
 _COST_OF_A_WEIGHT = 200
@@ -30,31 +25,14 @@ class PerExampleDraws:
     The first `fixed_depth` layers have no random weights, so many draws can share their `features`.
     """
 
-    def __init__(self, bnn: BNN, usage: Usage, fixed_depth: int) -> None:
-        self.bnn, self.kinds, self.multiplications = bnn, usage.kinds, usage.multiplications
+    def __init__(self, bnn: BNN, normals: Normals, usage: Usage, fixed_depth: int) -> None:
+        self.bnn, self.normals, self.kinds = bnn, normals, usage.kinds
         self.fixed_depth = fixed_depth
-        self.random_layers = slice(fixed_depth, None) if fixed_depth else None
-        self.normals = {n: (m.detach(), s.detach()) for n, (m, s) in bnn.weight_normals().items()}
-        self.variances = {name: scale.square() for name, (_, scale) in self.normals.items()}
+        self.variances = {name: scale.square() for name, (_, scale) in normals.items()}
         # If a weight reaches the outputs by a path that is not watched, they come out as NaN.
-        self.stand_ins = {n: torch.full_like(m, math.nan) for n, (m, _) in self.normals.items()}
-        not_dense = [name for name, kind in self.kinds.items() if kind != "dense"]
-        self.real_weights = sum(bnn.sites[name].numel() for name in not_dense)
-
-    @property
-    def is_cheap(self) -> bool:
-        """Whether the noise costs at most a few forward passes."""
-        affordable = 4 * self.multiplications / _COST_OF_A_WEIGHT
-        return self.real_weights <= max(_ALWAYS_CHEAP_WEIGHTS, affordable)
-
-    @property
-    def batch_size(self) -> int:
-        if not self.real_weights:
-            return 1024
-        return max(2, min(256, _WEIGHTS_PER_BATCH // self.real_weights))
-
-    def __call__(self, x: Tensor, generator: torch.Generator) -> Tensor:
-        return self.from_features(self.features(x), generator)
+        self.stand_ins = {n: m.new_full((), math.nan).expand_as(m) for n, (m, _) in normals.items()}
+        real = _real_weights(bnn, usage)
+        self.batch_size = max(2, min(256, _WEIGHTS_PER_BATCH // real)) if real else 1024
 
     def features(self, x: Tensor) -> Tensor:
         if not self.fixed_depth:
@@ -62,115 +40,133 @@ class PerExampleDraws:
         with WeightWatch(self.stand_ins, {}, len(x)):
             return self.bnn.run_layers(self.stand_ins, x, slice(self.fixed_depth))
 
-    def from_features(self, features: Tensor, generator: torch.Generator) -> Tensor:
-        with _Draw(self, len(features), generator):
-            return self.bnn.run_layers(self.stand_ins, features, self.random_layers)
-
-    def matches_separate_runs(self, x: Tensor) -> bool:
-        """Whether row i of each layer really is example i, and nothing else is random."""
-        batch, generator = 5, device_generator(x.device, 0, "per-example check")
-        x = x[torch.arange(batch) % len(x)]
-        # Wider than the posterior, which may be too narrow to show a mix-up.
-        own = {
-            name: _draw(loc, scale.maximum(loc.square().mean().sqrt() / 2), batch, generator)
-            for name, (loc, scale) in self.normals.items()
-        }
-        with seeded(0, "per-example check"):
-            try:
-                features = self.features(x)
-                for _ in range(2):  # The features must outlast a use.
-                    with _GivenWeights(self, batch, own):
-                        together = self.bnn.run_layers(self.stand_ins, features, self.random_layers)
-            except Exception as error:
-                # A network need not work in two parts: its features may be a tuple, say.
-                if self.fixed_depth or isinstance(error, UnplannedUseError):
-                    return False
-                raise
-            alone = [self.bnn.run({n: w[i] for n, w in own.items()}, x)[i] for i in range(batch)]
-        return nearly_equal(together, torch.stack(alone))
+    def draw(
+        self, features: Tensor, generator: torch.Generator, shown: Sequence[int] = ()
+    ) -> tuple[Tensor, Iterator[Weights]]:
+        """The batch's outputs, and for each row in `shown` weights that should give its own."""
+        layers = slice(self.fixed_depth, None) if self.fixed_depth else None
+        with _Draw(self, len(features), generator, [*shown]) as draw:
+            outputs = self.bnn.run_layers(self.stand_ins, features, layers)
+        return outputs, map(draw.weights_of, range(len(shown)))
 
 
-@torch.no_grad()
-def plan_per_example(bnn: BNN, x: Tensor) -> PerExampleDraws | str:
+def plan_per_example(definition: Definition, *, at_any_cost: bool) -> PerExampleDraws | str:
     """Per-example draws for this network, or the reason why it can have none."""
-    if bnn.weight_normals().keys() != bnn.latents.keys():
+    bnn = definition.bnn
+    normals = {name: (m.detach(), s.detach()) for name, (m, s) in bnn.weight_normals().items()}
+    if definition.is_noisy:
+        return "it draws noise of its own, which the examples of a batch may share"
+    if normals.keys() != bnn.latents.keys():
         return "its weights are not independent Gaussians under the guide"
-    usage = probe_usage(bnn, x)
+    usage = probe_usage(bnn, definition.x)
     if others := [name for name in bnn.sites if name not in usage.kinds]:
         return f"{others[0]!r} is not used exactly once, by a linear or convolutional layer"
-    for fixed_depth in dict.fromkeys([sequences.fixed_depth(bnn.net, bnn.sites), 0]):
-        draws = PerExampleDraws(bnn, usage, fixed_depth)
-        if draws.matches_separate_runs(x):
-            return draws
+    affordable = max(_ALWAYS_CHEAP_WEIGHTS, 4 * usage.multiplications / _COST_OF_A_WEIGHT)
+    if not at_any_cost and _real_weights(bnn, usage) > affordable:
+        return "the noise would cost more than a few forward passes"
+    # Wider than the posterior, which may be too narrow to show a mix-up.
+    wide = {n: (m, s.clamp_min(m.norm() / (2 * m.numel() ** 0.5))) for n, (m, s) in normals.items()}
+    for depth in dict.fromkeys([sequences.fixed_depth(bnn.net, bnn.sites), 0]):
+        if _passes_trial(PerExampleDraws(bnn, wide, usage, depth), definition):
+            return PerExampleDraws(bnn, normals, usage, depth)
     return "its layers do not keep one row for each example"
 
 
-def nearly_equal(first: Tensor, second: Tensor) -> bool:
-    """Equal but for rounding, which is coarser where a GPU multiplies in TF32."""
-    tolerance = 5e-3 if first.is_cuda else 1e-4
-    return bool((first - second).abs().max() <= tolerance * second.abs().max() + 1e-7)
+def _real_weights(bnn: BNN, usage: Usage) -> int:
+    return sum(bnn.sites[name].numel() for name, kind in usage.kinds.items() if kind != "dense")
 
 
-def _draw(loc: Tensor, scale: Tensor, batch: int, generator: torch.Generator) -> Tensor:
-    return loc.new_empty(batch, *loc.shape).normal_(generator=generator).mul_(scale).add_(loc)
+def _passes_trial(plan: PerExampleDraws, definition: Definition) -> bool:
+    generator = device_generator(plan.bnn.device, 0, "per-example trial")
+    # Too few examples repeat, as they will when a small data set fills a batch.
+    batch = [index % len(definition.x) for index in range(max(8, min(32, len(definition.x))))]
+    shown = range(0, len(batch), 2)
+    try:
+        features = plan.features(definition.x[torch.tensor(batch)])
+        for _ in range(3 if plan.fixed_depth else 1):  # The features must outlast their uses.
+            outputs, networks = plan.draw(features, generator, shown)
+    except Exception as error:
+        # A network need not work in two parts: its features may be a tuple, say.
+        if plan.fixed_depth or isinstance(error, UnplannedUseError):
+            return False
+        raise
+    rows = [definition.rows[index] for index in batch[::2]]
+    return bool(outputs.isfinite().all()) and definition.agrees(outputs[::2], None, rows, networks)
 
 
-class _RealWeights(WeightWatch):
-    def __init__(self, plan: PerExampleDraws, batch: int) -> None:
+class _Draw(WeightWatch):
+    """One forward pass. It keeps what the rows in `shown` were given, so they can be rerun."""
+
+    def __init__(
+        self, plan: PerExampleDraws, batch: int, generator: torch.Generator, shown: list[int]
+    ) -> None:
         super().__init__(plan.stand_ins, plan.kinds, batch)
-        self.plan = plan
-
-    def values(self, name: str) -> Tensor:
-        """[batch, *shape] values of a weight."""
-        raise NotImplementedError
+        self.normals, self.variances = plan.normals, plan.variances
+        self.generator, self.shown = generator, torch.tensor(shown) if shown else None
+        self.real: dict[str, Tensor] = {}
+        self.dense: list[tuple[str, str | None, Tensor, Tensor]] = []
 
     def layer(self, layer: Layer, weight: str | None, bias: str | None) -> Tensor:
         inputs = layer.inputs
         if weight is None:
             outputs = layer.apply(inputs, layer.weight, None)
+        elif layer.kind == "dense":
+            return self._dense_outputs(layer, weight, bias)
         elif layer.kind == "conv":
             # Each example becomes a group of channels of one wide image.
             wide = layer.apply(
                 inputs.reshape(1, -1, *inputs.shape[2:]),
-                self.values(weight).flatten(0, 1),
+                self._values(weight).flatten(0, 1),
                 None,
                 groups=self.batch * layer.options.get("groups", 1),
             )
             outputs = wide.reshape(self.batch, -1, *wide.shape[2:])
         else:
             rows = inputs.reshape(self.batch, -1, inputs.shape[-1])
-            outputs = (rows @ self.values(weight).mT).view(*inputs.shape[:-1], -1)
+            outputs = (rows @ self._values(weight).mT).view(*inputs.shape[:-1], -1)
         if layer.bias is None:
             return outputs
-        return outputs.add_(layer.per_channel(self.values(bias) if bias else layer.bias[None]))
+        return outputs.add_(layer.per_channel(self._values(bias) if bias else layer.bias[None]))
 
+    def _values(self, name: str) -> Tensor:
+        loc, scale = self.normals[name]
+        values = loc.new_empty(self.batch, *loc.shape).normal_(generator=self.generator)
+        values.mul_(scale).add_(loc)
+        if self.shown is not None:
+            self.real[name] = values[self.shown]
+        return values
 
-class _GivenWeights(_RealWeights):
-    def __init__(self, plan: PerExampleDraws, batch: int, given: Mapping[str, Tensor]) -> None:
-        super().__init__(plan, batch)
-        self.given = given
-
-    def values(self, name: str) -> Tensor:
-        return self.given[name]
-
-
-class _Draw(_RealWeights):
-    def __init__(self, plan: PerExampleDraws, batch: int, generator: torch.Generator) -> None:
-        super().__init__(plan, batch)
-        self.generator = generator
-
-    def values(self, name: str) -> Tensor:
-        return _draw(*self.plan.normals[name], self.batch, self.generator)
-
-    def layer(self, layer: Layer, weight: str | None, bias: str | None) -> Tensor:
-        if layer.kind != "dense" or weight is None:
-            return super().layer(layer, weight, bias)
-        normals, variances = self.plan.normals, self.plan.variances
-        mean = layer.apply(
-            layer.inputs, normals[weight][0], normals[bias][0] if bias else layer.bias
-        )
-        variance = layer.apply(
-            layer.inputs.square(), variances[weight], variances[bias] if bias else None
-        )
+    def _dense_outputs(self, layer: Layer, weight: str, bias: str | None) -> Tensor:
+        inputs, normals, variances = layer.inputs, self.normals, self.variances
+        mean = layer.apply(inputs, normals[weight][0], normals[bias][0] if bias else layer.bias)
+        variance = layer.apply(inputs.square(), variances[weight], bias and variances[bias])  # type: ignore[arg-type]
+        spread, least = variance.sqrt_(), torch.finfo(mean.dtype).tiny ** 0.25
+        lowest, highest = spread.aminmax()
+        if not (lowest > least and highest < math.inf):  # The squares may have left the range.
+            rows = ~((spread.amin(1) > least) & spread.amax(1).isfinite())
+            sizes = inputs[rows].abs().amax(1, keepdim=True).double().clamp_min(1e-300)
+            scaled = (inputs[rows] / sizes).square() @ normals[weight][1].double().square().T
+            spread[rows] = self._with_bias(sizes * scaled.sqrt(), bias).to(spread)
         noise = torch.empty_like(mean).normal_(generator=self.generator)
-        return mean.addcmul_(variance.sqrt_(), noise)
+        if self.shown is not None:
+            self.dense.append((weight, bias, inputs[self.shown], noise[self.shown]))
+        return mean.addcmul_(spread, noise)
+
+    def _with_bias(self, spread: Tensor, bias: str | None) -> Tensor:
+        return spread.hypot(self.normals[bias][1].double()) if bias else spread
+
+    def weights_of(self, index: int) -> Weights:
+        """In a dense layer, the likeliest weights among those that give the drawn outputs."""
+        weights = {name: loc for name, (loc, _) in self.normals.items()}
+        weights |= {name: values[index] for name, values in self.real.items()}
+        for weight, bias, inputs, noise in self.dense:
+            size = inputs[index].abs().max().clamp_min(torch.finfo(inputs.dtype).tiny)
+            loc, scale = self.normals[weight]
+            terms = scale * (inputs[index] / size)
+            norms = torch.linalg.vector_norm(terms, dim=1, dtype=torch.float64)
+            pull = (noise[index] / self._with_bias(size * norms, bias)).nan_to_num(0.0, 0.0, 0.0)
+            weights[weight] = loc.addcmul(terms.mul_((size * pull).to(terms)[:, None]), scale)
+            if bias:
+                loc, scale = self.normals[bias]
+                weights[bias] = loc + scale * (scale * pull).to(scale)
+        return weights

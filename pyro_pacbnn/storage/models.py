@@ -5,8 +5,9 @@ rename replaces a model. `model.json` repeats that description for people and ot
 """
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,18 @@ from pyro.infer.autoguide import AutoDelta
 from torch import Tensor, nn
 
 from pyro_pacbnn._files import write_json
+from pyro_pacbnn.data.examples import packed, unpacked
+from pyro_pacbnn.data.seen import Seen
+from pyro_pacbnn.data.splits import Split
 from pyro_pacbnn.errors import StorageError
-from pyro_pacbnn.model import likelihoods, priors, provenance
+from pyro_pacbnn.model import likelihoods, marks, priors, provenance
 from pyro_pacbnn.model.bnn import BNN, PriorSpec
-from pyro_pacbnn.model.fitted_prior import FittedPrior, all_tensors
+from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.guides import GuideFactory
 from pyro_pacbnn.model.ownership import keep_dropout_on, layers_with_dropout_on, owned_copy
 from pyro_pacbnn.model.patterns import some_names
-from pyro_pacbnn.model.probing import signature_outputs
+from pyro_pacbnn.model.probing import alike, signature_outputs
+from pyro_pacbnn.model.tensors import all_tensors
 from pyro_pacbnn.sampling.draws import evaluating
 from pyro_pacbnn.storage.tensor_files import (
     plain_number,
@@ -32,7 +37,7 @@ from pyro_pacbnn.storage.tensor_files import (
     write_tensors,
 )
 
-FORMAT = 1
+FORMAT = 2
 TENSORS, DESCRIPTION = "model.safetensors", "model.json"
 _PRIORS = {name: getattr(priors, name) for name in priors.__all__ if name != "Site"}
 _LIKELIHOODS = {name: getattr(likelihoods, name) for name in likelihoods.__all__}
@@ -54,9 +59,14 @@ def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
     if _LIKELIHOODS.get(likelihood.__name__) is not likelihood:
         raise StorageError(f"only the shipped likelihoods can be saved, not {likelihood.__name__}")
     tensors = with_prefix("model", all_tensors(bnn))
-    if isinstance(bnn.prior, FittedPrior):
-        rows = {"prior": bnn.prior.prior_rows, "bound": bnn.prior.bound_rows}
-        tensors |= with_prefix("rows", rows)
+    record = dict(vars(bnn.provenance))
+    if split := record.pop("split"):
+        tensors |= with_prefix("rows", _hash_tensors(split))
+    bnn.note_training()
+    trained_on = marks.marks_on(bnn.net)
+    samples = [*dict.fromkeys(chain(record["seen"], *trained_on.values()))]
+    for index, seen in enumerate(samples):
+        tensors |= with_prefix(f"seen/{index}", _hash_tensors(seen))
     with evaluating(bnn):
         if (signature := signature_outputs(bnn)) is not None:
             tensors["signature"] = signature
@@ -75,14 +85,18 @@ def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
         "layers": _layer_types(bnn.net),
         "dropout_on": layers_with_dropout_on(bnn.net),
         "input_form": bnn.input_form,
-        "trained_on": provenance.rows_seen_by(bnn.net),
-        "provenance": asdict(bnn.provenance),
+        "trained_on": {name: [*map(samples.index, seen)] for name, seen in trained_on.items()},
+        "provenance": record | {"seen": [*map(samples.index, record["seen"])]},
     }
     description = json.loads(json.dumps(description, default=plain_number))
     # Without its copy the model still opens, so a crash between these lines loses nothing.
     (folder / DESCRIPTION).unlink(missing_ok=True)
     write_tensors(folder / TENSORS, tensors, description)
     write_json(folder / DESCRIPTION, description)
+
+
+def _hash_tensors(hashes: Split | Seen) -> dict[str, Tensor]:
+    return {name: unpacked(part) for name, part in vars(hashes).items()}
 
 
 def load(
@@ -106,29 +120,30 @@ def load(
     folder = Path(path)
     tensors, stored = read_tensors(folder / TENSORS)
     _check_description(folder, stored)
-    state = under_prefix("model", tensors)
+    state, record = under_prefix("model", tensors), stored["provenance"]
     settings = dict(stored["likelihood"])
     likelihood = _LIKELIHOODS[settings.pop("type")](**settings)
     if stored["guide"] == _OWN_CODE and guide is None:
         raise StorageError(f"{folder} was saved with a guide function of your own: pass guide=...")
 
     net = owned_copy(net).to("cpu", getattr(torch, stored["dtype"]))
+    if stored["format"] == 1:
+        _upgrade_format_1(stored, tensors, dict(net.named_buffers()))
     net_state = {n.removeprefix("net."): t for n, t in state.items() if n.startswith("net.")}
     # The prior may read the network's values, so they go in before it is built.
     _assign(folder, all_tensors(net), net_state, allow_extra=True)
     for name, parameter in net.named_parameters():
         parameter.requires_grad_(name not in stored["frozen"])
+    _restore_layers(folder, net, stored)
+    marks.keep_marks(net)  # The file replaces the tensors of `net`, but not its attributes.
+    inherited = marks.seen_by(net)
+    trained_on = {name: _seen(tensors, indices) for name, indices in stored["trained_on"].items()}
     if stored["prior"]["type"] == "fitted":
-        rows, fitted = under_prefix("rows", tensors), stored["prior"]
+        rows, fitted = (tensors["rows/prior"], tensors["rows/bound"]), stored["prior"]
         _assign(folder, all_tensors(net), net_state)
-        prior = FittedPrior(
-            net_state,
-            fitted["scales"],
-            rows["prior"],
-            rows["bound"],
-            (*fitted["given"],),
-            likelihood,
-        )
+        prior = FittedPrior(net_state, fitted["scales"], *rows, (*fitted["given"],), likelihood)
+        if not record["flaw"]:
+            prior.sealed(trained_on)
     elif _is_own_code(stored["prior"]) and prior is None:
         raise StorageError(f"{folder} was saved with a prior of your own: pass prior=...")
     elif prior is None:
@@ -137,35 +152,49 @@ def load(
     bnn = BNN(net, prior, likelihood, guide or named, seed=stored["seed"])
     bnn.to(getattr(torch, stored["dtype"]))
     _assign(folder, all_tensors(bnn), state)
-    _restore_network_traits(folder, bnn, stored, tensors.get("signature"))
+    _check_signature(folder, bnn, stored, tensors.get("signature"))
+    marks.add_marks(bnn.net, trained_on)
 
-    record = stored["provenance"]
-    names = {key: tuple(record[key]) for key in ("given", "used_norms")}
-    bnn.provenance = provenance.Provenance(**record | names)
+    restored = {key: tuple(record[key]) for key in ("given", "used_norms")}
+    restored["seen"] = (*_seen(tensors, record["seen"]), *inherited)
+    vars(bnn)["provenance"] = replace(bnn.provenance, **record | restored)
     is_learnable = any(parameter.requires_grad for parameter in bnn.program.parameters())
-    marks = provenance.fingerprint(bnn.program, bnn.latents)
-    if not is_learnable and (changed := provenance.changed_marks(record["fingerprint"], marks)):
+    now = provenance.fingerprint(bnn.program, bnn.latents)
+    if not is_learnable and (changed := provenance.changed_marks(record["fingerprint"], now)):
         raise StorageError(f"the prior of {some_names(changed)} is not the one saved in {folder}")
     return bnn
 
 
-def _restore_network_traits(
-    folder: Path, bnn: BNN, stored: dict[str, Any], signature: Tensor | None
+def _upgrade_format_1(
+    stored: dict[str, Any], tensors: dict[str, Tensor], buffers: Container[str]
 ) -> None:
-    """What the network is beside its tensors, and whether it computes what the saved one did."""
-    if _layer_types(bnn.net) != stored["layers"]:
+    """It lists up to 64 hashes from each training, for the network as a whole."""
+    record, own = stored["provenance"], len(stored["trained_on"])
+    samples = stored["trained_on"] + record.pop("seen_rows")
+    tensors |= {f"seen/{index}/rows": torch.tensor(rows) for index, rows in enumerate(samples)}
+    names = (name.removeprefix("model/net.") for name in tensors if name.startswith("model/net."))
+    stored["trained_on"] = {name: range(own) for name in names if name not in buffers}
+    record |= {"seen": range(own, len(samples)), "flaw": None}
+
+
+def _seen(tensors: Mapping[str, Tensor], indices: Iterable[int]) -> tuple[Seen, ...]:
+    stored = (under_prefix(f"seen/{index}", tensors) for index in indices)
+    return tuple(Seen(**{name: packed(part) for name, part in seen.items()}) for seen in stored)
+
+
+def _restore_layers(folder: Path, net: nn.Module, stored: dict[str, Any]) -> None:
+    if _layer_types(net) != stored["layers"]:
         raise StorageError(f"net is not the network saved in {folder}: their layers differ")
-    for name in set(stored["dropout_on"]).difference(layers_with_dropout_on(bnn.net)):
-        bnn.net.get_submodule(name).register_forward_pre_hook(keep_dropout_on)
-    for sample in stored["trained_on"]:
-        provenance.note_training(bnn.net, sample)
+    for name in set(stored["dropout_on"]).difference(layers_with_dropout_on(net)):
+        net.get_submodule(name).register_forward_pre_hook(keep_dropout_on)
+
+
+def _check_signature(folder: Path, bnn: BNN, stored: dict[str, Any], signature: Any) -> None:
     bnn.input_form = stored["input_form"] and tuple(stored["input_form"])
     if signature is not None:
-        outputs = signature_outputs(bnn)
-        # Loose enough for a GPU's TF32 against a CPU.
-        tolerance = 0.01 * float(signature.nan_to_num(0, 0, 0).abs().max()) + 1e-6
-        same_shape = outputs is not None and outputs.shape == signature.shape
-        if outputs is None or not (same_shape and torch.allclose(outputs, signature, 0, tolerance)):
+        # A copy: a network that sets itself up on its first batch must not keep this one.
+        outputs = signature_outputs(bnn.as_built())
+        if outputs is None or not alike(outputs, signature, 0.01):  # A GPU's TF32 is coarse.
             raise StorageError(
                 f"net is not the network saved in {folder}: with the same weights it computes "
                 "other outputs. Check its activations and constants"
@@ -173,10 +202,10 @@ def _restore_network_traits(
 
 
 def _check_description(folder: Path, stored: dict[str, Any]) -> None:
-    if stored.get("format") != FORMAT or "provenance" not in stored:
+    if stored.get("format") not in (1, FORMAT) or "provenance" not in stored:
         raise StorageError(
-            f"{folder / TENSORS} is not a model of format {FORMAT}. If a later release wrote it, "
-            "upgrade pyro-pacbnn"
+            f"{folder / TENSORS} is not a model of format 1 to {FORMAT}. If a later release wrote "
+            "it, upgrade pyro-pacbnn"
         )
     readable = folder / DESCRIPTION
     try:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyro_pacbnn.errors import StorageError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.fitted_prior import all_tensors
+from pyro_pacbnn.model.tensors import all_tensors
 from pyro_pacbnn.storage.tensor_files import (
     plain_number,
     read_tensors,

@@ -2,15 +2,16 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from pyro_pacbnn.data.examples import Batch, Data, Examples, as_batch, as_examples, row_hashes
-from pyro_pacbnn.data.splits import locate
+from pyro_pacbnn.data.seen import Seen
+from pyro_pacbnn.data.splits import Split
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.probing import trial_outputs
 
 Augmentation = Callable[[Tensor], Tensor]
@@ -30,8 +31,8 @@ class Feed:
         self.bnn, self.augment = bnn, augment
         self.examples = everything = as_examples(data)
         self.n = len(everything)
-        if for_bound and isinstance(bnn.prior, FittedPrior):
-            self.examples, self.n = _bound_part(bnn.prior, everything), len(bnn.prior.bound_rows)
+        if for_bound and (split := bnn.provenance.split):
+            self.examples, self.n = _bound_part(split, everything), split.n
         keeps_loader = isinstance(data, DataLoader) and self.examples is everything
         self.loader = data if keeps_loader and not everything.in_memory else None
         self.probe = self.examples.take(slice(8))[0]
@@ -61,10 +62,9 @@ class Feed:
         self.bnn.likelihood.targets(trial_outputs(self.bnn, x[:8]), y)
         return examples
 
-    def sample_hashes(self) -> list[int]:
-        """Hashes of up to 64 examples, spread over the data."""
-        spaced = self.examples.subset(slice(None, None, -(-len(self.examples) // 64)))
-        return row_hashes(spaced).tolist()
+    def seen(self) -> Seen:
+        """Each example once, however often a sampler picks it."""
+        return Seen.of(replace(self.examples, rows=self.examples.rows.unique()))
 
     def _shuffled(self) -> Iterator[Batch]:
         if self.loader is not None:
@@ -84,14 +84,11 @@ class Feed:
         return self.bnn.place(x), self.bnn.likelihood.targets(self._outputs_like, y)
 
 
-def _bound_part(prior: FittedPrior, examples: Examples) -> Examples:
+def _bound_part(split: Split, examples: Examples) -> Examples:
     """The certificate counts only these, and the prior's own would flatter the risk."""
-    rows, missing = locate(prior.bound_rows, row_hashes(examples))
-    if missing:
+    rows, lack = split.held_back(row_hashes(examples))
+    if lack:
         warnings.warn(
-            f"{missing} of the {len(prior.bound_rows)} examples that fit_prior held back are not "
-            "in this data, so training uses all of it. certify will need the original data",
-            stacklevel=5,
+            f"{lack}, so training uses all of it. certify will need the original data", stacklevel=5
         )
-        return examples
-    return examples.subset(rows)
+    return examples if lack else examples.subset(rows)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.bounds.losses import mean_per_example, mistakes
+from pyro_pacbnn.bounds.losses.base import mean_per_example
+from pyro_pacbnn.bounds.losses.classification import mistakes
 from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.likelihoods import Classification, Likelihood

@@ -23,12 +23,13 @@ from pyro_pacbnn._checks import (
 )
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.bounds import losses
+from pyro_pacbnn.bounds.losses.choosing import as_loss
 from pyro_pacbnn.data.examples import Data, Examples, row_hashes
+from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.errors import StorageError, TrainingError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.patterns import some_names
 from pyro_pacbnn.model.probing import require_bnn
-from pyro_pacbnn.model.provenance import note_training
 from pyro_pacbnn.sampling.draws import evaluating
 from pyro_pacbnn.sampling.estimators import ESTIMATORS
 from pyro_pacbnn.training.checkpoints import Checkpoint, Progress, restore, snapshot
@@ -42,6 +43,7 @@ from pyro_pacbnn.training.optimisers import (
     OptimiserFactory,
     rate_for_bound,
 )
+from pyro_pacbnn.training.remembering import remembering
 from pyro_pacbnn.training.steps import NonFiniteLossError, Step, build_step
 
 
@@ -146,9 +148,10 @@ def fit(
                 Path(checkpoint), options | _identity(bnn, feed, data), bnn, optimiser, goal
             )
             done = store.read() if resume and store.path.exists() else done
-        note_training(bnn.net, feed.sample_hashes())
+        # Early stopping lets the validation examples choose the weights.
+        seen = (feed.seen(), Seen.of(held_out)) if held_out and patience else (feed.seen(),)
 
-    with _training_mode(bnn, for_bound), torch.enable_grad():
+    with remembering(bnn, seen, feed.probe), _training_mode(bnn, for_bound), torch.enable_grad():
         step = build_step(bnn, goal, estimator, feed.probe)
         trainer = _Trainer(bnn, feed, step, optimiser, epochs, schedule, warmup, seed)
         total, initial = epochs * feed.steps, len(done.rows) * feed.steps
@@ -276,7 +279,7 @@ def _certificate_objective(
     if loss is None and bnn.likelihood.task == "regression":
         variance = feed.examples.take(slice(4096))[1].double().var(0, correction=0).mean()
         loss = losses.CappedSquaredError(float(variance) or 1.0)
-    chosen = losses.as_loss(loss or "zero-one", bnn.likelihood)
+    chosen = as_loss(loss or "zero-one", bnn.likelihood)
     return CertificateObjective(bnn.likelihood, feed.n, kl_weight, chosen)
 
 

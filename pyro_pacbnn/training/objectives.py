@@ -5,10 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from pyro_pacbnn.bounds import losses
 from pyro_pacbnn.bounds.inequalities import complexity, kl_inverse
+from pyro_pacbnn.bounds.losses import Loss
 from pyro_pacbnn.model.likelihoods import Likelihood
-from pyro_pacbnn.training.surrogates import surrogate
 
 OBJECTIVES = ("elbo", "certificate", "bayes-by-backprop")
 _DELTA = 0.025
@@ -42,7 +41,7 @@ class CertificateObjective(Objective):
     for the risk r in the gradient, and a running mean of the true loss sets w.
     """
 
-    def __init__(self, likelihood: Likelihood, n: int, kl_weight: float, loss: losses.Loss):
+    def __init__(self, likelihood: Likelihood, n: int, kl_weight: float, loss: Loss):
         super().__init__(likelihood, n, kl_weight)
         self.loss = loss
         self.limits = (0.0, 1.0)
@@ -55,7 +54,7 @@ class CertificateObjective(Objective):
             steps = self.running["steps"] = self.running.get("steps", 0) + 1
             mean = self.running.get("risk", risk)
             self.running["risk"] = mean + (risk - mean) / min(steps, 100)
-        smooth = surrogate(self.loss, self.likelihood, outputs, targets, self.done)
+        smooth = self.loss.surrogate(self.likelihood, outputs, targets, self.done)
         term = (smooth.mean() - low) / (high - low)
         if next(self.likelihood.parameters(), None) is not None:
             # The loss never reads a learned noise, so fit that to the residuals on the side.

@@ -9,17 +9,18 @@ from torch import Tensor, nn
 
 from pyro_pacbnn._checks import require_positive
 from pyro_pacbnn._random import derive_seed, seeded
-from pyro_pacbnn.bounds.certificates.audit import check_hashes_tell_rows_apart, stable_hashes
+from pyro_pacbnn.bounds.certificates.rows import check_hashes_tell_rows_apart, stable_hashes
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
 from pyro_pacbnn.data.splits import split_indices
-from pyro_pacbnn.errors import CertificateError
-from pyro_pacbnn.model import provenance
+from pyro_pacbnn.model import marks, provenance
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.fitted_prior import FittedPrior, all_tensors
+from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.hand_written import declared_samples
 from pyro_pacbnn.model.initialisation import fresh_copy
 from pyro_pacbnn.model.likelihoods import Classification, Likelihood
+from pyro_pacbnn.model.ownership import owned_copy
 from pyro_pacbnn.model.patterns import match_patterns
+from pyro_pacbnn.model.tensors import all_tensors
 from pyro_pacbnn.training.feeding import Augmentation
 from pyro_pacbnn.training.loop import fit
 from pyro_pacbnn.training.optimisers import OptimiserFactory
@@ -71,21 +72,18 @@ def fit_prior(
     if isinstance(net, nn.Module) and declared_samples(net):
         raise ValueError("this PyroModule has priors of its own: pass a plain module to fit_prior")
     examples = as_examples(data)
-    if examples.flaw:
-        raise CertificateError(
-            f"the DataLoader or Dataset {examples.flaw}, so its split would leak. Pass each "
-            "example exactly once, such as the plain Dataset"
-        )
     prior_rows, bound_rows = split_indices(len(examples), fraction, seed)
     BNN(net, None, likelihood)  # Checks the arguments before any work.
-    fresh = fresh_copy(net, derive_seed(seed, "prior"))
+    fresh = fresh_copy(owned_copy(net), derive_seed(seed, "prior"))
     scales = _given_scales(fresh, scale)
     hashes, own = stable_hashes(examples), examples.subset(prior_rows)
 
-    point = BNN(fresh, None, likelihood)
-    check_hashes_tell_rows_apart(examples, hashes, point.dtype)
     frozen = [name for name, p in fresh.named_parameters() if not p.requires_grad]
     kept_statistics = [f"{name}.running_*" for name in provenance.norms_with_history(fresh)]
+    given = (*frozen, *kept_statistics, *provenance.other_buffers(fresh))
+    marks.keep_marks(fresh, given)
+    point = BNN(fresh, None, likelihood)
+    check_hashes_tell_rows_apart(examples, hashes, point.dtype)
     if optimizer == "adamw":
         lr, weight_decay = lr or 3e-3, 0.05 if weight_decay is None else weight_decay
     steps = math.ceil(len(own) / max(1, batch_size))
@@ -109,10 +107,10 @@ def fit_prior(
         scales=_widest_harmless_scales(point, own, seed) if scales is None else scales,
         prior_rows=hashes[prior_rows],
         bound_rows=hashes[bound_rows],
-        given=(*frozen, *kept_statistics, *provenance.other_buffers(point.net)),
+        given=given,
         likelihood=point.likelihood.cpu(),
         history=history,
-    )
+    ).sealed(marks.marks_on(point.net))
 
 
 def _given_scales(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyro_pacbnn._random import derive_seed
 from pyro_pacbnn.data import files
-from pyro_pacbnn.data.encoding.targets import quantities
+from pyro_pacbnn.data.encoding.targets import quantities, unit_note
 from pyro_pacbnn.data.examples import as_examples, row_hashes
 from pyro_pacbnn.data.named import NAMES, DataSet, load_dataset
 from pyro_pacbnn.data.splits import split_indices
@@ -34,6 +34,7 @@ class Inputs:
             set the preprocessing; a split prior leaves its own rows out of the bound itself.
         bound_rows: The positions in `train` that the certificate counts.
         prior_size: The number of rows that shaped the prior or the preprocessing.
+        unit_note: How the target's unit was read, if it is not that of the file.
     """
 
     encoder: files.Encoder
@@ -43,6 +44,7 @@ class Inputs:
     prior_size: int
     notes: tuple[str, ...]
     fingerprint: str
+    unit_note: str
 
 
 def open_data(data: str, options: files.ReadOptions) -> Opened:
@@ -61,12 +63,15 @@ def open_data(data: str, options: files.ReadOptions) -> Opened:
 
 def prepare(opened: Opened, settings: Settings, encoder: files.Encoder | None = None) -> Inputs:
     """Split and encode. Given a run's stored `encoder`, this rebuilds what that run saw."""
+    unit = ""
     if isinstance(opened, DataSet):
         encoder, train, test, is_fitted = _from_named(opened, settings, encoder)
         notes: tuple[str, ...] = ()
     else:
         encoder, train, test, notes = _from_file(opened, settings, encoder)
         is_fitted = True
+        if opened.target is not None and not encoder.classes and (unit := unit_note(opened.target)):
+            notes += (unit,)
     fingerprint = hashlib.sha256()
     for part in train:
         fingerprint.update(part.contiguous().numpy().data)
@@ -80,7 +85,9 @@ def prepare(opened: Opened, settings: Settings, encoder: files.Encoder | None = 
     train = apply_features(settings.features, train[0]), train[1]
     if test is not None:
         test = apply_features(settings.features, test[0]), test[1]
-    return Inputs(encoder, train, test, bound_rows, prior_size, notes, fingerprint.hexdigest())
+    return Inputs(
+        encoder, train, test, bound_rows, prior_size, notes, fingerprint.hexdigest(), unit
+    )
 
 
 def take(pair: Pair, rows: Tensor) -> Pair:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,11 @@ from torch import nn
 
 import pyro_pacbnn as pb
 from pyro_pacbnn.bounds import inequalities
-from pyro_pacbnn.bounds.certificates.assembly import with_bound
 from pyro_pacbnn.bounds.estimates import gradient_terms, logistic
 from pyro_pacbnn.bounds.inequalities import monte_carlo
 from pyro_pacbnn.bounds.kl import gaussian_kl, scale_mixture_kl
 from pyro_pacbnn.model.distributions import NormalScaleMixture
+from tests.support import with_bound
 
 VECTORS = json.loads((Path(__file__).parents[1] / "vectors.json").read_text())["vectors"]
 
@@ -33,7 +34,7 @@ def double(*values):
 
 def assembled(risk, N, KL, n, delta, delta_mc, J=1, **own):
     """The path that `certify` takes from its measurements to its bound."""
-    unused = dict.fromkeys(pb.Certificate.__dataclass_fields__)
+    unused = dict.fromkeys(field.name for field in fields(pb.Certificate))
     parts = {"loss": "zero-one", "loss_range": (0, 1), "predictor": "gibbs", "inequality": "kl"}
     parts |= {"empirical_risk": risk, "draws": N, "kl": KL, "n": n, "choices": J}
     parts |= {"delta": delta + delta_mc, "delta_mc": delta_mc, "mc_method": "per-example"}

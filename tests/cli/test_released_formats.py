@@ -1,11 +1,19 @@
-"""Run folders as version 0.1.0 wrote them. Never regenerate them: write a migration instead."""
+"""Files as earlier releases wrote them. Never regenerate them: write a migration instead."""
 
 import io
+import json
+import math
 import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import pyro_pacbnn as pb
+from tests.support import blobs, fit, mlp, normalised_mlp
 
 
 @pytest.fixture
@@ -36,3 +44,52 @@ def test_a_released_run_predicts_as_it_did(pacbnn, format1, run, columns, monte_
     then = pd.read_csv(f"{run}-predictions.csv")
     assert set(then) <= set(now)
     assert now[columns].to_numpy() == pytest.approx(then[columns].to_numpy(), abs=monte_carlo_error)
+
+
+MORE = Path(__file__).parent / "format1-more"
+DATA = tuple(load_file(MORE / "examples.safetensors")[name] for name in "xy")
+
+
+@pytest.mark.parametrize("name", ["shared-betting", "tandem-vote", "draw"])
+def test_a_released_certificate_opens_whole_and_verifies_with_its_own_trivial_risk(name):
+    stored = json.loads((MORE / f"{name}.json").read_text())
+    certificate = pb.Certificate.from_dict(stored)
+    assert certificate.to_dict() == stored
+    assert certificate.format == 1 and "constant" not in str(certificate)
+    assert certificate.trivial_risk in (1 - 1 / 3, math.log(3))
+    assert len(pb.verify(certificate, pb.load(MORE / "split-model", normalised_mlp()), DATA)) >= 4
+
+
+def test_a_released_logistic_certificate_verifies():
+    stored = json.loads((MORE / "logistic.json").read_text())
+    bnn = pb.load(MORE / "logistic-model", nn.Sequential(pb.NormClip(4.0), nn.Linear(4, 3)))
+    for certificate in (pb.LogisticCertificate.from_dict(stored), pb.LogisticCertificate(**stored)):
+        assert certificate.to_dict() == stored
+        assert "matches the data" in pb.verify(certificate, bnn, DATA)[-1]
+
+
+def test_a_released_model_still_knows_the_rows_that_it_saw(tmp_path):
+    bnn = pb.load(MORE / "pretrained-model", mlp())
+    pb.save(bnn, tmp_path)
+    split = pb.load(MORE / "split-model", normalised_mlp()).network()
+    reused = pb.BNN(split, pb.priors.Gaussian(0.1, "pretrained"))
+    for model in (bnn, pb.load(tmp_path, mlp()), reused):
+        with pytest.raises(pb.CertificateError, match="fitted on these examples"):
+            pb.certify(model, DATA)
+        assert pb.certify(model, blobs(seed=1), passes=1).n == 120
+
+
+def test_a_released_checkpoint_ends_where_the_unbroken_run_did(tmp_path):
+    bnn = pb.BNN(mlp())
+    path = shutil.copy(MORE / "unfinished.safetensors", tmp_path)
+    assert len(fit(bnn, DATA, checkpoint=path, resume=True)) == 20
+    expected = load_file(MORE / "finished-means.safetensors")
+    torch.testing.assert_close(bnn.mean_weights(), expected, atol=1e-4, rtol=0)
+
+
+def test_a_released_unfinished_run_resumes(pacbnn, format1):
+    shutil.copytree(MORE / "unfinished-run", "run")
+    options = "--net mlp:8 --prior-epochs 30 --epochs 3 --passes 20 --no-reports"
+    output = pacbnn(f"run fruit.csv --target fruit {options} --out run --resume").stdout
+    assert "Resuming" in output and "wrong at most 16.1%" in output
+    pacbnn("verify run")

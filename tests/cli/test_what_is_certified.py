@@ -57,3 +57,19 @@ def test_a_layer_that_initialises_itself_sees_no_real_row(pacbnn):
     pacbnn(
         "run fruit.csv --target fruit --net mine.py:Net --prior gaussian --epochs 1 --no-reports"
     )
+
+
+@pytest.mark.parametrize("absent", ["", "n/a", "-"])
+def test_a_row_number_with_a_few_blanks_is_still_left_out(pacbnn, absent):
+    numbers = [absent if row % 9 == 0 else row for row in range(96)]
+    rewrite("fruit.csv", lambda f: f.assign(record=numbers))
+    output = pacbnn(f"run fruit.csv --target fruit {pacbnn.quick}").output
+    assert "Left out 'record': a row number" in output
+
+
+def test_a_target_in_per_cent_says_how_it_was_read_wherever_its_numbers_appear(pacbnn):
+    rewrite("prices.csv", lambda f: f.assign(price=[f"{row / 2}%" for row in range(96)]))
+    run = f"run prices.csv --target price --tolerance 2 {pacbnn.quick}"
+    for command in (run, "verify runs/prices", "predict runs/prices prices.csv"):
+        assert "read as a fraction: '47.5%' is 0.475" in pacbnn(command).output
+    assert "vacuous" in pacbnn("verify runs/prices").output

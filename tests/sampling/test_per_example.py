@@ -7,10 +7,17 @@ from torch import nn
 from torch.nn import functional
 
 import pyro_pacbnn as pb
+from pyro_pacbnn.data.examples import as_examples
+from pyro_pacbnn.sampling.definition import Definition
 from pyro_pacbnn.sampling.gibbs import gibbs_outputs
 from pyro_pacbnn.sampling.noise import fill_with_noise
 from pyro_pacbnn.sampling.per_example import plan_per_example
 from tests.support import Function, architecture, blobs, built, fit
+
+
+@torch.no_grad()
+def planned(bnn, x):
+    return plan_per_example(Definition(bnn, as_examples((x, x))), at_any_cost=True)
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn", "tokens"])
@@ -52,10 +59,10 @@ def test_a_shared_filter_has_its_true_risk(method):
 @pytest.mark.parametrize("name", ["mlp", "cnn", "tokens"])
 def test_copies_of_one_example_get_independent_draws(name):
     net, (x, _) = architecture(name)
-    draw = plan_per_example(pb.BNN(net, init_scale=0.2), x)
+    plan = planned(pb.BNN(net, init_scale=0.2), x)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        outputs = torch.stack([draw(x[[0] * 50], generator)[:, 0] for _ in range(200)])
+        outputs = torch.stack([plan.draw(x[[0] * 50], generator)[0][:, 0] for _ in range(200)])
     # A share of the variance that the batch had in common would not shrink by 1/50.
     assert float(outputs.mean(1).var() * 50 / outputs.var()) == pytest.approx(1, abs=0.35)
 
@@ -132,19 +139,19 @@ def test_a_network_that_cannot_run_in_two_parts_runs_whole():
     assert pb.certify(pb.BNN(paired), blobs(), passes=2).mc_method == "per-example"
     hooked = last_layer_bnn(nn.Sequential, nn.Tanh())
     hooked.net.register_forward_hook(lambda _, inputs, outputs: outputs + (inputs[0] > 9).any())
-    assert plan_per_example(hooked, blobs()[0]).fixed_depth == 0
+    assert planned(hooked, blobs()[0]).fixed_depth == 0
 
 
 def test_fixed_layers_that_reach_a_random_weight_or_draw_noise_are_still_caught():
     reaching = last_layer_bnn(nn.Sequential, Function(None))
     head = reaching.net[1]
-    reaching.net[0].function = lambda x: x + head.bias[0] if len(x) > 99 else x
+    reaching.net[0].function = lambda x: x + head.bias[0] if len(x) > 299 else x
     noisy = last_layer_bnn(
-        nn.Sequential, Function(lambda x: x + torch.randn(4) if len(x) > 99 else x)
+        nn.Sequential, Function(lambda x: x + torch.randn(4) if len(x) > 299 else x)
     )
     for bnn in (reaching, noisy):
         with pytest.raises(pb.CertificateError, match="on some batches"):
-            pb.certify(bnn, blobs(), passes=1)
+            pb.certify(bnn, blobs(400), passes=1)
 
 
 @pytest.mark.parametrize("prior", [pb.priors.Gaussian(1.0), pb.priors.Horseshoe(1.0)])

@@ -1,57 +1,37 @@
 """Corollary 1 for inputs of bounded norm: a proven bound on the unbounded NLL."""
 
 import math
-from dataclasses import asdict, dataclass, field
-from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pyro_pacbnn._checks import require_positive
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.bounds.certificates import audit as guards
-from pyro_pacbnn.bounds.certificates.certificate import significant_digits
-from pyro_pacbnn.bounds.certificates.certification import certifiable_kl
+from pyro_pacbnn.bounds.certificates import audit
+from pyro_pacbnn.bounds.certificates.assumptions import of_model
+from pyro_pacbnn.bounds.certificates.predictors.gibbs import Gibbs
+from pyro_pacbnn.bounds.certificates.proven import FORMAT, Proven, rounded
+from pyro_pacbnn.bounds.certificates.rows import bound_examples
 from pyro_pacbnn.bounds.inequalities import log_partition_gap, scalars
+from pyro_pacbnn.bounds.kl import certifiable_kl
 from pyro_pacbnn.bounds.linear_head import LinearHead, linear_head
 from pyro_pacbnn.data.examples import Data, Examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.probing import trial_outputs
 from pyro_pacbnn.model.sequences import has_forward_hooks
+from pyro_pacbnn.nets.norm_clip import NormClip
+from pyro_pacbnn.sampling.definition import Definition
 from pyro_pacbnn.sampling.draws import evaluating
 
 _NORM_ROUNDING = 1 + 1e-5  # what float32 may leave above the radius
 
 
-class NormClip(nn.Module):
-    """Shrinks each example whose Euclidean norm exceeds `radius` to that norm.
-
-    As a layer, it holds for every future input too. `certify_logistic` needs it before the last
-    layer. Fix the radius without looking at the bound's examples.
-    """
-
-    radius: Tensor
-
-    def __init__(self, radius: float) -> None:
-        super().__init__()
-        require_positive("radius", radius)
-        self.register_buffer("radius", torch.tensor(float(radius)))
-
-    def forward(self, x: Tensor) -> Tensor:
-        norms = torch.linalg.vector_norm(x.reshape(len(x), -1), dim=1)
-        return x * (self.radius / norms.maximum(self.radius)).view(-1, *(1,) * (x.ndim - 1))
-
-    def extra_repr(self) -> str:
-        return f"radius={float(self.radius):g}"
-
-
 @dataclass(frozen=True, kw_only=True)
-class LogisticCertificate:
+class LogisticCertificate(Proven):
     """A proven bound on the plain, unsmoothed NLL of the Gibbs predictor and of the average.
 
-    Nothing in it is sampled: to check it, call `certify_logistic` again and compare.
+    Nothing in it is sampled: `verify` recomputes all of it.
 
     Attributes:
         bound: `empirical_risk_bound + gap`, in nats.
@@ -63,54 +43,39 @@ class LogisticCertificate:
         delta: The probability of failure.
         choices: The size of the grid of priors and radii that is paid for.
         radius: The largest norm of the last layer's inputs.
-        trivial_risk: The NLL of guessing, log k.
+        trivial_risk: The NLL of the class frequencies of the n examples. In format 1, log k.
         assumptions: What the library cannot check.
+        model_digest: A hash of the certified model.
+        data_digest: A hash of the n examples.
+        format: The version of these fields and of their meaning.
     """
 
-    bound: float
     empirical_risk_bound: float
     gap: float
     lam: float
     kl: float
     n: int
-    delta: float
     choices: int
     radius: float
-    trivial_risk: float = field(repr=False)
-    assumptions: tuple[str, ...] = field(repr=False)
+    model_digest: str = field(default="", repr=False)
+    data_digest: str = field(default="", repr=False)
 
-    @property
-    def vacuous(self) -> bool:
-        """Whether the bound promises no more than guessing."""
-        return self.bound >= self.trivial_risk
+    _has_checksum = False  # So that `LogisticCertificate(**stored)` works.
 
-    @property
-    def statement(self) -> str:
-        """What is promised, in one sentence. The bound is rounded up, the confidence down."""
-        confidence = significant_digits(100 * (1 - Decimal(repr(self.delta))), 12, ROUND_FLOOR)
-        value = significant_digits(Decimal(repr(self.bound)), 3, ROUND_CEILING)
-        vacuous = "; this bound is vacuous, as it promises no more than guessing would"
-        return (
-            f"With {confidence}% confidence, on new data from the same source, the network with "
-            f"fresh weights drawn for each prediction has a mean NLL of at most {value}"
-            f"{vacuous if self.vacuous else ''}."
-        )
+    def _subject(self) -> str:
+        return Gibbs.subject
 
-    def to_dict(self) -> dict[str, Any]:
-        """Every field, ready for JSON."""
-        return asdict(self) | {"assumptions": list(self.assumptions)}
+    def _promise(self, hedge: str, risk: float, rounding: str) -> str:
+        return f"has a mean NLL of {hedge} {rounded(risk, 3, rounding)}"
 
-    def __str__(self) -> str:
-        rows = {
+    def _rows(self) -> dict[str, str]:
+        return super()._rows() | {
             "training NLL": f"at most {self.empirical_risk_bound:.4g}",
             "gap": f"{self.gap:.4g}",
             "KL": f"{self.kl:,.1f} nats",
             "examples": f"{self.n:,}",
             "radius": f"{self.radius:g}",
         }
-        lines = [f"  {label:<16}{value}" for label, value in rows.items()]
-        assumed = [f"  - {assumption}" for assumption in self.assumptions]
-        return "\n".join([f"Certificate. {self.statement}", *lines, "Assumed:", *assumed])
 
 
 def certify_logistic(
@@ -138,44 +103,50 @@ def certify_logistic(
         CertificateError: If no valid certificate can be given. It names the way out.
     """
     delta, choices = scalars.probability("delta", delta), scalars.count("choices", choices)
-    guards.check_model(bnn)
+    audit.check_model(bnn)
     head = linear_head(bnn)
-    radius = _enforced_radius(head)
+    _enforced_radius(head)
     if getattr(bnn.likelihood, "unknown_label", None) is not None:
         raise CertificateError(
             'The plain NLL of an unknown class is infinite: use certify(loss="nll").'
         )
-    kl = max(0.0, certifiable_kl(bnn))
-    examples, _ = guards.bound_examples(bnn, data)
-    square_radius = (radius * _NORM_ROUNDING) ** 2 + (head.layer.bias is not None)
+    examples, data_digest = bound_examples(bnn, data)
+    parts = gap_parts(bnn, len(examples), delta, choices)
     with evaluating(bnn), torch.no_grad(), seeded(0, "logistic certificate"):
-        x, _ = examples.take(slice(32))
-        trial_outputs(bnn, x)
-        if guards.is_noisy(bnn, bnn.place(x)):
+        definition = Definition(bnn, examples)
+        if definition.is_noisy:
             raise CertificateError('The network draws noise of its own: use certify(loss="nll").')
-        guards.check_examples_are_separate(bnn, bnn.place(x), False)
-        head.check_outputs(x)
-        risk = _empirical_risk_bound(head, examples, square_radius)
-    guards.check_unchanged(bnn)
+        head.check_outputs(definition)
+        risk, counts = _empirical_risk_bound(head, examples)
+        audit.check_network_is_as_built(bnn, examples)
+    return LogisticCertificate(
+        **parts,
+        format=FORMAT,
+        bound=scalars.round_up(risk + parts["gap"]),
+        empirical_risk_bound=risk,
+        n=len(examples),
+        delta=delta,
+        choices=choices,
+        trivial_risk=float(torch.special.entr(counts / len(examples)).sum()),
+        assumptions=tuple(of_model(bnn, choices)),
+        model_digest=audit.model_digest(bnn),
+        data_digest=data_digest,
+    )
 
-    lams, terms = head.any_prior_term((1 + math.sqrt(2)) ** 2 * square_radius / 8, len(examples))
+
+def gap_parts(bnn: BNN, n: int, delta: float, choices: int) -> dict[str, Any]:
+    """The fields of the certificate that need no data."""
+    head, kl = linear_head(bnn), max(0.0, certifiable_kl(bnn))
+    lams, terms = head.any_prior_term((1 + math.sqrt(2)) ** 2 * _square_radius(head) / 8, n)
     gap, lam = min(
         (log_partition_gap(term, kl, lam, delta, choices * len(lams)), lam)
         for lam, term in zip(lams.tolist(), terms.tolist(), strict=True)
     )
-    return LogisticCertificate(
-        bound=scalars.round_up(risk + gap),
-        empirical_risk_bound=risk,
-        gap=gap,
-        lam=lam,
-        kl=kl,
-        n=len(examples),
-        delta=delta,
-        choices=choices,
-        radius=radius,
-        trivial_risk=math.log(len(head.mean)),
-        assumptions=tuple(guards.assumptions(bnn, choices)),
-    )
+    return {"kl": kl, "radius": _enforced_radius(head), "gap": gap, "lam": lam}
+
+
+def _square_radius(head: LinearHead) -> float:
+    return (_enforced_radius(head) * _NORM_ROUNDING) ** 2 + (head.layer.bias is not None)
 
 
 def _enforced_radius(head: LinearHead) -> float:
@@ -193,16 +164,20 @@ def _enforced_radius(head: LinearHead) -> float:
     return float(clip.radius)
 
 
-def _empirical_risk_bound(head: LinearHead, examples: Examples, square_radius: float) -> float:
-    """Jensen's inequality moves the expectation over the weights inside the logarithm."""
-    total = 0.0
+def _empirical_risk_bound(head: LinearHead, examples: Examples) -> tuple[float, Tensor]:
+    """Jensen's inequality moves the expectation over the weights inside the logarithm.
+
+    It also counts the examples of each class.
+    """
+    total, counts = 0.0, torch.zeros(len(head.mean), dtype=torch.float64)
     for x, y in examples.batches(512):
         features = head.features(x)
-        if features.square().sum(1).max() > square_radius:
+        if features.square().sum(1).max() > _square_radius(head):
             raise CertificateError("An input left NormClip above its radius: remove any hooks.")
         means, variances = features @ head.mean.T, features.square() @ head.variance.T
         outputs = means[:, -head.layer.out_features :]
         labels = head.bnn.likelihood.targets(outputs, y)[:, None]
         margins = means - means.gather(1, labels) + (variances + variances.gather(1, labels)) / 2
         total += float(margins.scatter(1, labels, 0.0).logsumexp(1).sum())
-    return scalars.round_up(total / len(examples))
+        counts += labels.flatten().cpu().bincount(minlength=len(counts))
+    return scalars.round_up(total / len(examples)), counts

@@ -1,130 +1,214 @@
-"""Measure the empirical risk: under per-example draws, shared draws, or fixed weights."""
+"""Measure empirical risks by shortcuts, with the plain definition looking over each."""
 
+import copy
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import TypeAlias
+from itertools import repeat
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.bounds import losses
-from pyro_pacbnn.bounds.certificates.audit import generator_state, require_finite
+from pyro_pacbnn.bounds.inequalities.scalars import positive, round_up
+from pyro_pacbnn.bounds.losses.base import SHIPPED, Loss, within_limits
+from pyro_pacbnn.bounds.losses.constant import best_constant_risk
 from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.sampling.draws import device_generator, weight_draws
+from pyro_pacbnn.model.probing import require_finite
+from pyro_pacbnn.sampling.definition import DEPENDS_ON_BATCH, Definition, Weights, generator_state
+from pyro_pacbnn.sampling.draws import device_generator, evaluating, weight_draws
 from pyro_pacbnn.sampling.layers import UnplannedUseError
-from pyro_pacbnn.sampling.per_example import PerExampleDraws
+from pyro_pacbnn.sampling.per_example import PerExampleDraws, plan_per_example
 
-# Each call gives the batch's outputs under a fresh draw.
-Sampler: TypeAlias = Callable[[], Tensor]
-_SHARED_BATCH = 100
-_FIXED_BATCH = 512
+# From the outputs of some independent draws, and the targets, to a value in [0, 1] an example.
+Statistic: TypeAlias = Callable[[list[Tensor], Tensor], Tensor]
+# One batch's outputs under a fresh draw, and the weights that the given rows of it had.
+Sampler: TypeAlias = Callable[[Sequence[int]], tuple[Tensor, Iterable[Weights]]]
 
-
-@dataclass(frozen=True)
-class Measurement:
-    """A mean loss in [0, 1], and the independent draws behind it."""
-
-    risk: float
-    draws: int
-    batch_size: int
-    batch_risks: tuple[tuple[float, int], ...] = ()
+_SHARED_BATCH, _FIXED_BATCH = 100, 512
+_JUDGED_BATCHES = 3
+_TARGETS_KEPT = 2**22
+_USE_SHARED_DRAWS = 'pass mc_method="shared-betting"'
 
 
-@dataclass(frozen=True)
-class UnitLoss:
-    """The quantity in [0, 1] whose Gibbs risk bounds the predictor's risk."""
+class Risks:
+    """One model, loss and sample. All risks are scaled to [0, 1].
 
-    bnn: BNN
-    loss: losses.Loss
-    limits: tuple[float, float]
-    predictor: str = "gibbs"
+    Attributes:
+        stream: The seed of all draws.
+        rounding: While this is set the network runs under it, and is not judged.
+    """
 
-    def __call__(self, sample: Sampler, y: Tensor) -> Tensor:
-        likelihood: losses.Classification = self.bnn.likelihood  # type: ignore[assignment]
-        outputs = _finite(sample())
-        targets = likelihood.targets(outputs, y)
-        if self.predictor == "tandem-vote":
-            first, second = (
-                losses.mistakes(likelihood, o, targets) for o in (outputs, _finite(sample()))
-            )
-            return losses.mean_per_example((first & second).double())
-        if self.predictor == "average" and isinstance(self.loss, losses.ZeroOne):
-            return losses.mean_per_example(
-                1 - losses.label_probability(likelihood, outputs, targets)
-            )
+    def __init__(self, bnn: BNN, examples: Examples, loss: Loss, stream: int) -> None:
+        self.bnn, self.examples, self.loss, self.stream = bnn, examples, loss, stream
+        self.likelihood: Any = bnn.likelihood
+        self.definition = Definition(bnn, examples)
+        self.outputs = self.definition.outputs.double()
+        self.limits = loss.limits(self.likelihood, self.outputs)
+        positive("the width of the loss's range", self.limits[1] - self.limits[0])
+        targets = self._checked(self.definition.y)
+        self.several_targets = targets[0].numel() > 1
+        self.rounding: AbstractContextManager[Any] | None = None
+        # Filled while measuring, which saves a reading of the data.
+        kept = min(len(examples), 1 + _TARGETS_KEPT // targets[0].numel())
+        self._targets = targets.new_empty(kept, *targets.shape[1:])
+        if type(loss) not in SHIPPED.values():
+            self._require_a_loss_of_one_example(targets)
+        self.definition.loss = lambda o, y: self.unit_loss([o.double()], self._checked(y))
+        self.definition.require_separate_examples()
+
+    def unit_loss(self, outputs: list[Tensor], targets: Tensor) -> Tensor:
         low, high = self.limits
-        return ((self.loss(likelihood, outputs, targets) - low) / (high - low)).clamp(0, 1)
+        values = self.loss(self.likelihood, outputs[0], targets).double()
+        return (within_limits(self.loss.name, values, len(targets), low, high) - low) / (high - low)
+
+    def best_constant(self) -> float:
+        """In the loss's own units. Call it after a risk has been measured."""
+        return best_constant_risk(self.loss, self.likelihood, self.outputs, self._targets)
+
+    def fixed(self, weights: Weights) -> float:
+        """The exact empirical risk of one deterministic network."""
+        start = partial(self._whole_networks, repeat(weights))
+        return min(1.0, math.fsum(self._sums(self.unit_loss, start, _FIXED_BATCH)) / len(self))
+
+    def per_example(
+        self, plan: PerExampleDraws, statistic: Statistic, passes: int, at_once: int
+    ) -> float:
+        """Every example gets `passes` independent draws, so there are passes x n in all."""
+        generator = device_generator(self.bnn.device, self.stream, "per-example")
+
+        def start(x: Tensor) -> Sampler:
+            return partial(self._rounded, plan.draw, self._rounded(plan.features, x), generator)
+
+        sums = self._sums(statistic, start, plan.batch_size, passes, at_once, per_example=True)
+        try:
+            return min(1.0, math.fsum(sums) / (passes * len(self)))
+        except UnplannedUseError as error:
+            raise CertificateError(f"{error}: {_USE_SHARED_DRAWS}") from error
+
+    def plan(self, at_any_cost: bool) -> PerExampleDraws | str:
+        return plan_per_example(self.definition, at_any_cost=at_any_cost)
+
+    def shared(self, statistic: Statistic, passes: int, at_once: int) -> tuple[int, Counter[float]]:
+        """The size of a batch that shares a draw, and how often each mean occurred.
+
+        A short last batch is padded with zeros.
+        """
+        batches = math.ceil(len(self) / _SHARED_BATCH)
+        size = math.ceil(len(self) / batches)
+        networks = weight_draws(self.bnn, at_once * passes * batches, self.stream, "shared")
+        start = partial(self._whole_networks, networks)
+        sums = self._sums(statistic, start, size, passes, at_once, may_be_noisy=True)
+        return size, Counter(min(1.0, total / size) for total in sums)
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def _whole_networks(self, networks: Iterator[Weights], x: Tensor) -> Sampler:
+        def sample(shown: Sequence[int]) -> tuple[Tensor, Iterable[Weights]]:
+            weights = next(networks)
+            return self._rounded(self.definition.run, weights, x), [weights] * len(shown)
+
+        return sample
+
+    def _rounded(self, run: Callable[..., Any], *arguments: Any) -> Any:
+        with self.rounding or nullcontext():
+            return run(*arguments)
+
+    def _sums(
+        self,
+        statistic: Statistic,
+        start: Callable[[Tensor], Sampler],
+        size: int,
+        passes: int = 1,
+        at_once: int = 1,
+        *,
+        per_example: bool = False,
+        may_be_noisy: bool = False,
+    ) -> Iterator[float]:
+        """The statistic's sum over each batch, for each pass.
+
+        In a few batches the last pass, in which stale values would have piled up, is judged on
+        its smallest and largest inputs. By then it is too late to fall back: a method chosen by
+        its own noise would not have its own chance of failure.
+        """
+        judged_every = math.ceil(len(self) / size / _JUDGED_BATCHES)
+        for index, (x, y) in enumerate(self.examples.batches(size)):
+            x, targets, first = self.bnn.place(x), self._checked(y), index * size
+            self._targets[first : first + size] = targets[: max(0, len(self._targets) - first)]
+            is_judged = index % judged_every == 0 and self.rounding is None
+            # A small data set repeats within a batch, to fill it.
+            fill = max(1, size // len(x)) if per_example else 1
+            rounds = Counter(min(fill, passes - done) for done in range(0, passes, fill))
+            before = generator_state(self.bnn.device)
+            for copies, repeats in rounds.items():
+                inputs, labels = (
+                    torch.cat([t] * copies) if copies > 1 else t for t in (x, targets)
+                )
+                sample = start(inputs)
+                for turn in range(repeats):
+                    shown = _extremes(x) if is_judged and turn == repeats - 1 else []
+                    drawn = [sample(shown) for _ in range(at_once)]
+                    outputs = [_finite(outputs) for outputs, _ in drawn]
+                    yield float(statistic(outputs, labels).sum())
+                if generator_state(self.bnn.device) != before or self.definition.is_noisy:
+                    if not may_be_noisy:
+                        raise CertificateError(
+                            "the network draws noise of its own on some batches: use "
+                            f'predictor="gibbs" and {_USE_SHARED_DRAWS}'
+                        )
+                elif shown and not self.definition.agrees(
+                    outputs[0][torch.tensor(shown)],
+                    y[torch.tensor(shown)],
+                    [first + row for row in shown],
+                    drawn[0][1],
+                ):
+                    other_cause = f". Or else per-example draws fail on it: {_USE_SHARED_DRAWS}"
+                    raise CertificateError(DEPENDS_ON_BATCH + other_cause * per_example)
+
+    def _checked(self, y: Tensor) -> Tensor:
+        return self.likelihood.targets(self.outputs, y)
+
+    def _require_a_loss_of_one_example(self, targets: Tensor) -> None:
+        other = copy.deepcopy(self.likelihood)
+        for parameter in other.parameters():
+            parameter.sub_(3)
+        pairs = torch.arange(len(targets)).expand(2, -1).T  # One row would not survive `squeeze`.
+        together = self.unit_loss([self.outputs], targets)
+        alone = torch.stack([self.loss(other, self.outputs[p], targets[p])[0] for p in pairs])
+        low, high = self.limits
+        if not torch.allclose((alone.double().flatten() - low) / (high - low), together):
+            raise CertificateError(
+                f"the loss {self.loss.name!r} of an example depends on its batch-mates, on chance "
+                "or on the likelihood's fitted noise. Compute it from that example's output and "
+                "target alone"
+            )
+
+
+@contextmanager
+def measuring(bnn: BNN, examples: Examples, loss: Loss, stream: int) -> Iterator[Risks]:
+    with evaluating(bnn), torch.no_grad(), seeded(stream, "network noise"):
+        yield Risks(bnn, examples, loss, stream)
+
+
+def in_units(unit_risk: float, limits: tuple[float, float]) -> float:
+    """A bound in [0, 1] as one on the loss itself, rounded up."""
+    low, high = limits
+    if (low, high) == (0, 1):
+        return min(1.0, unit_risk)
+    return min(high, math.nextafter(low + round_up((high - low) * unit_risk), math.inf))
+
+
+def _extremes(x: Tensor) -> list[int]:
+    sizes = x.reshape(len(x), -1).float().abs().amax(1)
+    return [*{int(sizes.argmin()), int(sizes.argmax())}]
 
 
 def _finite(outputs: Tensor) -> Tensor:
     require_finite(outputs)
     return outputs.double()
-
-
-def per_example_risk(
-    unit_loss: UnitLoss, examples: Examples, draw: PerExampleDraws, passes: int, seed: int
-) -> Measurement:
-    """Every example gets `passes` independent draws, so there are passes x n in all."""
-    bnn, total = unit_loss.bnn, 0.0
-    generator = device_generator(bnn.device, seed, "per-example")
-    for x, y in _batches(bnn, examples, draw.batch_size):
-        # A small data set repeats within a batch, to fill it.
-        at_once = max(1, draw.batch_size // len(x))
-        before = generator_state(bnn.device)
-        rounds = Counter(min(at_once, passes - done) for done in range(0, passes, at_once))
-        for copies, repeats in rounds.items():
-            inputs, targets = (
-                torch.cat([part] * copies) if copies > 1 else part for part in (x, y)
-            )
-            try:
-                sample = partial(draw.from_features, draw.features(inputs), generator)
-                for _ in range(repeats):
-                    total += float(unit_loss(sample, targets).sum())
-                if generator_state(bnn.device) != before:
-                    raise UnplannedUseError("the network draws noise of its own on some batches")
-            except UnplannedUseError as error:
-                raise CertificateError(f'{error}: pass mc_method="shared-betting"') from error
-    draws = passes * len(examples)
-    return Measurement(min(1.0, total / draws), draws, 1)
-
-
-def shared_risk(unit_loss: UnitLoss, examples: Examples, passes: int, seed: int) -> Measurement:
-    """Each batch shares a draw, and so counts as one. A short last batch is padded with zeros."""
-    bnn, n = unit_loss.bnn, len(examples)
-    batch_size = math.ceil(n / math.ceil(n / _SHARED_BATCH))
-    draws = passes * math.ceil(n / batch_size)
-    networks = weight_draws(bnn, 2 * draws, seed, "shared")  # a tandem loss takes two at a time
-    counts: Counter[float] = Counter()
-
-    def sample(x: Tensor) -> Tensor:
-        return bnn.run(next(networks), x)
-
-    for x, y in _batches(bnn, examples, batch_size):
-        for _ in range(passes):
-            counts[min(1.0, float(unit_loss(partial(sample, x), y).sum()) / batch_size)] += 1
-    total = batch_size * math.fsum(risk * count for risk, count in counts.items())
-    return Measurement(
-        min(1.0, total / (passes * n)), draws, batch_size, tuple(sorted(counts.items()))
-    )
-
-
-def fixed_risk(unit_loss: UnitLoss, examples: Examples, weights: Mapping[str, Tensor]) -> float:
-    """The exact empirical risk of one deterministic network."""
-    bnn, total = unit_loss.bnn, 0.0
-    for x, y in _batches(bnn, examples, _FIXED_BATCH):
-        with seeded(0, "fixed risk"):
-            before = generator_state(bnn.device)
-            total += float(unit_loss(partial(bnn.run, weights, x), y).sum())
-            if generator_state(bnn.device) != before:
-                raise CertificateError("the network draws noise of its own on some batches")
-    return min(1.0, total / len(examples))
-
-
-def _batches(bnn: BNN, examples: Examples, size: int) -> Iterator[tuple[Tensor, Tensor]]:
-    return ((bnn.place(x), y.to(bnn.device)) for x, y in examples.batches(size))

@@ -1,37 +1,52 @@
 """`verify`: recompute a certificate from the model, and from the data where it is at hand."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
-from pyro_pacbnn.bounds import losses
-from pyro_pacbnn.bounds.certificates import audit as guards
-from pyro_pacbnn.bounds.certificates import certification
-from pyro_pacbnn.bounds.certificates.assembly import padding_factor, with_bound
+from pyro_pacbnn._random import seeded
+from pyro_pacbnn.bounds.certificates import audit, certification, logistic
+from pyro_pacbnn.bounds.certificates.assumptions import of_loss, of_model
 from pyro_pacbnn.bounds.certificates.certificate import Certificate
+from pyro_pacbnn.bounds.certificates.evidence import Effort
+from pyro_pacbnn.bounds.certificates.logistic import LogisticCertificate
+from pyro_pacbnn.bounds.certificates.predictors import PREDICTORS
+from pyro_pacbnn.bounds.certificates.predictors.base import require_close, same_kl
+from pyro_pacbnn.bounds.certificates.risks import Risks, measuring
+from pyro_pacbnn.bounds.certificates.rows import bound_examples
 from pyro_pacbnn.bounds.inequalities.monte_carlo import kl_upper
+from pyro_pacbnn.bounds.linear_head import linear_head
+from pyro_pacbnn.bounds.losses.base import SHIPPED, Loss
+from pyro_pacbnn.bounds.losses.choosing import as_loss, named
+from pyro_pacbnn.bounds.losses.classification import SmoothedNLL, class_count
 from pyro_pacbnn.data.examples import Data
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.fitted_prior import FittedPrior, all_tensors
+from pyro_pacbnn.sampling.rounding import ANY_PLATFORM, CoarseRounding
 
 # How often a true certificate may fail the check when its draws cannot be repeated exactly.
 _FALSE_ALARM = 1e-6
+_ROUNDING_ATTEMPTS = 8
+# A risk that rounding moves by more than this share of its range is another risk.
+_MOST_ROUNDING = 0.005
+_MATCHES = "the empirical risk matches the data"
 
 
 def verify(
-    certificate: Certificate,
+    certificate: Certificate | LogisticCertificate,
     bnn: BNN,
     data: Data | None = None,
     *,
-    loss: losses.Bounded | None = None,
+    loss: Loss | None = None,
 ) -> list[str]:
     """Check a certificate against its model.
 
     It recomputes the KL from the model and the bound from its parts. Only with `data` can it
-    check the empirical risk, the hold-out bound, and n under a data-free prior: exactly on the
-    platform that made the certificate, and within Monte Carlo error on any other. Nothing can
-    check that `choices` is honest, or that the assumptions hold.
+    check the empirical risk, the hold-out bound, and n under a data-free prior. It accepts a
+    difference that another platform's rounding explains, or its Monte Carlo error if the draws
+    cannot be repeated here, and says so. Nothing can check that `choices` is honest, or that the
+    assumptions hold.
 
     Args:
         certificate: The certificate. If it holds a `network`, that must be the certified draw.
@@ -45,147 +60,168 @@ def verify(
     Raises:
         CertificateError: At the first mismatch, which it names.
     """
-    guards.check_model(bnn)
-    if guards.model_digest(bnn) != certificate.model_digest:
+    c = certificate
+    audit.check_model(bnn)
+    names_model = c.format > 1 or isinstance(c, Certificate)
+    if names_model and audit.model_digest(bnn) != c.model_digest:
         raise CertificateError("the model is not the one that this certificate was made for")
-    _check_counts(certificate, bnn)
-    _check_loss(certificate, bnn)
-    passed = ["the model is the certified one, and only its guide was trained"]
-    if certificate.predictor == "draw":
-        _check_draw(certificate, bnn)
-        passed.append("log q - log p at the drawn network matches the model")
+    if split := bnn.provenance.split:
+        require_close("n", c.n, split.n)
+    if isinstance(c, LogisticCertificate):
+        passed = _check_logistic(c, bnn, data)
     else:
-        _require_close("KL", certificate.kl, certification.certifiable_kl(bnn), 1e-6, 1e-3)
-        passed.append("the KL matches the model")
-    again = with_bound(certificate)
-    for name in ("empirical_risk_bound", "bound"):
-        _require_close(name, getattr(certificate, name), getattr(again, name), 1e-9, 0.0)
-    passed.append("the bound follows from its parts")
-    if data is not None:
-        passed.append(_check_against_data(certificate, bnn, data, loss))
+        passed = _check_parts(c, bnn) + ([] if data is None else _check_data(c, bnn, data, loss))
+    model = "the model is the certified one, and only" if names_model else "of the model, only"
+    return [f"{model} its guide was trained", *passed]
+
+
+def _check_parts(c: Certificate, bnn: BNN) -> list[str]:
+    proof = PREDICTORS[c.predictor]
+    if min(c.n, c.passes, c.batch_size, c.draws, c.choices) < 1:
+        raise CertificateError("the certificate's counts must all be positive")
+    if not c.loss_range[0] <= c.empirical_risk <= c.loss_range[1]:
+        raise CertificateError("the certificate's empirical risk lies outside its loss range")
+    require_close("delta_mc", c.delta_mc, c.delta * proof.monte_carlo_share, 1e-12)
+    proof.require_loss(c.loss)
+    if c.loss in SHIPPED:
+        loss = as_loss(named(c.loss, c.loss_settings), bnn.likelihood)
+        # Only the NLL's lower limit reads the outputs, for the number of classes.
+        low, high = loss.limits(bnn.likelihood, torch.zeros(1, 2))
+        require_close("greatest loss", c.loss_range[1], high, 1e-12)
+        if not isinstance(loss, SmoothedNLL):
+            require_close("least loss", c.loss_range[0], low, 1e-12)
+    checked = proof.check(c, c, bnn, certification.draw_stream(c.seed, c.model_digest))
+    for name, found in zip(("empirical_risk_bound", "bound"), proof.bounds(c, c), strict=True):
+        require_close(name, getattr(c, name), found, 1e-9)
+    return [checked, "the bound follows from its parts"]
+
+
+def _check_data(c: Certificate, bnn: BNN, data: Data, loss: Loss | None) -> list[str]:
+    if c.loss in SHIPPED:
+        loss = named(c.loss, c.loss_settings)
+    elif loss is None:
+        raise CertificateError(f"pass the loss {c.loss!r} again, as loss=losses.Bounded(...)")
+    examples, data_digest = bound_examples(bnn, data)
+    require_close("n", c.n, len(examples))
+    if data_digest != c.data_digest:
+        raise CertificateError("the data is not what this certificate was made from")
+    stream = certification.draw_stream(c.seed, c.model_digest)
+    with measuring(bnn, examples, as_loss(loss, bnn.likelihood), stream) as risks:
+        for stored, true in zip(c.loss_range, risks.limits, strict=True):
+            require_close("loss range", stored, true, 1e-12)
+        passed = [_check_risk(c, risks), *_check_holdout(c, risks)]
+        _check_words(c, risks)
+        audit.check_network_is_as_built(bnn, examples)
     return passed
 
 
-def _check_counts(c: Certificate, bnn: BNN) -> None:
-    if min(c.n, c.passes, c.batch_size, c.draws, c.choices) < 1:
-        raise CertificateError("the certificate's counts must all be positive")
-    if isinstance(bnn.prior, FittedPrior):
-        _require_close("n", c.n, len(bnn.prior.bound_rows))
-    if not c.loss_range[0] <= c.empirical_risk <= c.loss_range[1]:
-        raise CertificateError("the certificate's empirical risk lies outside its loss range")
-    methods = ("none",) if c.predictor == "draw" else certification.MC_METHODS[1:]
-    if c.mc_method not in methods:
-        raise CertificateError(f"the method {c.mc_method!r} does not fit {c.predictor!r}")
-    share = 0.0 if c.predictor == "draw" else certification.MONTE_CARLO_SHARE
-    _require_close("delta_mc", c.delta_mc, c.delta * share, 1e-12)
-    if c.predictor != "draw":
-        _require_close("number of draws", c.draws, c.passes * math.ceil(c.n / c.batch_size))
-    if c.mc_method.startswith("shared"):
-        low, high = c.loss_range
-        mean = math.fsum(risk * count for risk, count in c.batch_risks) / c.draws
-        _require_close("number of draws", c.draws, sum(count for _, count in c.batch_risks))
-        risk = low + (high - low) * mean * padding_factor(c)
-        _require_close("empirical risk", c.empirical_risk, risk, 1e-9, 1e-12)
+def _check_risk(c: Certificate, risks: Risks) -> str:
+    proof = PREDICTORS[c.predictor]
 
+    def measure() -> list[float]:
+        with seeded(risks.stream, "network noise"):
+            found = proof.evidence(risks, Effort(c.passes, c.mc_method, c.draws))
+            # Rounding might pick another candidate, and any of them is paid for.
+            best = min((e for e in found if same_kl(e.kl, c.kl)), key=lambda e: e.empirical_risk)
+        require_close("number of draws", c.draws, best.draws)
+        return [best.empirical_risk, *proof.bounds(c, best)]
 
-def _check_loss(c: Certificate, bnn: BNN) -> None:
-    certification.require_bound_exists(c.loss, c.predictor)
-    if c.loss not in losses.SHIPPED:
-        return
-    loss = losses.as_loss(_shipped_loss(c), bnn.likelihood)
-    # Only the NLL's lower limit reads the outputs, for the number of classes.
-    low, high = loss.limits(bnn.likelihood, torch.zeros(1, 2))
-    _require_close("greatest loss", c.loss_range[1], high, 1e-12)
-    if not isinstance(loss, losses.SmoothedNLL):
-        _require_close("least loss", c.loss_range[0], low, 1e-12)
-
-
-def _shipped_loss(certificate: Certificate) -> losses.Loss:
-    try:
-        return losses.SHIPPED[certificate.loss](**certificate.loss_settings)
-    except (TypeError, ValueError) as error:
-        raise CertificateError(f"the settings do not fit the loss {certificate.loss!r}") from error
-
-
-def _check_draw(certificate: Certificate, bnn: BNN) -> None:
-    stream = certification.draw_stream(certificate.seed, certificate.model_digest)
-    ratio_matches = False
-    for draw in certification.candidate_draws(bnn, certificate.draws, stream):
-        if math.isclose(draw.log_ratio, certificate.kl, rel_tol=1e-6, abs_tol=1e-3):
-            ratio_matches, stored = True, certificate.network
-            if stored is None or _same_values(stored, bnn.network(draw.weights)):
-                return
-    if ratio_matches:
-        raise CertificateError("the stored network is not the certified draw")
-    raise CertificateError(
-        f"the certificate's log q - log p is {certificate.kl:.10g}, which none of its draws gives"
-    )
-
-
-def _same_values(first: torch.nn.Module, second: torch.nn.Module) -> bool:
-    ours, theirs = all_tensors(first), all_tensors(second)
-    return ours.keys() == theirs.keys() and all(
-        ours[name].shape == value.shape and torch.allclose(ours[name].to(value), value)
-        for name, value in theirs.items()
-    )
-
-
-def _check_against_data(c: Certificate, bnn: BNN, data: Data, loss: losses.Loss | None) -> str:
-    if c.loss in losses.SHIPPED:
-        loss = _shipped_loss(c)
-    elif loss is None:
-        raise CertificateError(f"pass the loss {c.loss!r} again, as loss=losses.Bounded(...)")
-    is_draw = c.predictor == "draw"
-    again = certification.certify(
-        bnn,
-        data,
-        loss=loss,
-        predictor=c.predictor,
-        inequality=c.inequality,
-        delta=c.delta,
-        passes=c.passes,
-        mc_method="auto" if is_draw else c.mc_method,
-        choices=c.choices,
-        candidates=c.draws if is_draw else 1,
-        seed=c.seed,
-    )
-    _require_close("n", c.n, again.n)
-    _require_close("number of draws", c.draws, again.draws)
-    if again.data_digest != c.data_digest:
-        raise CertificateError("the data is not what this certificate was made from")
-    _require_close("trivial risk", c.trivial_risk, again.trivial_risk, 1e-12)
-    for stored, true in zip(c.loss_range, again.loss_range, strict=True):
-        _require_close("loss range", stored, true, 1e-12)
+    stored, found = [c.empirical_risk, c.empirical_risk_bound], measure()
+    if _are_within(stored, found, [0.0, 0.0], c):
+        return _MATCHES
+    here = f"here the risk is {found[0]:.4g} and the bound {found[2]:.4g}"
+    is_repeatable = proof.is_one_network or _is_from_here(c, risks.bnn)
+    if is_repeatable and _rounding_explains(stored, found, measure, risks, c):
+        return f"{_MATCHES} but for rounding, which tips borderline predictions; {here}"
     low, high = c.loss_range
-    # Another processor or thread count may round a few borderline predictions the other way.
-    rounding = (high - low) * 2e-5
-    if c.holdout_bound is not None:
-        holdout = math.nan if again.holdout_bound is None else again.holdout_bound
-        _require_close("hold-out bound", c.holdout_bound, holdout, 0.0, 5 * rounding)
-    same_platform = again.platform == c.platform
-    # Counted, not compared: their wording may improve.
-    if same_platform and len(set(c.assumptions)) < len(again.assumptions):
-        raise CertificateError("the certificate leaves out some of its assumptions")
-    if is_draw or same_platform or abs(c.empirical_risk - again.empirical_risk) <= rounding:
-        _require_close("empirical risk", c.empirical_risk, again.empirical_risk, 0.0, rounding)
-        _require_close("KL", c.kl, again.kl, 1e-6, 1e-3)
-        if is_draw or same_platform:
-            _require_close("bound", c.bound, again.bound, 0.0, 20 * rounding)
-        if c.bound >= again.bound - 20 * rounding:
-            return "the empirical risk matches the data"
-    lesser, greater = sorted((x.empirical_risk - low) / (high - low) for x in (c, again))
-    if kl_upper(lesser, c.draws, _FALSE_ALARM) < 1 - kl_upper(1 - greater, c.draws, _FALSE_ALARM):
-        _require_close("empirical risk", c.empirical_risk, again.empirical_risk)
+    lesser, greater = sorted((risk - low) / (high - low) for risk in (stored[0], found[0]))
+    reach = (kl_upper(risk, c.draws, _FALSE_ALARM) for risk in (lesser, 1 - greater))
+    if is_repeatable or sum(reach) < 1:
+        require_close("empirical risk", stored[0], found[0])
+        require_close("empirical_risk_bound", stored[1], found[1])
     return (
-        "the draws cannot be repeated on this platform, so the empirical risk is confirmed only "
-        f"within Monte Carlo error; fresh draws give a bound of {again.bound:.4g}"
+        "the draws or the rounding of the certificate's platform cannot be repeated on this one, "
+        f"so the empirical risk is confirmed only within Monte Carlo error; {here}"
     )
 
 
-def _require_close(
-    name: str, stored: float, found: float, relative: float = 0.0, absolute: float = 0.0
-) -> None:
-    if not math.isclose(stored, found, rel_tol=relative, abs_tol=absolute):
-        raise CertificateError(
-            f"the certificate's {name} is {stored:.10g}, but recomputing it gives {found:.10g}"
-        )
+def _is_from_here(c: Certificate, bnn: BNN) -> bool:
+    """Whatever the release that starts the name: all of them make the same draws."""
+    return c.platform.partition(",")[2] == certification.platform_of(bnn).partition(",")[2]
+
+
+def _check_holdout(c: Certificate, risks: Risks) -> list[str]:
+    def measure() -> list[float]:
+        bound = certification.holdout_bound(risks, c)
+        return [math.nan if bound is None else bound]
+
+    if c.holdout_bound is None or _are_within([c.holdout_bound], found := measure(), [0.0], c):
+        return []
+    if not _rounding_explains([c.holdout_bound], found, measure, risks, c):
+        require_close("hold-out bound", c.holdout_bound, found[0])
+    return [f"the hold-out bound matches the data but for rounding; here it is {found[0]:.4g}"]
+
+
+def _rounding_explains(
+    stored: list[float],
+    found: list[float],
+    measure: Callable[[], list[float]],
+    risks: Risks,
+    c: Certificate,
+) -> bool:
+    """Whether rounding that is coarser than any platform's moves the figures half as far."""
+    most = (c.loss_range[1] - c.loss_range[0]) * max(_MOST_ROUNDING, 3 / c.n)
+    moved = [0.0] * len(stored)
+    for attempt in range(_ROUNDING_ATTEMPTS * _are_within(stored, found, [most] * len(stored), c)):
+        risks.rounding = CoarseRounding(risks.bnn.dtype, ANY_PLATFORM, attempt)
+        moved = [max(m, 2 * abs(a - b)) for m, a, b in zip(moved, measure(), found, strict=False)]
+        risks.rounding = None
+        if _are_within(stored, found, moved, c):
+            return True
+    return False
+
+
+def _are_within(stored: list[float], found: list[float], gaps: list[float], c: Certificate) -> bool:
+    last_digits = 1e-7 * (c.loss_range[1] - c.loss_range[0])
+    return all(abs(a - b) <= g + last_digits for a, b, g in zip(stored, found, gaps, strict=False))
+
+
+def _check_words(c: Certificate, risks: Risks) -> None:
+    """What enters no proof, but decides what the certificate says."""
+    (low, high), proof = c.loss_range, PREDICTORS[c.predictor]
+    if c.format > 1:
+        trivial = risks.best_constant()
+        require_close("flag for several targets", c.several_targets, risks.several_targets)
+    elif c.loss in ("zero-one", "nll"):
+        classes = class_count(risks.likelihood, risks.outputs)
+        trivial = math.log(classes) if c.loss == "nll" else 1 - 1 / classes
+    else:
+        trivial = high / 4 if c.loss == "clipped-squared-error" else low + 0.99 * (high - low)
+    # A loss of the user's is also tried at the network's outputs, which differ by platform.
+    slack = 1e-9 if c.loss in SHIPPED else 0.05
+    require_close("trivial risk", c.trivial_risk, trivial, 0.0, slack * (high - low))
+    # Counted, not compared: their wording may improve.
+    listed = (*of_model(risks.bnn, c.choices), *of_loss(risks), *proof.assumptions)
+    if _is_from_here(c, risks.bnn) and len({*c.assumptions}) < len(listed):
+        raise CertificateError("the certificate leaves out some of its assumptions")
+
+
+def _check_logistic(c: LogisticCertificate, bnn: BNN, data: Data | None) -> list[str]:
+    for name, found in logistic.gap_parts(bnn, c.n, c.delta, c.choices).items():
+        require_close(name, getattr(c, name), found, 1e-6, 1e-9)
+    require_close("bound", c.bound, c.empirical_risk_bound + c.gap, 1e-9)
+    passed = ["the KL and the gap match the model", "the bound follows from its parts"]
+    if data is None:
+        return passed
+    again = logistic.certify_logistic(bnn, data, delta=c.delta, choices=c.choices)
+    require_close("n", c.n, again.n)
+    if c.format > 1 and c.data_digest != again.data_digest:
+        raise CertificateError("the data is not what this certificate was made from")
+    trivial = again.trivial_risk if c.format > 1 else math.log(len(linear_head(bnn).mean))
+    require_close("trivial risk", c.trivial_risk, trivial, 1e-9)
+    risks = c.empirical_risk_bound, again.empirical_risk_bound
+    # The risk is smooth. Only fixed layers with weights can round it by more than the last digits.
+    has_products = next(linear_head(bnn).body.parameters(), None) is not None
+    require_close("empirical risk", *risks, 1e-3 if has_products else 1e-6)
+    rounded = f" but for rounding; here the bound is {again.bound:.4g}"
+    return [*passed, _MATCHES + rounded * (not math.isclose(*risks, rel_tol=1e-6))]

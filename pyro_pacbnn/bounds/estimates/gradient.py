@@ -12,7 +12,6 @@ from scipy.special import logsumexp, softmax
 
 from pyro_pacbnn import _arviz
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.bounds.certificates import audit as guards
 from pyro_pacbnn.bounds.estimates.divergence import divergence_cause
 from pyro_pacbnn.bounds.estimates.estimate import Estimate, best_on_curve
 from pyro_pacbnn.bounds.estimates.gradient_terms import (
@@ -26,7 +25,7 @@ from pyro_pacbnn.bounds.inequalities import scalars
 from pyro_pacbnn.data.examples import Data
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.probing import trial_outputs
+from pyro_pacbnn.sampling.definition import Definition
 from pyro_pacbnn.sampling.draws import evaluating, weight_draws
 
 _NUMBERS_IN_FLIGHT = 2**23
@@ -81,13 +80,11 @@ def gradient_bound(
     with _differentiable(bnn), evaluating(bnn), seeded(seed, "gradient bound"):
         sample = estimate_sample(bnn, data, train_size, seed)
         grid = _lambdas(lams, form, sample.m)
-        x, _ = sample.examples.take(torch.linspace(0, len(sample.examples) - 1, 16).long())
-        trial_outputs(bnn, x)
-        x = bnn.place(x)
-        guards.check_examples_are_separate(bnn, x, guards.is_noisy(bnn, x))
+        definition = Definition(bnn, sample.examples, thorough=False)
+        definition.require_separate_examples()
         measured = _measurements(bnn, sample, form, draws, seed)
         if form == "paper":
-            cause = divergence_cause(bnn, bnn.mean_weights(), x)
+            cause = divergence_cause(bnn, bnn.mean_weights(), definition.x)
             parts, caveats = _printed(measured, sample.m, grid, kl - math.log(delta), cause)
         else:
             cost = kl + scalars.confidence_cost(delta, len(grid))

@@ -14,6 +14,7 @@ from pyro_pacbnn.data.examples import Data
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import is_family
+from pyro_pacbnn.sampling.definition import Definition
 from pyro_pacbnn.sampling.draws import evaluating
 
 FORMS = ("paper", "corrected", "any-prior")
@@ -56,7 +57,7 @@ def logistic_bound(
     head = linear_head(bnn)
     with evaluating(bnn), torch.no_grad(), seeded(0, "logistic bound"):
         sample = estimate_sample(bnn, data, train_size, 0)
-        head.check_outputs(sample.examples.take(slice(16))[0])
+        head.check_outputs(Definition(bnn, sample.examples))
         c0 = max(_class_constant(head, sample), 1e-12)
     caveats = [
         f"It assumes Gaussian classes, and their constant c0 = {c0:.4g} is measured on a sample. "

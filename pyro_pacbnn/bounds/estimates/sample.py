@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import generator
-from pyro_pacbnn.bounds.certificates import audit as guards
+from pyro_pacbnn.bounds.certificates import audit
 from pyro_pacbnn.bounds.inequalities import scalars
 from pyro_pacbnn.bounds.kl import kl
 from pyro_pacbnn.data.examples import Data, Examples, as_examples, row_hashes
-from pyro_pacbnn.data.splits import locate
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.probing import require_bnn
 
 _BATCH_NUMBERS = 2**20
@@ -46,7 +44,7 @@ def estimate_kl(bnn: BNN, seed: int) -> tuple[float, list[str]]:
         )
     caveats = ["The KL is a sample mean."] if divergence.kind == "monte-carlo" else []
     try:
-        guards.check_model(bnn)
+        audit.check_model(bnn)
     except CertificateError as error:
         caveats.append(f"The theorem does not cover this model: {error}.")
     if any(parameter.requires_grad for parameter in bnn.likelihood.parameters()):
@@ -71,11 +69,10 @@ def estimate_sample(bnn: BNN, data: Data, train_size: int | None, seed: int) -> 
     batch_size = min(max(numbers // max(x.numel(), 1), 64), 4096)
     m = len(examples) if train_size is None else scalars.count("train_size", train_size)
     caveats = []
-    if isinstance(bnn.prior, FittedPrior):
-        unseen = bnn.prior.bound_rows
-        m = len(unseen) if train_size is None else min(m, len(unseen))
-        rows, missing = locate(unseen, row_hashes(examples))
-        examples = examples if missing else examples.subset(rows)
+    if split := bnn.provenance.split:
+        m = split.n if train_size is None else min(m, split.n)
+        rows, lack = split.held_back(row_hashes(examples))
+        examples = examples if lack else examples.subset(rows)
         caveats.append(f"The prior is fitted, so m counts only the {m:,} examples it has not seen.")
 
     examples = examples.subset(torch.randperm(len(examples), generator=generator(seed, "estimate")))

@@ -222,7 +222,8 @@ def _counts_rows(values: np.ndarray, table: Table) -> bool:
 
 
 def _all_differ(cells: Cells) -> bool:
-    """Whether no cell is empty, none has a fraction, and no two are the same."""
-    if not cells.filled.all() or (cells.numbers > np.floor(cells.numbers)).any():
+    """Whether most cells are filled, none has a fraction, and hardly any two are the same."""
+    filled = cells.codes[cells.filled]
+    if len(filled) < max(8, len(cells) / 2) or (cells.numbers > np.floor(cells.numbers)).any():
         return False
-    return len(np.unique(cells.codes)) == len(cells) >= 8
+    return len(np.unique(filled)) >= 0.98 * len(filled)

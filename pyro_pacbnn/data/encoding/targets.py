@@ -91,6 +91,18 @@ def quantities(cells: Cells) -> np.ndarray:
     return values
 
 
+def unit_note(cells: Cells) -> str:
+    """How a quantity was read, if its numbers are not the ones in the file."""
+    if not (percent := cells.matching(".*%.*") & ~np.isnan(cells.numbers)).any():
+        return ""
+    row = int(np.argmax(np.where(percent, np.abs(cells.numbers), -1)))
+    return (
+        f"The target {shown(cells.name)} is written in per cent, and is read as a fraction: "
+        f"{shown(cells.text(row))} is {cells.numbers[row]:g}. Tolerances, ranges, predictions and "
+        "errors are fractions too, so 2 percentage points are 0.02."
+    )
+
+
 def _one_value(cells: Cells, whole: Cells) -> DataError:
     value = shown(cells.text(0))
     if len(Labels.fit(whole, exact=False).keys) == 1:

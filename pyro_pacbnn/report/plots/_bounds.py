@@ -1,14 +1,14 @@
 """Plots of training, of a certificate and of an estimate."""
 
-from decimal import ROUND_CEILING, Decimal
-
 import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from pyro_pacbnn.bounds.certificates.certificate import Certificate, significant_digits
+from pyro_pacbnn.bounds.certificates.certificate import Certificate
+from pyro_pacbnn.bounds.certificates.predictors import PREDICTORS
+from pyro_pacbnn.bounds.certificates.proven import rounded
 from pyro_pacbnn.bounds.estimates.estimate import Estimate
 from pyro_pacbnn.report.plots._axes import (
     BLUE,
@@ -22,7 +22,6 @@ from pyro_pacbnn.report.plots._axes import (
 
 _AXIS_LABELS = {"nll": "NLL (nats)", "kl": "KL (nats)", "rmse": "RMSE", "loss": "objective"}
 _FEW_EPOCHS = 30
-RATE_LOSSES = ("zero-one", "tolerance")
 
 
 def training_curves(history: pd.DataFrame, *, metric: str = "loss", ax: Axes | None = None) -> Axes:
@@ -81,10 +80,10 @@ def certificate_parts(
         ax: The axes to draw on.
     """
     ax = axes_or_new(ax)
-    is_rate = certificate.loss in RATE_LOSSES
+    is_rate = certificate.is_rate
     factor, unit = (100, "%") if is_rate else (1, "")
     risk, corrected = certificate.empirical_risk, certificate.empirical_risk_bound
-    multiplied = certificate.loss == "zero-one" and certificate.predictor not in ("gibbs", "draw")
+    multiplied = PREDICTORS[certificate.predictor].factor(certificate.loss) > 1
     complexity = "+ complexity" + (", and the\nfactor for combining draws" if multiplied else "")
     steps = [
         ("empirical risk", 0.0, risk, BLUE),
@@ -98,7 +97,7 @@ def certificate_parts(
     sizes = np.subtract(ends, starts)
     bars = ax.barh(labels, sizes, left=starts, color=colors, height=0.65)
     numbers = [f"{float(f'{factor * size:.3g}'):,g}" for size in sizes]
-    numbers[3] = significant_digits(factor * Decimal(repr(certificate.bound)), 3, ROUND_CEILING)
+    numbers[3] = rounded(certificate.bound, 3, times=factor)
     ax.bar_label(bars, [number + unit for number in numbers], padding=4)
     ax.invert_yaxis()
     ax.set_xlim(min(0.0, *ends), 1.25 * max(*ends, 1e-12))
@@ -112,4 +111,6 @@ def certificate_parts(
 def _loss_label(certificate: Certificate) -> str:
     if certificate.loss == "tolerance":
         return f"share that misses by more than {certificate.loss_settings['tolerance']:g}"
+    if certificate.loss == "zero-one" and certificate.several_targets:
+        return "share of wrong labels"
     return "error rate" if certificate.loss == "zero-one" else f"loss ({plain(certificate.loss)})"

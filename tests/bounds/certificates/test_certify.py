@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 import pyro_pacbnn as pb
 from pyro_pacbnn.data.splits import split_indices
 from tests import support
-from tests.support import blobs, fit, fit_prior, mlp
+from tests.support import blobs, fit, fit_prior, mlp, with_bound
 
 DATA = blobs(400)
 
@@ -206,8 +206,6 @@ def test_verify_passes_a_stored_certificate_and_catches_each_edit(split, options
 
 
 def test_verify_needs_the_data_to_catch_a_consistent_forgery(bnn, split):
-    from pyro_pacbnn.bounds.certificates.assembly import with_bound
-
     true = pb.certify(bnn, DATA, passes=200)
     for platform in (true.platform, "elsewhere"):
         forged = with_bound(dataclasses.replace(true, empirical_risk=0.0, platform=platform))

@@ -11,7 +11,8 @@ from torch import nn
 
 import pyro_pacbnn as pb
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.bounds.certificates import certification, risks
+from pyro_pacbnn.bounds.certificates import certification
+from pyro_pacbnn.bounds.certificates.predictors import gibbs
 from pyro_pacbnn.training import prior_fitting
 from studies.coverage import CERTIFICATES, coverage
 from studies.coverage_problems import linear, stream
@@ -33,18 +34,18 @@ def leak_the_split(monkeypatch):
 
 
 def drop_the_kl(monkeypatch):
-    monkeypatch.setattr(certification, "certifiable_kl", lambda bnn: 0.0)
+    monkeypatch.setattr(gibbs, "certifiable_kl", lambda bnn: 0.0)
 
 
 def count_examples_as_draws(monkeypatch):
-    shared_risk = risks.shared_risk
+    honest = gibbs.Gibbs.evidence
 
     def miscounted(*arguments):
-        found = shared_risk(*arguments)
-        repeated = tuple((risk, count * found.batch_size) for risk, count in found.batch_risks)
-        return replace(found, draws=found.draws * found.batch_size, batch_risks=repeated)
+        for found in honest(*arguments):
+            repeated = tuple((risk, count * found.batch_size) for risk, count in found.batch_risks)
+            yield replace(found, draws=found.draws * found.batch_size, batch_risks=repeated)
 
-    monkeypatch.setattr(risks, "shared_risk", miscounted)
+    monkeypatch.setattr(gibbs.Gibbs, "evidence", miscounted)
 
 
 def let_training_know_the_noise(monkeypatch):
@@ -80,7 +81,7 @@ def test_n_the_draws_and_delta_are_exact(method, draws, padding):
     seen = []
 
     def recorded(outputs, y):
-        seen.extend(outputs[:, 0].tolist())
+        seen.append(outputs[:, 0])
         return outputs[:, 0].sigmoid() / 4
 
     net, likelihood = linear(torch.tensor([[0.5]])).double(), pb.likelihoods.Bernoulli()
@@ -88,8 +89,10 @@ def test_n_the_draws_and_delta_are_exact(method, draws, padding):
     data, loss = (torch.ones(251, 1), torch.ones(251)), pb.losses.Bounded(recorded, 0, 1)
     found = pb.certify(bnn, data, loss=loss, delta=0.07, passes=5, mc_method=method, choices=3)
 
-    # All inputs are equal, so each distinct output is one draw. Probes run at the mean.
-    drawn = torch.tensor([output for output in seen if output != 0.5], dtype=torch.float64)
+    # All inputs are equal, so each distinct output is one draw. The checks have other batch sizes.
+    measured = {"per-example": (4 * 251, 251), "shared-kl": (84, 83)}[method]
+    batches = [batch for batch in seen if len(batch) in measured]
+    drawn = torch.cat(batches[: {"per-example": 2, "shared-kl": 15}[method]])
     assert (found.n, found.draws, len(drawn.unique()), len(drawn)) == (251, draws, draws, 5 * 251)
     mean = float(drawn.sigmoid().mean()) / 4
     kl = math.log(2) + (1 + 0.5**2) / 8 - 0.5

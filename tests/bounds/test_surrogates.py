@@ -2,13 +2,12 @@ import pytest
 import torch
 
 import pyro_pacbnn as pb
-from pyro_pacbnn.training.surrogates import surrogate
 
 CATEGORICAL = pb.likelihoods.Categorical(unknown_label=-1)
 
 
 def soft(logits, y, done=1.0, likelihood=CATEGORICAL):
-    return surrogate(pb.losses.ZeroOne(), likelihood, logits, y, done)
+    return pb.losses.ZeroOne().surrogate(likelihood, logits, y, done)
 
 
 def batch(rows=2000):

@@ -1,0 +1,53 @@
+"""What a certificate rests on and the library cannot check."""
+
+from pyro_pacbnn.bounds.certificates.proven import count_in_words
+from pyro_pacbnn.bounds.certificates.risks import Risks
+from pyro_pacbnn.bounds.losses.base import SHIPPED
+from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.patterns import some_names
+
+
+def of_loss(risks: Risks) -> list[str]:
+    listed, (low, high) = risks.loss.assumptions(risks.likelihood), risks.limits
+    own = (
+        f"The loss stays in [{low:g}, {high:g}] on every possible example, and reads nothing that "
+        "was fitted to the bound's examples."
+    )
+    return listed if type(risks.loss) in SHIPPED.values() else [*listed, own]
+
+
+def of_model(bnn: BNN, choices: int) -> list[str]:
+    fitted = bnn.provenance.split
+    grid = "without looking at the bound's examples"
+    if choices > 1:
+        grid = f"from at most {count_in_words(choices)} options "
+        grid += "that could be listed without seeing the bound's examples"
+    listed = [
+        "The examples are independent draws from the distribution that the network will meet. "
+        "Time series, repeated subjects and augmented copies are not.",
+        "The network's code, the prior, the loss, the seeds and any preprocessing were chosen "
+        f"{grid}"
+        + (", though they may depend on the prior's part of the data." if fitted else "."),
+        "This is not the best of several certificates: each one that is compared adds its own "
+        "chance of being wrong.",
+    ]
+    if given := bnn.provenance.given:
+        listed.append(
+            f"The pretrained or fixed values of {some_names(given)} do not depend on the bound's "
+            "examples."
+        )
+    if bnn.is_hand_written or _has_own_prior(bnn):
+        listed.append(
+            "The constants in the hand-written prior do not depend on the bound's examples, and "
+            "its densities are normalised."
+        )
+    inner = getattr(bnn.variational, "inner", None)
+    if inner is not None and not type(inner).__module__.startswith("pyro.infer.autoguide"):
+        listed.append("The hand-written guide samples from the densities that it reports.")
+    listed.append("Pseudo-random numbers count as random, and rounding in the network as exact.")
+    return listed
+
+
+def _has_own_prior(bnn: BNN) -> bool:
+    priors = bnn.prior.values() if isinstance(bnn.prior, dict) else [bnn.prior]
+    return any(p is not None and not type(p).__module__.startswith("pyro_pacbnn.") for p in priors)

@@ -1,0 +1,24 @@
+"""The averaged probabilities. They err only where p(y) <= 1/2, and Jensen bounds their NLL."""
+
+from torch import Tensor
+
+from pyro_pacbnn.bounds.certificates.predictors.gibbs import Gibbs
+from pyro_pacbnn.bounds.certificates.predictors.vote import Vote
+from pyro_pacbnn.bounds.certificates.risks import Risks
+from pyro_pacbnn.bounds.losses.base import mean_per_example
+from pyro_pacbnn.bounds.losses.classification import label_probability
+
+
+class Average(Gibbs):
+    name = scored_as = "average"
+    subject = "the average prediction over all weight draws"
+    losses = ("zero-one", "nll")
+    assumptions = Vote.assumptions
+
+    def statistic(self, risks: Risks, outputs: list[Tensor], targets: Tensor) -> Tensor:
+        if risks.loss.name == "nll":
+            return risks.unit_loss(outputs, targets)
+        return mean_per_example(1 - label_probability(risks.likelihood, outputs[0], targets))
+
+    def factor(self, loss: str) -> int:
+        return 1 if loss == "nll" else 2

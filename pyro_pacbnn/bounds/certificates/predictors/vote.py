@@ -1,0 +1,32 @@
+"""The majority vote, which errs only where at least half of the draws do."""
+
+from torch import Tensor
+
+from pyro_pacbnn.bounds.certificates.predictors.gibbs import Gibbs
+from pyro_pacbnn.bounds.certificates.risks import Risks
+from pyro_pacbnn.bounds.losses.base import mean_per_example
+from pyro_pacbnn.bounds.losses.classification import mistakes
+
+
+class Vote(Gibbs):
+    name = scored_as = "vote"
+    subject = "the majority vote over all weight draws"
+    losses = ("zero-one",)
+    assumptions = ("The predictor uses the whole posterior, not one frozen set of draws.",)
+
+    def factor(self, loss: str) -> int:
+        return 2
+
+
+class TandemVote(Vote):
+    """Where half of the draws err, two independent ones both err a quarter of the time."""
+
+    name = "tandem-vote"
+    draws_at_once = 2
+
+    def statistic(self, risks: Risks, outputs: list[Tensor], targets: Tensor) -> Tensor:
+        first, second = (mistakes(risks.likelihood, drawn, targets) for drawn in outputs)
+        return mean_per_example((first & second).double())
+
+    def factor(self, loss: str) -> int:
+        return 4

@@ -1,0 +1,69 @@
+"""What a loss says about itself: its value, its range, its surrogate and its sentence."""
+
+from dataclasses import asdict
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from pyro_pacbnn.errors import CertificateError
+
+SHIPPED: dict[str, type["Loss"]] = {}
+
+
+class Loss:
+    """A loss with a known range. To certify one of your own, use `Bounded`."""
+
+    name: str
+    task: ClassVar[str | None] = None
+    is_rate: ClassVar[bool] = False  # A share of mistakes, shown in per cent.
+
+    def __init_subclass__(cls) -> None:
+        # Only these classes themselves are trusted to be what their names say.
+        if cls.__module__.startswith(f"{__package__}.") and cls.task:
+            SHIPPED[cls.name] = cls
+
+    def __call__(self, likelihood: Any, outputs: Tensor, targets: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def limits(self, likelihood: Any, outputs: Tensor) -> tuple[float, float]:
+        return 0.0, 1.0
+
+    def settings(self) -> dict[str, float]:
+        return {key: float(value) for key, value in asdict(self).items()}  # type: ignore[call-overload]
+
+    def surrogate(self, likelihood: Any, outputs: Tensor, targets: Tensor, done: float) -> Tensor:
+        # A stand-in with a useful gradient everywhere, once the share `done` of training is over.
+        values = self(likelihood, outputs, targets)
+        if outputs.requires_grad and not values.requires_grad:
+            raise ValueError(
+                f"the loss {self.name!r} has no gradient: train on a smooth version of it"
+            )
+        return values
+
+    def promise(self, amount: str, several_targets: bool) -> str:
+        return f"has a mean loss ({self.name}) of {amount}"
+
+    def assumptions(self, likelihood: Any) -> list[str]:
+        return []
+
+    def is_zero_or_one(self, several_targets: bool) -> bool:
+        return False
+
+
+def within_limits(name: str, values: Tensor, count: int, low: float, high: float) -> Tensor:
+    """One loss for each example, in the declared range. Clamping would hide a higher risk."""
+    if values.shape not in ((count,), (count, 1)):
+        raise CertificateError(
+            f"the loss {name!r} must return one value for each of the {count} examples, but "
+            f"returned shape {list(values.shape)}"
+        )
+    if not (inside := (values >= low) & (values <= high)).all():
+        raise CertificateError(
+            f"the loss {name!r} returned {values[~inside][0]:g}, outside its declared range "
+            f"[{low:g}, {high:g}]. Clip it, or declare its true range"
+        )
+    return values.flatten()
+
+
+def mean_per_example(values: Tensor) -> Tensor:
+    return values.flatten(1).mean(1) if values.ndim > 1 else values

@@ -1,0 +1,35 @@
+"""Run a network with coarser rounding, to see how much of a difference rounding can explain."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_PRODUCTS = re.compile(
+    r"(bi)?linear|conv.*|_*r?matmul_*|b?mm|mv|b?addb?mm|einsum|tensordot|lstm.*|gru.*|rnn_.*"
+    r"|.*attention.*"
+)
+# The bits of a float32 that are kept. Long sums lose a few; a GPU's TF32 keeps 11.
+SUMMED_OTHERWISE, ANY_PLATFORM = 19, 8
+
+
+class CoarseRounding(TorchFunctionMode):
+    """Rounds the operands of matrix products, on a grid that is shifted for each `attempt`."""
+
+    def __init__(self, dtype: torch.dtype, bits: int, attempt: int) -> None:
+        super().__init__()
+        self.dtype, self.shift = dtype, 0.5 + (0.309 * (attempt + 1)) % 0.5
+        self.levels = 2.0 ** (bits if dtype == torch.float32 else 45)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _PRODUCTS.fullmatch(getattr(func, "__name__", "")):
+            args = [self._rounded(argument) for argument in args]
+        return func(*args, **(kwargs or {}))
+
+    def _rounded(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.dtype != self.dtype:
+            return value
+        steps = torch.frexp(value * self.shift).mantissa * self.levels
+        return value * (steps.round() / steps).nan_to_num(1.0)
