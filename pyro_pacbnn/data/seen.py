@@ -39,13 +39,14 @@ class Seen:
 def _is_drawn_on(sample: Tensor, other: Tensor) -> bool:
     """A new row is found in a sample about as often as one of its own rows is found in the rest.
 
-    Fisher's exact test asks whether the other's rows are found more often than that.
+    Fisher's exact test asks whether the other's rows are found more often than that. They
+    count as no more than the sample's number, since the luck of that one sample decides them all.
     """
     counts = sample.unique(return_counts=True)[1]
-    repeats, found = int(counts[counts > 1].sum()), int(torch.isin(other, sample).sum())
-    total = len(sample) + len(other)
+    repeats, tried = int(counts[counts > 1].sum()), min(len(sample), len(other))
+    found = int(torch.isin(other, sample).sum()) * tried // len(other)
     return found > 0 and (
-        scipy.stats.hypergeom.sf(found - 1, total, found + repeats, len(other)) < _LEVEL
+        scipy.stats.hypergeom.sf(found - 1, len(sample) + tried, found + repeats, tried) < _LEVEL
     )
 
 
