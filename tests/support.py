@@ -184,3 +184,46 @@ def architecture(name, n=40):
     if name == "embedding":
         x = torch.randint(50, (n, *shape), generator=generator)
     return built(factory), (x, torch.randint(3, (n,), generator=generator))
+
+
+def bayesian_linear(inputs, outputs, scale=1.0):
+    layer = PyroModule[nn.Linear](inputs, outputs)
+    layer.weight = PyroSample(dist.Normal(0.0, scale).expand([outputs, inputs]).to_event(2))
+    layer.bias = PyroSample(dist.Normal(0.0, scale).expand([outputs]).to_event(1))
+    return layer
+
+
+class Tutorial(PyroModule):
+    """The regression of Pyro's tutorials. `noise` gives its scale."""
+
+    def __init__(self, noise=lambda _: pyro.sample("sigma", dist.Gamma(0.5, 1.0))):
+        super().__init__()
+        self.hidden, self.out, self.noise = bayesian_linear(2, 5), bayesian_linear(5, 1), noise
+
+    def mean(self, x):
+        return self.out(self.hidden(x).tanh()).squeeze(-1)
+
+    def forward(self, x, y=None):
+        mean, sigma = self.mean(x), self.noise(self)
+        with pyro.plate("rows", len(x)):
+            pyro.sample("price", dist.Normal(mean, sigma), obs=y)
+        return mean
+
+
+def line(n=200, noise=0.3, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(n, 2, generator=generator)
+    return x, x[:, 0] - 0.5 * x[:, 1] + noise * torch.randn(n, generator=generator)
+
+
+def counts(n=200, seed=0):
+    x, mean = line(n, 0.0, seed)
+    return x, torch.poisson(mean.div(2).exp(), torch.Generator().manual_seed(seed))
+
+
+def with_latent_noise(outputs):
+    return dist.StudentT(4.0, outputs, pyro.sample("noise", dist.HalfNormal(1.0)))
+
+
+def with_latent_gain(outputs):
+    return dist.Categorical(logits=outputs * pyro.sample("gain", dist.LogNormal(0.0, 0.3)))

@@ -75,3 +75,17 @@ def test_priors_and_guides(device, prior, guide, predictor, tmp_path):
 def test_a_hand_written_module(device, tmp_path):
     net = support.HandWritten(hierarchical=True)
     workflow(pb.BNN(net), blobs(12), device, tmp_path, net, "draw")
+
+
+@pytest.mark.parametrize("guide", ["mean-field", "auto-normal"])
+def test_a_model_that_observes_its_targets(device, guide):
+    bnn, data = pb.BNN(support.Tutorial(), guide=guide), support.line(12)
+    fit(bnn, data, epochs=1, device=device)
+    assert pb.predict(bnn, data[0], draws=2).std.isfinite().all()
+    assert pb.certify(bnn, data, loss=pb.losses.Tolerance(1), passes=1).n == 12
+
+
+def test_a_likelihood_with_a_latent_under_a_random_scale(device):
+    bnn = pb.BNN(mlp(2, outputs=1), support.layer_scale, support.with_latent_noise)
+    fit(bnn, support.line(12), epochs=1, device=device)
+    assert pb.evaluate(bnn, support.line(12), draws=2).value.notna().all()

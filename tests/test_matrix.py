@@ -44,7 +44,6 @@ def test_each_prior_with_each_guide(name, guide, tmp_path):
     bnn = pb.BNN(mlp(), prior, guide=GUIDES[guide])
     history = fit(bnn, data, epochs=10, lr=0.05, schedule="constant")
     assert history.error.iloc[-1] < 0.35
-    kind = "monte-carlo" if guide == "low-rank" else kind
     assert pb.kl(bnn, draws=1).kind == kind
     own_code = {"prior": prior} if hasattr(prior, "__name__") else {}
     own_code |= {"guide": support.low_rank} if guide == "low-rank" else {}

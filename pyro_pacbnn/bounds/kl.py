@@ -1,7 +1,7 @@
 """KL(guide || prior), and how far the number can be trusted."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,6 +14,8 @@ from pyro_pacbnn._checks import require_count
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import NormalScaleMixture, is_family, moved
+from pyro_pacbnn.model.guides import GaussianPart
+from pyro_pacbnn.model.latents import probe_values
 from pyro_pacbnn.sampling.density import scored_draws
 
 CELLS = 256
@@ -42,8 +44,9 @@ class KL:
 def kl(bnn: BNN, *, draws: int = 100, seed: int = 0) -> KL:
     """The KL divergence from the guide to the prior, computed now and in float64.
 
-    Under a factorised Gaussian guide it is exact for Gaussian priors, and an upper bound for
-    the scale mixture, Laplace, Student-t and Cauchy. Weights that are a function of other
+    Under a Gaussian guide, factorised, low-rank or full-rank, it is exact for Gaussian priors,
+    correlated ones included, and an upper bound for the scale mixture, Laplace, Student-t and
+    Cauchy. Weights that are a function of other
     latents get the KL of those latents, which is also an upper bound. Anything else is the mean
     of log q - log p over `draws` draws. Deterministic parameters have no share in it.
     """
@@ -60,7 +63,8 @@ def kl(bnn: BNN, *, draws: int = 100, seed: int = 0) -> KL:
 
 
 def certifiable_kl(bnn: BNN) -> float:
-    kl = deterministic_kl(bnn)
+    """Latents that no prediction reads are integrated out of both sides, and cost nothing."""
+    kl = deterministic_kl(bnn, without=bnn.unread)
     if kl is None:
         raise CertificateError(
             "the KL of this prior and guide can only be sampled, and a sampled KL may be too low. "
@@ -72,23 +76,82 @@ def certifiable_kl(bnn: BNN) -> float:
 
 
 @torch.no_grad()
-def deterministic_kl(bnn: BNN) -> KL | None:
-    """The KL or an upper bound on it, or None if it can only be sampled."""
-    normals, priors = bnn.variational.normals(), bnn.fixed_priors()
-    if normals is None or priors is None:
+def deterministic_kl(bnn: BNN, without: Collection[str] = ()) -> KL | None:
+    """The KL or an upper bound on it, or None if it can only be sampled.
+
+    With q the guide and q_i its marginals, KL(q || p) = sum_i KL(q_i || p_i) + KL(q || prod q_i)
+    for a factorised prior. A correlated one also reads the covariance within each of its events.
+    """
+    gaussian, priors = bnn.variational.gaussian(), bnn.fixed_priors()
+    if gaussian is None or priors is None:
         return None
-    by_site, exact = {}, bnn.sites.keys() <= bnn.latents.keys()
-    for name, normal in normals.items():
-        loc, scale = (part.double() for part in normal)
+    parts = {name: part for name, part in gaussian.items() if name not in without}
+    by_site, exact = {}, _weights_determine(bnn, [n for n in parts if n not in bnn.own_latents])
+    for name, part in parts.items():
+        loc, scale = part.loc, part.marginal_scale
         prior = moved(priors[name], loc.device, torch.float64)
         # A LogNormal prior and its guide are both Gaussian in the logarithm.
         if is_family(prior, "Normal") or is_family(prior, "LogNormal"):
             by_site[name] = float(gaussian_kl(loc, scale, prior.loc, prior.scale).sum())
+        elif is_family(prior, "MultivariateNormal") or is_family(
+            prior, "LowRankMultivariateNormal"
+        ):
+            by_site[name] = _correlated_site(part, prior)
         elif _is_gaussian_scale_mixture(prior):
             by_site[name], exact = _scale_mixture_site(loc, scale, prior), False
         else:
             return None
-    return KL(math.fsum(by_site.values()), "exact" if exact else "upper-bound", by_site)
+    kind: Any = "exact" if exact else "upper-bound"
+    if not any(part.factor.shape[-1] for part in parts.values()):
+        return KL(math.fsum(by_site.values()), kind, by_site)
+    return KL(math.fsum([*by_site.values(), _total_correlation([*parts.values()])]), kind)
+
+
+def _weights_determine(bnn: BNN, names: list[str]) -> bool:
+    """Whether each of these latents is a weight, perhaps under another name or shape."""
+    if bnn.sites.keys() <= bnn.latents.keys():
+        return True
+    probe = probe_values(bnn.latents, bnn.program.anchor)
+    places = {
+        (w.data_ptr(), w.numel()) for w in bnn.weights_at(probe).values() if w.is_contiguous()
+    }
+    return all((probe[name].data_ptr(), probe[name].numel()) in places for name in names)
+
+
+def _correlated_site(part: GaussianPart, prior: Any) -> float:
+    """-E log p(z), less the entropy of the guide's marginals."""
+    if is_family(prior, "MultivariateNormal"):
+        root = prior._unbroadcasted_scale_tril
+        centred = dist.MultivariateNormal(0 * prior.loc, scale_tril=root, validate_args=False)
+        precision = torch.cholesky_inverse(root).diagonal(dim1=-2, dim2=-1)
+    else:  # Built again, as it keeps a factorisation from before it became float64.
+        factor, diagonal = prior._unbroadcasted_cov_factor, prior._unbroadcasted_cov_diag
+        centred = dist.LowRankMultivariateNormal(
+            0 * prior.loc, factor, diagonal, validate_args=False
+        )
+        scaled = factor / diagonal[..., None]
+        inner = factor.mT @ scaled + torch.eye(factor.shape[-1]).to(factor)
+        precision = 1 / diagonal - (scaled * torch.linalg.solve(inner, scaled.mT).mT).sum(-1)
+    peak = centred.log_prob(torch.zeros_like(part.loc))
+    trace = (precision * part.scale.square()).sum() / 2
+    for columns in part.factor.movedim(-1, 0).split(CELLS) if part.factor.shape[-1] else ():
+        trace += (peak - centred.log_prob(columns)).sum()
+    entropy = (0.5 * math.log(2 * math.pi * math.e) + part.marginal_scale.log()).sum()
+    return float(trace - centred.log_prob(part.loc - prior.loc).sum() - entropy)
+
+
+def _total_correlation(parts: list[GaussianPart]) -> float:
+    """KL(q || the product of its marginals) = -log det(q's correlation matrix) / 2."""
+    units = torch.cat([part.marginal_scale.flatten() for part in parts])
+    scale = torch.cat([part.scale.flatten() for part in parts]) / units
+    factor = (
+        torch.cat([part.factor.reshape(part.loc.numel(), -1) for part in parts]) / units[:, None]
+    )
+    if not scale.any():  # Full rank.
+        return -float(torch.linalg.qr(factor.T, mode="r").R.diagonal().abs().log().sum())
+    stacked = torch.cat([factor / scale[:, None], torch.eye(factor.shape[1]).to(factor)])
+    inner = torch.linalg.qr(stacked, mode="r").R.diagonal().abs().log().sum()
+    return -float(inner + scale.log().sum())
 
 
 def gaussian_kl(loc: Tensor, scale: Tensor, prior_loc: Tensor, prior_scale: Tensor) -> Tensor:

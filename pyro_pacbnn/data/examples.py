@@ -33,12 +33,14 @@ class Examples:
         rows: The source's rows that these examples are.
         source: The tensors, if the source is in memory and so reads the same every time.
         flaw: Why the source is not one copy of each example, if it is not.
+        has_own_collate: Whether the user's code joins examples, so that a batch may change them.
     """
 
     read: Callable[[Tensor], Batch]
     rows: Tensor
     source: Batch | None
     flaw: str | None = None
+    has_own_collate: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -144,9 +146,13 @@ def hash_rows(*parts: Tensor) -> bytes:
     Stored models hold these hashes, so the recipe must never change: the start of the SHA-256 of
     the parts in turn, as little-endian float32.
     """
+    return b"".join([hashlib.sha256(row).digest()[:8] for row in as_stored(*parts)])
+
+
+def as_stored(*parts: Tensor) -> np.ndarray:
     flat = [part.detach().reshape(len(part), -1).to("cpu", torch.float32) for part in parts]
     rows = torch.cat(flat, 1).add_(0.0).numpy().astype("<f4", copy=False)  # + 0.0 turns -0 to 0
-    return b"".join([hashlib.sha256(row).digest()[:8] for row in np.ascontiguousarray(rows)])
+    return np.ascontiguousarray(rows)
 
 
 def packed(hashes: Tensor) -> bytes:
@@ -157,8 +163,8 @@ def unpacked(hashes: bytes) -> Tensor:
     return torch.from_numpy(np.frombuffer(hashes, "<i8").astype(np.int64))
 
 
-def _from_pair(pair: Batch, flaw: str | None = None) -> Examples:
-    return Examples(partial(_read_tensors, pair), torch.arange(len(pair[0])), pair, flaw)
+def _from_pair(pair: Batch) -> Examples:
+    return Examples(partial(_read_tensors, pair), torch.arange(len(pair[0])), pair)
 
 
 def _read_tensors(pair: Batch, rows: Tensor) -> Batch:
@@ -189,8 +195,13 @@ def _from_loader(loader: DataLoader[Any]) -> Examples:
         flaw = "has a sampler that picks other examples each time"
     elif len(_source_rows(loader.dataset, {})[rows].unique()) < len(rows):
         flaw = "holds some examples twice, through a Subset or a ConcatDataset"
+    return _collated(loader.dataset, loader, rows, flaw)
+
+
+def _collated(items: Any, loader: DataLoader[Any], rows: Tensor, flaw: str | None) -> Examples:
     collate = loader.collate_fn or default_collate
-    return Examples(partial(_read_dataset, loader.dataset, collate), rows, None, flaw)
+    read = partial(_read_dataset, items, collate)
+    return Examples(read, rows, None, flaw, collate is not default_collate)
 
 
 def _sampled_rows(loader: DataLoader[Any], attempt: int) -> Tensor:
@@ -211,15 +222,21 @@ def _source_rows(dataset: Any, offsets: dict[int, int]) -> Tensor:
 def _from_stream(loader: DataLoader[Any]) -> Examples:
     """A source without row numbers has to be read into memory."""
 
-    def read(attempt: int) -> Batch:
+    def read(attempt: int) -> Examples:
         with seeded(attempt, "stream"):
+            if loader.batch_size and loader.collate_fn is not default_collate:
+                items = [*iter(loader.dataset)]  # type: ignore[call-overload]
+                return _collated(items, loader, torch.arange(len(items)), None)
             batches = [as_batch(batch) for batch in loader]
         if not batches:
             raise DataError("the data holds no examples")
-        return torch.cat([x for x, _ in batches]), torch.cat([y for _, y in batches])
+        return _from_pair((torch.cat([x for x, _ in batches]), torch.cat([y for _, y in batches])))
 
-    pair = read(0)
-    first, second = (row_hashes(_from_pair(p)).sort().values for p in (pair, read(1)))
+    examples = read(0)
+    if not len(examples):
+        return examples
+    readings = (row_hashes(e, 1 if e.has_own_collate else 512) for e in (examples, read(1)))
+    first, second = (hashes.sort().values for hashes in readings)
     flaw = None
     if loader.drop_last:
         flaw = "drops its last batch (drop_last=True)"
@@ -227,4 +244,4 @@ def _from_stream(loader: DataLoader[Any]) -> Examples:
         flaw = "reads an IterableDataset in several workers, each of which may repeat it"
     elif not torch.equal(first, second):
         flaw = "gives other examples each time it is read"
-    return _from_pair(pair, flaw)
+    return replace(examples, flaw=flaw)

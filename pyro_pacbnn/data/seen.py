@@ -1,39 +1,75 @@
 """The examples that a network was trained on, and whether another sample holds some of them."""
 
+import hashlib
 from collections import Counter
 from dataclasses import dataclass
+from itertools import starmap
 from statistics import median
 
 import scipy
 import torch
 from torch import Tensor
 
-from pyro_pacbnn.data.examples import Examples, hash_rows, packed, unpacked
+from pyro_pacbnn.data.examples import Examples, as_stored, hash_rows, packed, unpacked
 
 # Repeats come in pairs, which the test ignores: honest samples fail it up to 100 times as often.
 _LEVEL = 1e-5
+_FEWEST_SINGLE_ROWS = 4
 _MOST_VISITED = 2**20
 
 
 @dataclass(frozen=True)
 class Seen:
-    """Hashes of whole examples, and of their inputs alone, which a change of labels keeps."""
+    """Hashes of whole examples, and of their inputs alone, which a change of labels keeps.
+
+    Attributes:
+        target_order: For a source that augments at random, whose inputs never recur: a hash of all
+            its targets in their order.
+    """
 
     rows: bytes
     inputs: bytes = b""
+    target_order: bytes = b""
 
     @classmethod
     def of(cls, examples: Examples) -> "Seen":
-        hashes = [(hash_rows(x, y), hash_rows(x)) for x, y in examples.batches(512)]
-        return cls(*map(b"".join, zip(*hashes, strict=True)))
+        batches = examples.batches(1 if examples.has_own_collate else 512)
+        rows, inputs = map(b"".join, zip(*starmap(_hashes, batches), strict=True))
+        first, again = (hash_rows(examples.take(slice(32))[0]) for _ in range(2))
+        return cls(rows, inputs, b"" if first == again else target_order(examples))
 
     def shared_with(self, other: "Seen") -> int:
         """How many of the other's examples are among these, or 0 if chance explains them."""
         for kinds in ((self.rows, other.rows), (self.inputs, other.inputs)):
             ours, theirs = map(unpacked, kinds)
-            if all(kinds) and (_is_drawn_on(ours, theirs) or _is_drawn_on(theirs, ours)):
+            tests = (
+                (
+                    _is_same_sample(ours, theirs),
+                    _is_drawn_on(ours, theirs),
+                    _is_drawn_on(theirs, ours),
+                )
+                if all(kinds)
+                else ()
+            )
+            if any(tests):
                 return int(torch.isin(theirs, ours).sum())
         return 0
+
+
+def target_order(examples: Examples) -> bytes:
+    return hash_rows(unpacked(b"".join(hash_rows(y) for _, y in examples.batches(512)))[None])
+
+
+def _hashes(x: Tensor, y: Tensor) -> tuple[bytes, bytes]:
+    """Those of the inputs leave out zeros at the end, which padding adds."""
+    inputs = (row.tobytes().rstrip(b"\0") for row in as_stored(x))
+    return hash_rows(x, y), b"".join(hashlib.sha256(row).digest()[:8] for row in inputs)
+
+
+def _is_same_sample(first: Tensor, second: Tensor) -> bool:
+    """With a few rows that do not repeat, that is no chance, however small the sample."""
+    single_rows = int((first.unique(return_counts=True)[1] == 1).sum())
+    return single_rows >= _FEWEST_SINGLE_ROWS and torch.equal(first.sort()[0], second.sort()[0])
 
 
 def _is_drawn_on(sample: Tensor, other: Tensor) -> bool:
@@ -61,7 +97,7 @@ class Visits:
         total = float(x.detach().sum() + y.detach().sum())
         # MCMC passes one batch for ever, and augmentation makes new rows for ever.
         if total != self.last_sum and len(self.counts) < _MOST_VISITED:
-            hashes = (unpacked(hash_rows(*parts)).tolist() for parts in ((x, y), (x,)))
+            hashes = (unpacked(part).tolist() for part in _hashes(x, y))
             self.counts.update(zip(*hashes, strict=True))
         self.last_sum = total
 

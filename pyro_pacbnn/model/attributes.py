@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from itertools import zip_longest
 from numbers import Number
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,10 @@ from pyro_pacbnn.model.tensors import all_tensors
 
 _NOT_STATE = ("_parameters", "_buffers", "_modules", "_flat_weight", marks.KEY)
 _DEPTH = 8
+Module = TypeVar("Module", bound=nn.Module)
 
 
-def copy_around(net: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
+def copy_around(net: Module, tensors: Mapping[str, Tensor]) -> Module:
     """A copy of everything but the parameters and buffers, for which it takes `tensors`."""
     return copy.deepcopy(net, {id(t): tensors[name] for name, t in all_tensors(net).items()})
 

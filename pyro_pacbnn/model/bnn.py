@@ -1,8 +1,10 @@
 """The Bayesian neural network."""
 
 import copy
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeAlias
 
 import pyro
@@ -12,11 +14,10 @@ from pyro.infer.autoguide import AutoNormal
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from pyro_pacbnn._checks import require_one_of, require_positive
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.seen import Seen, Visits
-from pyro_pacbnn.errors import DataError
-from pyro_pacbnn.model import hand_written, marks, provenance, sequences
+from pyro_pacbnn.model import discovery, hand_written, marks, provenance, sequences
+from pyro_pacbnn.model.arguments import check_arguments, check_prior, own_likelihood
 from pyro_pacbnn.model.attributes import copy_around
 from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.guides import Guide, GuideFactory, Normals
@@ -24,16 +25,19 @@ from pyro_pacbnn.model.guides.from_pyro import PyroGuide
 from pyro_pacbnn.model.guides.mean_field import MeanField
 from pyro_pacbnn.model.initialisation import is_frozen, running_norms
 from pyro_pacbnn.model.isolation import announce_param
-from pyro_pacbnn.model.latents import find_latents, fixed_priors
-from pyro_pacbnn.model.likelihoods import Categorical, Likelihood
+from pyro_pacbnn.model.latents import Latent, find_latents, fixed_priors
+from pyro_pacbnn.model.likelihoods import Categorical, Likelihood, is_plain
+from pyro_pacbnn.model.observing import Observation, Observer, Predictor, Watch, with_rows
 from pyro_pacbnn.model.ownership import owned_copy
 from pyro_pacbnn.model.patterns import match_patterns
 from pyro_pacbnn.model.priors import Gaussian
 from pyro_pacbnn.model.program import PriorProgram, PriorsOnParameters
+from pyro_pacbnn.model.set_up import set_up
 from pyro_pacbnn.model.site import Prior
 from pyro_pacbnn.model.start import choose_start, typical_trace
 from pyro_pacbnn.model.tensors import all_tensors, digest
 
+LikelihoodSpec: TypeAlias = Likelihood | Callable[[Tensor], Any] | None
 PriorSpec: TypeAlias = Prior | Mapping[str, Prior | None] | FittedPrior | None
 DEFAULT_PRIOR = Gaussian(0.1)
 # These are built from one another, so a new value for one would make the others false.
@@ -47,12 +51,15 @@ class BNN(nn.Module):
 
     Args:
         net: Any `nn.Module` from a batch of inputs to a batch of outputs, or a `PyroModule` with
-            `PyroSample` priors of its own. It is copied and never changed. Parameters with
-            `requires_grad=False` stay fixed.
+            `PyroSample` priors of its own, whose `forward(x, y=None)` may also sample latents and
+            observe `y`. It is copied and never changed. Parameters with `requires_grad=False`
+            stay fixed.
         prior: A prior from `priors`, a function of a `priors.Site`, the result of `fit_prior`, or
             a dict from name patterns to priors, where the first match wins. `None` leaves
             parameters deterministic. A `PyroModule` with its own priors takes none.
-        likelihood: From `likelihoods`. The default is the fitted prior's, or else categorical.
+        likelihood: From `likelihoods`, or a function from the outputs to a distribution. The
+            default is the fitted prior's, or else categorical. A network that observes `y` takes
+            none. Latents that either samples join the guide at the first batch of inputs.
         guide: `"mean-field"`, `"auto-normal"`, or a function from a Pyro model to a guide.
         init_scale: The guide's first scale. By default, the prior's own where the prior is
             centred on a network, and at most 0.01 elsewhere.
@@ -66,49 +73,50 @@ class BNN(nn.Module):
 
     prior: PriorSpec
     first_net: nn.Module
+    observer: Observer | None
+    own_latents: tuple[str, ...] = ()
+    gives_predictions = False
+    examined: tuple[Likelihood, Likelihood] | None = None
 
     def __init__(
         self,
         net: nn.Module,
         prior: PriorSpec = DEFAULT_PRIOR,
-        likelihood: Likelihood | None = None,
+        likelihood: LikelihoodSpec = None,
         guide: str | GuideFactory = "mean-field",
         *,
         init_scale: float | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__()
-        _check_arguments(net, likelihood, guide, init_scale)
-        self.is_hand_written = bool(hand_written.declared_samples(net))
+        check_arguments(net, guide, init_scale)
+        self.is_hand_written = hand_written.is_hand_written(net)
         if self.is_hand_written and prior is not DEFAULT_PRIOR and prior is not None:
             raise ValueError("this PyroModule has PyroSample priors of its own: pass no prior")
         vars(self)["prior"] = None if self.is_hand_written else prior
-        self.guide_spec, self.seed = guide, seed
+        self.guide_spec, self.init_scale, self.seed = guide, init_scale, seed
 
-        self.input_form: tuple[list[int], str] | None = None
+        self.input_form: discovery.Form | None = None
         self.net = owned_copy(net)
-        self._has_pyro_modules = hand_written.silence_pyro(self.net)
+        self.has_pyro_modules = hand_written.silence_pyro(self.net)
         self.program = self._build_program(net)
-        with seeded(seed, "start"):
-            trace, weights = typical_trace(self.program)
-            self.latents = find_latents(trace)
-            own = None if self.is_hand_written else {n: self.net.get_parameter(n) for n in weights}
-            start = choose_start(self.program, trace, self.latents, own, init_scale)
+        self.latents, self.variational, weights = self.build_guide()
         self.sites = {name: value.shape for name, value in weights.items()}
         self._settle_net(weights)
 
         if likelihood is None:
             likelihood = prior.likelihood if isinstance(prior, FittedPrior) else Categorical()
-        self.likelihood = copy.deepcopy(likelihood).to(self.device, self.dtype)
-        self.variational: Guide
-        if guide == "mean-field" or not self.latents:
-            self.variational = MeanField(self.latents, start, self.program.anchor)
-        else:
-            factory = AutoNormal if isinstance(guide, str) else guide
-            self.variational = PyroGuide(factory, self.program, self.latents, start)
+        self.likelihood = own_likelihood(likelihood).to(self.device, self.dtype)
+        self.observer = None
         fitted = prior if isinstance(prior, FittedPrior) else None
         self.provenance = provenance.record(
-            self.net, self.program, self.latents, self.sites, self.centred_on("pretrained"), fitted
+            self.net,
+            self.outside_the_guide(),
+            self.program,
+            self.latents,
+            self.sites,
+            self.centred_on("pretrained"),
+            fitted,
         )
         self.eval()
         vars(self)["first_net"] = copy_around(self.net, all_tensors(self.net))
@@ -138,15 +146,22 @@ class BNN(nn.Module):
             patterns = self.prior if isinstance(self.prior, Mapping) else {"*": self.prior}
             priors = match_patterns(self.net, patterns)
         for prior in priors.values():
-            if prior is not None and (isinstance(prior, type) or not callable(prior)):
-                raise TypeError(
-                    "a prior is a function of a site, such as priors.Gaussian(0.1) or `lambda "
-                    f"site: dist.Normal(0.0, 0.1)`, and fit_prior's stands alone; got {prior!r}"
-                )
-            if isinstance(prior, torch.distributions.Distribution):
-                raise TypeError("pass a distribution as a prior with `lambda site: distribution`")
+            check_prior(prior)
         random = {name: prior for name, prior in priors.items() if prior is not None}
         return PriorsOnParameters(self.net, random, self.seed)
+
+    def build_guide(self) -> tuple[dict[str, Latent], Guide, dict[str, Tensor]]:
+        with seeded(self.seed, "start"):
+            trace, weights = typical_trace(self.program)
+            latents = find_latents(trace)
+            own = None
+            if not self.is_hand_written:
+                own = {n: self.net.get_parameter(n) for n in weights if n not in self.own_latents}
+            start = choose_start(self.program, trace, latents, own, self.init_scale)
+        if self.guide_spec == "mean-field" or not latents:
+            return latents, MeanField(latents, start, self.program.anchor), weights
+        factory = AutoNormal if isinstance(self.guide_spec, str) else self.guide_spec
+        return latents, PyroGuide(factory, self.program, latents, start), weights
 
     def _settle_net(self, weights: dict[str, Tensor]) -> None:
         """Leave in `net` only what is not random, and note where the random weights go."""
@@ -162,7 +177,7 @@ class BNN(nn.Module):
                 norms[layer].reset_running_stats()
         site_of = {id(self.net.get_parameter(name)): name for name in self.sites}
         # Tied weights sit in several slots, and a layer used twice is one slot with two names.
-        self._slots = {
+        self.slots = {
             f"{path}.{leaf}".lstrip("."): site_of[id(parameter)]
             for path, module in self.net.named_modules()
             for leaf, parameter in module._parameters.items()
@@ -182,24 +197,62 @@ class BNN(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.program.anchor.dtype
 
+    @property
+    def reader(self) -> Any:
+        # The plain likelihood that reads this model's predictions.
+        return self.likelihood if self.observer is None else self.observer.reader
+
+    @property
+    def unread(self) -> frozenset[str]:
+        return frozenset() if self.observer is None else self.observer.unread
+
+    @property
+    def is_set_up(self) -> bool:
+        if self.examined is None:
+            return False
+        return self.examined[0] is self.likelihood if self.observer else is_plain(self.likelihood)
+
+    def set_up(self, x: Tensor) -> None:
+        """Learn what `forward` and the likelihood sample, which only a run can show."""
+        if not self.is_set_up:
+            with torch.inference_mode(False), torch.no_grad(), poutine.block(), seeded(self.seed):
+                set_up(self, self.place(torch.as_tensor(x)).detach())
+
+    def outside_the_guide(self) -> dict[str, Tensor]:
+        """Each tensor that the KL does not pay for. A plain likelihood's reach no loss."""
+        parts = {"": self.net, "prior:": self.program}
+        if self.observer is not None:
+            parts |= {"likelihood:": self.likelihood, "model:": self.observer}
+        return {kind + n: t for kind, part in parts.items() for n, t in all_tensors(part).items()}
+
     def model(self, x: Tensor, y: Tensor | None = None, size: int | None = None) -> Tensor:
         """The Pyro model. `size` is that of the whole data set when `x` is a minibatch."""
+        x, y = torch.as_tensor(x), None if y is None else torch.as_tensor(y)
+        self.set_up(x)
         weights = self.program()
-        for prefix, module in (("net", self.net), ("likelihood", self.likelihood)):
-            for name, parameter in module.named_parameters(prefix):
+        parts = {"net": self.net, "likelihood": self.likelihood, "observer": self.observer}
+        for prefix, part in parts.items():
+            for name, parameter in part.named_parameters(prefix) if part is not None else ():
                 if parameter.requires_grad:
                     announce_param(name, parameter)
-        x = torch.as_tensor(x)
-        outputs = self.run(weights, self.place(x))
-        share = 1.0 if size is None else size / len(outputs)
-        with pyro.plate("data", len(outputs), device=self.device), poutine.scale(scale=share):
-            self.likelihood.observe(outputs, None if y is None else torch.as_tensor(y))
+        seen = self.observe(weights, self.place(x), y if y is None else self.place(y))
+        for name, site in seen.sites.items():
+            if site["infer"].get("_deterministic"):
+                pyro.deterministic(name, site["value"])
+        share = 1.0 if size is None else size / len(x)
+        with pyro.plate("data", len(x), device=self.device), poutine.scale(scale=share):
+            if self.observer is None:
+                self.likelihood.observe(seen.outputs, y)
+            else:
+                self.observer.emit(seen)
         if y is not None and torch.is_grad_enabled() and not torch.jit.is_tracing():
-            self._visits.add(x, torch.as_tensor(y))
-        return outputs
+            self._visits.add(x, y)
+        return seen.outputs
 
     def guide(self, x: Any = None, y: Any = None, size: int | None = None) -> Any:
-        """The Pyro guide. It takes the model's arguments and reads none of them."""
+        """The Pyro guide. It takes the model's arguments, and its draws depend on none of them."""
+        if x is not None:
+            self.set_up(x)
         return self.variational()
 
     @torch.no_grad()
@@ -208,7 +261,11 @@ class BNN(nn.Module):
         return copy.deepcopy(self.variational).requires_grad_(False).marginals()
 
     def network(self, weights: Mapping[str, Tensor] | None = None) -> nn.Module:
-        """A copy of the user's module at `weights`, by default the centre of the posterior."""
+        """A copy of the user's module at `weights`, by default the centre of the posterior.
+
+        If its `forward` samples or fetches values that shape the outputs, the copy is wrapped in
+        a module that fixes those too.
+        """
         weights = self.mean_weights() if weights is None else weights
         self.note_training()
         plain = copy.deepcopy(self.net).eval()
@@ -216,7 +273,17 @@ class BNN(nn.Module):
             parameter = plain.get_parameter(name)
             parameter.detach().copy_(weights[name].detach())
             parameter.requires_grad_(True)
-        return plain
+        if self.observer is None or not (self.gives_predictions or self.observer.needs_values):
+            return plain
+        model = copy.deepcopy((self.likelihood, self.observer))
+        values = self._own_values(weights)
+        return Predictor(plain, *model, values, self.gives_predictions).eval()
+
+    def predicting(self) -> "BNN":
+        """A view whose `run` and `network` give what `reader` reads, in place of the outputs."""
+        view = copy.copy(self)
+        view.gives_predictions = True
+        return self if self.observer is None else view
 
     def note_training(self, seen: tuple[Seen, ...] = ()) -> None:
         """Mark whatever can have learned from `seen`, or from the examples given to `model`."""
@@ -233,6 +300,10 @@ class BNN(nn.Module):
         """A view with today's tensors, in a new copy of the network as it was at first."""
         view, tensors = copy.copy(self), all_tensors(self.first_net) | all_tensors(self.net)
         view._modules = self._modules | {"net": copy_around(self.first_net, tensors)}
+        if self.observer is not None and self.examined and self.is_set_up:
+            first = self.examined[1]
+            view.likelihood = copy_around(first, all_tensors(first) | all_tensors(self.likelihood))
+            view.examined = (view.likelihood, first)
         return view
 
     @torch.no_grad()
@@ -244,7 +315,7 @@ class BNN(nn.Module):
 
     def weights_at(self, latents: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if self.sites.keys() <= self.latents.keys():
-            return {name: latents[name] for name in self.sites}
+            return {name: latents[name] for name in (*self.sites, *self.own_latents)}
         return self.program.trace(latents)[1]
 
     def weight_normals(self) -> Normals:
@@ -269,46 +340,57 @@ class BNN(nn.Module):
 
     def run_layers(self, weights: Mapping[str, Tensor], x: Tensor, layers: slice | None) -> Tensor:
         """`run` for part of an `nn.Sequential`, or with None for the whole network."""
-        slots = {slot: weights[name] for slot, name in self._slots.items()}
+        self.set_up(x)
+        network, observer = partial(self.call, self.net, weights, layers), self.observer
+        if observer is None:
+            with Watch({}) if self.has_pyro_modules else nullcontext():
+                return with_rows(network(x), x)
+        values, is_last = self._own_values(weights), layers is None or layers.stop is None
+        if observer.argument or (self.gives_predictions and is_last):
+            return observer(network, self.likelihood, values, x).prediction
+        with observer.watch(values):
+            return with_rows(network(x), x)
+
+    def observe(self, weights: Mapping[str, Tensor], x: Tensor, y: Any = None) -> Observation:
+        """One run of the whole model. A plain likelihood is left for the caller to apply."""
+        self.set_up(x)
+        if self.observer is None:
+            outputs = self.run(weights, x)
+            return Observation(outputs, outputs, y)
+        network = partial(self.call, self.net, weights, None)
+        return self.observer(network, self.likelihood, self._own_values(weights), x, y)
+
+    def call(
+        self,
+        net: nn.Module,
+        weights: Mapping[str, Tensor],
+        layers: slice | None,
+        x: Tensor,
+        /,
+        **y: Any,
+    ) -> Any:
+        slots = {slot: weights[name] for slot, name in self.slots.items()}
         inputs = x.clone()  # A first layer may work in place.
-        with hand_written.NoSitesInForward() if self._has_pyro_modules else nullcontext():
-            if layers is None:
-                outputs = functional_call(self.net, slots, (inputs,), tie_weights=False)
+        if layers is None:
+            return functional_call(net, slots, (inputs,), y, tie_weights=False)
+        return sequences.run_layers(net, layers, slots, inputs)
+
+    def _own_values(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Where one is missing: NaN if no prediction should read it, and otherwise its median."""
+        values = {name: weights[name] for name in self.own_latents if name in weights}
+        for name in (name for name in self.own_latents if name not in values):
+            if name in self.unread:
+                values[name] = self.program.anchor.new_full(self.latents[name].shape, math.nan)
             else:
-                outputs = sequences.run_layers(self.net, layers, slots, inputs)
-        if len(x) == 1 and isinstance(outputs, Tensor) and outputs.shape[:1] != (1,):
-            outputs = outputs.unsqueeze(0)  # A final `squeeze()` took the batch axis too.
-        if not isinstance(outputs, Tensor) or outputs.shape[:1] != x.shape[:1]:
-            found = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else type(outputs)
-            raise DataError(
-                f"the network must return one tensor with a row for each of its {len(x)} inputs, "
-                f"but returned {found}"
-            )
-        return outputs
+                values[name] = self.variational.middle()[name].detach()
+        return values
 
     def forward(self, x: Tensor) -> Tensor:
         """The outputs under one draw of the weights from the guide."""
+        self.set_up(x)
         drawn = self.variational.trace().nodes
         weights = self.weights_at({name: drawn[name]["value"] for name in self.latents})
-        return self.run(weights, self.place(x))
-
-
-def _check_arguments(net: Any, likelihood: Any, guide: Any, init_scale: float | None) -> None:
-    if not isinstance(net, nn.Module):
-        raise TypeError(f"net must be a torch.nn.Module, not {type(net).__name__}")
-    if isinstance(net, torch.jit.ScriptModule):
-        raise TypeError("the weights of a TorchScript module cannot be swapped: pass it unscripted")
-    if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        raise TypeError("a BNN runs on one device: pass net.module, without the parallel wrapper")
-    if any(map(nn.parameter.is_lazy, net.parameters())):
-        raise ValueError("the network has lazy layers: run it on one batch first")
-    if next(net.parameters(), None) is None and not hand_written.declared_samples(net):
-        raise ValueError("the network has no parameters")
-    if likelihood is not None and not isinstance(likelihood, Likelihood):
-        raise TypeError(
-            f"likelihood must be one such as likelihoods.Categorical(), not {likelihood!r}"
-        )
-    if not callable(guide):
-        require_one_of("guide, unless it is a function,", guide, ("mean-field", "auto-normal"))
-    if init_scale is not None:
-        require_positive("init_scale", init_scale)
+        outputs = self.run(weights, self.place(x))
+        if outputs.requires_grad:  # A backward pass means a training loop of the user's own.
+            outputs.register_hook(lambda _: self._visits.add(x, x.new_empty(len(x), 0)))
+        return outputs

@@ -11,8 +11,6 @@ from typing import Any
 
 from pyro.nn import PyroModule, PyroSample
 from pyro.nn.module import _Context
-from pyro.poutine.messenger import Messenger
-from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 
 from pyro_pacbnn.model.isolation import module_local_params
@@ -44,10 +42,7 @@ class DeclaredPriors(PriorProgram):
         memo: dict[int, Any] = {id(theirs): ours for theirs, ours in pairs}
         self.module = copy.deepcopy(original, memo)
         self.declared = declared_samples(self.module)
-        with module_local_params():
-            self.context = _Context()
-        for path, module in _pyro_modules(self.module):
-            vars(module).update(_pyro_name=path, _pyro_context=self.context)
+        self.context = keep_params_local(self.module)
         rebind_priors(self.module, memo)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DeclaredPriors":
@@ -63,6 +58,21 @@ class DeclaredPriors(PriorProgram):
                 f"{path}.{name}".lstrip("."): getattr(modules[path], name)
                 for path, name in self.declared
             }
+
+
+def keep_params_local(net: nn.Module) -> Any:
+    """Give its PyroModules one new context, which leaves Pyro's global store alone."""
+    with module_local_params():
+        context = _Context()
+    for path, module in _pyro_modules(net):
+        vars(module).update(_pyro_name=path, _pyro_context=context)
+    return context
+
+
+def is_hand_written(net: nn.Module) -> bool:
+    """One without any parameter samples all of its weights inside `forward`."""
+    is_bare = isinstance(net, PyroModule) and next(net.parameters(), None) is None
+    return is_bare or bool(declared_samples(net))
 
 
 def rebind_priors(net: nn.Module, memo: dict[int, Any]) -> None:
@@ -123,22 +133,3 @@ class _InertContext(_Context):
 
     def __exit__(self, *_: Any) -> None:
         pass
-
-
-class NoSitesInForward(Messenger):
-    """A latent or parameter made inside `forward` would escape both the guide and the KL."""
-
-    def _pyro_sample(self, msg: dict[str, Any]) -> None:
-        if site_is_subsample(msg) or msg["infer"].get("_deterministic"):
-            msg["stop"] = True
-            return
-        raise ValueError(
-            f"the network's forward calls pyro.sample({msg['name']!r}). Declare weights and their "
-            "latents as PyroSample attributes, return the outputs, and pass a likelihood to BNN"
-        )
-
-    def _pyro_param(self, msg: dict[str, Any]) -> None:
-        raise ValueError(
-            f"the network's forward calls pyro.param({msg['name']!r}). Make it an nn.Parameter "
-            "or a PyroParam attribute"
-        )

@@ -37,6 +37,16 @@ class ParamShelf(nn.Module):
     def serving(self) -> Messenger:
         return _ServeParams(self)
 
+    def serve(self, msg: dict[str, Any]) -> None:
+        if getattr(msg["fn"], "__self__", None) is pyro.get_param_store():
+            initial = msg["args"][1] if len(msg["args"]) > 1 else None
+            constraint = msg["kwargs"].get("constraint", constraints.real)
+            msg["value"] = self.fetch(msg["name"], initial, constraint)
+            msg["done"] = True
+        elif isinstance(value := msg["fn"](*msg["args"], **msg["kwargs"]), nn.Parameter):
+            # With local parameters Pyro emits these bare, and SVI then fails on them.
+            _linked(value, value)
+
     def fetch(self, name: str, initial: Any, constraint: Any) -> Tensor:
         key = "param:" + name.replace(".", "/")
         if key not in self._parameters:
@@ -57,11 +67,4 @@ class _ServeParams(Messenger):
         self.shelf = shelf
 
     def _pyro_param(self, msg: dict[str, Any]) -> None:
-        if getattr(msg["fn"], "__self__", None) is pyro.get_param_store():
-            initial = msg["args"][1] if len(msg["args"]) > 1 else None
-            constraint = msg["kwargs"].get("constraint", constraints.real)
-            msg["value"] = self.shelf.fetch(msg["name"], initial, constraint)
-            msg["done"] = True
-        elif isinstance(value := msg["fn"](*msg["args"], **msg["kwargs"]), nn.Parameter):
-            # With local parameters Pyro emits these bare, and SVI then fails on them.
-            _linked(value, value)
+        self.shelf.serve(msg)

@@ -8,9 +8,9 @@ import pyro
 import torch
 from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints
-from torch.overrides import TorchFunctionMode
 
-from pyro_pacbnn.model.distributions import element_support, elementwise, moved, tensors_in
+from pyro_pacbnn.model.distributions import element_support, elementwise, moved
+from pyro_pacbnn.model.following import Follower
 from pyro_pacbnn.model.program import PriorProgram
 
 
@@ -73,46 +73,39 @@ def probe_values(latents: Mapping[str, Latent], like: Tensor) -> dict[str, Tenso
 
 
 def fixed_priors(program: PriorProgram, latents: Mapping[str, Latent]) -> dict[str, Any] | None:
-    """Each latent's prior, if none of them depends on a latent's value; otherwise None.
+    """Each latent's prior, if none of them depends on a latent's value; otherwise None."""
+    priors, follower = followed_priors(program, latents, latents)
+    return None if priors is None or follower.marks([*priors.values()]) else priors
+
+
+def followed_priors(
+    program: PriorProgram, latents: Mapping[str, Latent], followed: Iterable[str]
+) -> tuple[dict[str, Any] | None, Follower]:
+    """Each latent's prior, and a follower that knows which of their tensors read `followed`.
 
     Comparing two runs would miss a dependence such as `if scale > 10`, so the values are marked
-    and followed through every operation instead.
+    and followed through every operation instead. The priors are None if that loses track, or if
+    they are not the whole density.
     """
     probe = probe_values(latents, program.anchor)
-    with pyro.validation_enabled(False), _Follower(probe.values()) as follower:
+    with pyro.validation_enabled(False), Follower(probe[name] for name in followed) as follower:
         trace, _ = program.trace(probe)
     sites = latent_sites(trace)
-    is_dependent = follower.escaped or follower.marks([site["fn"] for site in sites.values()])
-    if is_dependent or sites.keys() != latents.keys():
-        return None
+    if follower.escaped or sites.keys() != latents.keys() or weighted_site(trace):
+        return None, follower
     priors = {name: elementwise(site["fn"]) for name, site in sites.items()}
     # Only torch's and Pyro's own classes are known to keep all that they read in plain sight.
     trusted = ("torch.distributions", "pyro.distributions", "pyro_pacbnn.")
-    return priors if all(type(p).__module__.startswith(trusted) for p in priors.values()) else None
+    is_known = all(type(prior).__module__.startswith(trusted) for prior in priors.values())
+    return priors if is_known else None, follower
 
 
-class _Follower(TorchFunctionMode):
-    """Marks whatever is computed from marked tensors, and notes if a value leaves them."""
-
-    _METADATA = frozenset(
-        ["size", "dim", "numel", "__len__", "is_floating_point", "__get__", "__hash__"]
-    )
-
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        super().__init__()
-        self.marked = {id(tensor): tensor for tensor in tensors}
-        self.escaped = False
-
-    def marks(self, thing: Any) -> bool:
-        return any(id(tensor) in self.marked for tensor in tensors_in(thing))
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        if self.marks([args, list(kwargs.values())]):
-            name, results = getattr(func, "__name__", ""), list(tensors_in(result))
-            in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
-            writes_elsewhere = (in_place and not self.marks(args[0])) or "out" in kwargs
-            self.escaped |= writes_elsewhere or not (results or name in self._METADATA)
-            self.marked |= {id(tensor): tensor for tensor in results}
-        return result
+def weighted_site(trace: Any) -> str | None:
+    """The first factor, observation, mask or scale, with which a density is not normalised."""
+    for name, site in trace.nodes.items():
+        if site["type"] == "sample" and not site["infer"].get("_deterministic"):
+            rescaled = bool((torch.as_tensor(site["scale"]) != 1).any())
+            masked = site["mask"] is not None and site["mask"] is not True
+            if site["is_observed"] or rescaled or masked:
+                return name
+    return None

@@ -4,6 +4,7 @@ They travel with copies and with single layers, so that a trained network is kno
 comes back as a pretrained one. A `state_dict` leaves them behind.
 """
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import TypeAlias
 
@@ -41,7 +42,10 @@ def note_training(net: nn.Module, names: Iterable[str], seen: tuple[Seen, ...]) 
     """Mark these tensors, in each layer that they are tied into."""
     tensors = dict(net.named_parameters(remove_duplicate=False)) | dict(net.named_buffers())
     trained = {id(tensors[name]) for name in names}
-    add_marks(net, {name: seen for name, tensor in tensors.items() if id(tensor) in trained})
+    marked = [name for name, tensor in tensors.items() if id(tensor) in trained]
+    # A parametrisation takes its marks along when it is removed, so its layer gets them too.
+    marked += [re.sub(r"parametrizations\.(\w+)\..*", r"\1", name) for name in marked]
+    add_marks(net, dict.fromkeys(marked, seen))
 
 
 def keep_marks(net: nn.Module, given: Collection[str] = ()) -> None:
@@ -59,10 +63,17 @@ def seen_by(net: nn.Module, given: Collection[str] = ()) -> tuple[Seen, ...]:
 
 
 def _on_given(net: nn.Module, given: Collection[str]) -> Marks:
+    present = {*dict(net.named_parameters(remove_duplicate=False)), *dict(net.named_buffers())}
+
+    def lives_on(name: str) -> bool:  # Pruning and weight norm rename a layer's tensors.
+        layer = name[: name.rfind(".") + 1]
+        return name not in present and any(other.startswith(layer) for other in given)
+
     return {
         name: seen
         for name, seen in marks_on(net).items()
         if name in given
+        or lives_on(name)
         or name.endswith(ATTRIBUTES)
         or name.partition("running_")[0] + "running_*" in given
     }

@@ -22,11 +22,17 @@ SCOPE_SEPARATOR = "__"
 
 
 class PriorProgram(nn.Module):
-    """Calling it samples every latent and returns the weights by name. It ignores its arguments."""
+    """Calling it samples every latent and returns the weights by name. It ignores its arguments.
+
+    Attributes:
+        own_latents: Samples those that the network's `forward` or the likelihood would. They are
+            returned with the weights, since a run of the model needs both.
+    """
 
     def __init__(self, like: Tensor) -> None:
         super().__init__()
         self.shelf = ParamShelf()
+        self.own_latents: nn.Module | None = None
         self.anchor: Tensor
         self.register_buffer("anchor", like.new_zeros(()), persistent=False)
 
@@ -46,6 +52,8 @@ class PriorProgram(nn.Module):
             self.shelf.serving(),
         ):
             weights = self.sample_weights()
+            if self.own_latents is not None:
+                weights |= self.own_latents(weights)
         return {name: value.to(device, dtype) for name, value in weights.items()}
 
     def trace(self, latents: Mapping[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.seen import Seen
@@ -19,7 +19,7 @@ from pyro_pacbnn.model.initialisation import running_norms
 from pyro_pacbnn.model.latents import Latent, latent_sites, probe_values
 from pyro_pacbnn.model.marks import seen_by
 from pyro_pacbnn.model.program import PriorProgram
-from pyro_pacbnn.model.tensors import all_tensors, digest
+from pyro_pacbnn.model.tensors import digest
 
 _EDITED_PRIOR = (
     "the prior's values and rows are not the ones that fit_prior returned together, so it may "
@@ -52,6 +52,7 @@ class Provenance:
 
 def record(
     net: nn.Module,
+    unpaid: Mapping[str, Tensor],
     program: PriorProgram,
     latents: Mapping[str, Latent],
     sites: Collection[str],
@@ -67,7 +68,7 @@ def record(
             given, used_norms = given + [f"{name}.running_*" for name in used_norms], []
         given += other_buffers(net)
     return Provenance(
-        digests(net, program),
+        digests(unpaid),
         fingerprint(program, latents),
         tuple(given),
         tuple(used_norms),
@@ -77,9 +78,8 @@ def record(
     )
 
 
-def digests(net: nn.Module, program: PriorProgram) -> dict[str, str]:
-    prior_tensors = {f"prior:{name}": tensor for name, tensor in all_tensors(program).items()}
-    return {name: digest(tensor) for name, tensor in (all_tensors(net) | prior_tensors).items()}
+def digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    return {name: digest(tensor) for name, tensor in tensors.items()}
 
 
 @torch.no_grad()

@@ -46,10 +46,10 @@ def typical_trace(program: PriorProgram) -> tuple[Any, dict[str, Tensor]]:
 class _AtTheMiddle(Messenger):
     def _pyro_sample(self, msg: dict[str, Any]) -> None:
         if not msg["is_observed"]:
-            msg["value"], msg["done"] = _middle(msg["fn"]), True
+            msg["value"], msg["done"] = middle_of(msg["fn"]), True
 
 
-def _middle(prior: Any) -> Tensor:
+def middle_of(prior: Any) -> Tensor:
     base = elementwise(prior)
     if base.support is torch.distributions.constraints.real and hasattr(base, "loc"):
         return base.loc.expand(prior.shape()).clone()

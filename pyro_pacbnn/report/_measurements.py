@@ -59,7 +59,7 @@ class Measurements:
     ) -> "Measurements":
         examples = as_examples(test)
         prediction, y = predict_labelled(bnn, examples, draws=draws, seed=seed)
-        if bnn.likelihood.task != "classification":
+        if bnn.reader.task != "classification":
             threshold = None
         elif threshold is None:
             threshold = default_threshold(prediction.probs.shape[-1])
@@ -143,9 +143,9 @@ def _certified_risk(
     if certificate.network is not None:
         with seeded(certificate.seed, "report"):
             parts = [certificate.network(bnn.place(x)) for x, _ in examples.batches(BATCH_SIZE)]
-        likelihood, by_draw = bnn.likelihood, torch.cat(parts)[None]
-    elif bnn.likelihood.task == "classification":
-        likelihood = Categorical(unknown_label=getattr(bnn.likelihood, "unknown_label", None))
+        likelihood, by_draw = bnn.reader, torch.cat(parts)[None]
+    elif bnn.reader.task == "classification":
+        likelihood = Categorical(unknown_label=getattr(bnn.reader, "unknown_label", None))
         averaged = predictor == "average"
         by_draw = prediction.probs.log()[None] if averaged else prediction.draw_log_probs
     else:

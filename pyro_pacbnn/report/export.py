@@ -1,10 +1,13 @@
 """Export a model to ArviZ, at a size that does not grow with the network's."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyro
 import torch
 import xarray
 from torch import Tensor
@@ -12,10 +15,12 @@ from torch import Tensor
 from pyro_pacbnn import __version__, _arviz
 from pyro_pacbnn._checks import require_count
 from pyro_pacbnn._files import atomic_path
-from pyro_pacbnn._random import generator
+from pyro_pacbnn._random import generator, seeded
 from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.modes import evaluating
+from pyro_pacbnn.model.probing import prepare
 from pyro_pacbnn.sampling.draws import Values, latent_draws
 from pyro_pacbnn.uncertainty._arrays import as_array, as_floats, shaped
 from pyro_pacbnn.uncertainty.classification import class_labels
@@ -49,9 +54,11 @@ def to_arviz(
 
     `posterior` and `prior` hold the weights and the prior's own latents by name, and the mean and
     standard deviation of every weight tensor in each draw, as `layer_mean` and `layer_std`. With
-    `data`, `posterior_predictive`, `log_likelihood` and `observed_data` hold `y`, and draw s is
-    the same network in all of them. A guide's draws are independent, so they form one chain, and
-    R-hat and the effective sample size say nothing about them.
+    `data`, `prior_predictive`, `posterior_predictive`, `log_likelihood` and `observed_data` hold
+    `y`, or the site that a model observes itself, and draw s is the same network as in `prior` or
+    `posterior`. An untrained model can be exported, to check its prior. A guide's draws are
+    independent, so they form one chain, and R-hat and the effective sample size say nothing about
+    them.
 
     Args:
         bnn: The model. One without random weights exports its fixed ones, and no prior.
@@ -70,29 +77,38 @@ def to_arviz(
     require_count("max_weights", max_weights, least=0)
     if max_examples is None:
         size = sum(parameter.numel() for parameter in bnn.net.parameters())
-        max_examples = min(5000, max(1000, 10**9 // size))
+        max_examples = min(5000, max(1000, 10**9 // max(1, size)))
     require_count("max_examples", max_examples)
     require_count("chains", chains)
     if chains > 1 and (not samples or count % chains or count != max(map(len, samples.values()))):
         raise ValueError("chains must divide the number of samples, and needs all of them")
 
-    recorder = _Recorder(bnn, max_weights, seed)
-
-    def posterior() -> Iterator[Values]:
-        return recorder.record(latent_draws(bnn, count, seed, "export", samples=samples))
-
-    groups = {}
-    if data is None:
-        _exhaust(posterior())
-    else:
+    if data is not None:
         rows, x, y = _chosen_examples(bnn, data, max_examples, seed)
-        prediction = run_draws(bnn, x.split(BATCH_SIZE), posterior, seed=seed)
-        groups = _data_groups(prediction, rows, y, chains, class_names, seed)
-    groups["posterior"] = recorder.dataset(chains)
+    recorder, groups = _Recorder(bnn, max_weights, seed), {}
+    name = _variable_name(bnn.observer.site) if bnn.observer and bnn.observer.argument else "y"
+
+    def networks(source: str) -> Iterator[Values]:
+        given = samples if source == "posterior" else None
+        return recorder.record(
+            latent_draws(bnn, count, seed, "export", source=source, samples=given)
+        )
+
+    for source in ("posterior", "prior") if bnn.latents else ("posterior",):
+        count_of_chains = chains if source == "posterior" else 1
+        if data is None:
+            _exhaust(networks(source))
+        elif source == "posterior":
+            prediction = run_draws(bnn, x.split(BATCH_SIZE), partial(networks, source), seed=seed)
+            groups = _data_groups(prediction, name, rows, y, chains, class_names, seed)
+        else:
+            drawn = as_array(_prior_targets(bnn, x, networks(source), seed))[None]
+            like = groups["posterior_predictive"][name]
+            coords = {dim: like[dim].values for dim in like.dims} | _sample_coords(drawn)
+            values = drawn.reshape(1, -1, *like.shape[2:])
+            groups["prior_predictive"] = xarray.Dataset({name: (like.dims, values)}, coords)
+        groups[source] = recorder.dataset(count_of_chains)
     groups["posterior"].attrs["draws_from"] = "guide" if samples is None else "samples"
-    if bnn.sites:
-        _exhaust(recorder.record(latent_draws(bnn, count, seed, "export", source="prior")))
-        groups["prior"] = recorder.dataset(1)
     for group in groups.values():
         group.attrs.update(inference_library="pyro_pacbnn", inference_library_version=__version__)
     return _arviz.container(groups)
@@ -197,7 +213,8 @@ def _chosen_examples(bnn: BNN, data: Data, most: int, seed: int) -> tuple[Tensor
     examples = as_examples(data)
     rows = _subset(len(examples), most, seed, "export examples")
     x, y = examples.take(rows)
-    if (unknown_label := getattr(bnn.likelihood, "unknown_label", None)) is not None:
+    prepare(bnn, x[:8])
+    if (unknown_label := getattr(bnn.reader, "unknown_label", None)) is not None:
         known = (y != unknown_label).reshape(len(y), -1).all(1).cpu()
         if not known.any():
             raise DataError("no example has a known label: export the model without data")
@@ -205,8 +222,27 @@ def _chosen_examples(bnn: BNN, data: Data, most: int, seed: int) -> tuple[Tensor
     return rows, x, y
 
 
+@torch.no_grad()
+def _prior_targets(bnn: BNN, x: Tensor, networks: Iterable[Values], seed: int) -> Tensor:
+    """A wide prior can overflow. Those targets are NaN, since the check should show that."""
+
+    def targets(weights: Values, batch: Tensor) -> Tensor:
+        seen = bnn.observe(weights, batch)
+        law = seen.distribution or bnn.likelihood.distribution(seen.outputs)
+        try:
+            values = law.sample()
+        except RuntimeError:
+            return torch.full(law.shape(), math.nan)
+        return values.long() if bnn.reader.task == "classification" else values
+
+    batches = bnn.place(x).split(BATCH_SIZE)
+    with evaluating(bnn), seeded(seed, "prior targets"), pyro.validation_enabled(False):
+        return torch.stack([torch.cat([targets(w, b).cpu() for b in batches]) for w in networks])
+
+
 def _data_groups(
     prediction: Prediction,
+    variable: str,
     rows: Tensor,
     y: Tensor,
     chains: int,
@@ -215,11 +251,10 @@ def _data_groups(
 ) -> dict[str, xarray.Dataset]:
     groups = {}
     log_likelihood = _arviz.fit_for_loo(as_array(prediction.log_likelihood(y)))
-    noise = generator(seed, "export targets")
     if isinstance(prediction, RegressionPrediction):
-        drawn = torch.normal(prediction.draw_means, prediction.draw_noise, generator=noise)
+        drawn = prediction.sample(seed)
     else:
-        probs = prediction.draw_probs
+        probs, noise = prediction.draw_probs, generator(seed, "export targets")
         drawn = probs.flatten(0, -2).multinomial(1, generator=noise).view(probs.shape[:-1])
         if class_names is not None:
             # NetCDF cannot hold a NUL in a string.
@@ -233,10 +268,10 @@ def _data_groups(
         for axis, size in enumerate(outputs)
     }
     observed = shaped(as_floats(y, "y"), tuple(drawn.shape[1:]), "y").astype(as_array(drawn).dtype)
-    groups["observed_data"] = xarray.Dataset({"y": (tuple(axes), observed)}, axes)
+    groups["observed_data"] = xarray.Dataset({variable: (tuple(axes), observed)}, axes)
     by_draw = {"posterior_predictive": as_array(drawn), "log_likelihood": log_likelihood}
     for name, values in by_draw.items():
         array = values.reshape(chains, -1, *values.shape[1:])
         coords = _sample_coords(array) | dict(list(axes.items())[: array.ndim - 2])
-        groups[name] = xarray.Dataset({"y": (tuple(coords), array)}, coords)
+        groups[name] = xarray.Dataset({variable: (tuple(coords), array)}, coords)
     return groups

@@ -82,7 +82,7 @@ def write_report(
         weights=sum(shape.numel() for shape in bnn.sites.values()),
         class_names=list(() if class_names is None else class_names),
         target_name=target_name,
-        regression=bnn.likelihood.task == "regression",
+        regression=bnn.reader.task == "regression",
         notes=notes,
         seed=seed,
         version=__version__,

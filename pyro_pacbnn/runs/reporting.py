@@ -123,11 +123,11 @@ def _test_figures(
             figures[row.predictor][row.metric] = row.value if math.isfinite(row.value) else None
     if certificate.network is not None:
         outputs = network_outputs(certificate.network, bnn, x)[None]
-    elif bnn.likelihood.task == "regression":
+    elif bnn.reader.task == "regression":
         outputs = pb.predict(bnn, x, draws=draws, seed=seed).draw_means
     else:
         return figures | {"risk": figures["gibbs"]["error"]}
-    risks = [loss(bnn.likelihood, drawn.double(), y).mean() for drawn in outputs]
+    risks = [loss(bnn.reader, drawn.double(), y).mean() for drawn in outputs]
     return figures | {"risk": float(torch.stack(risks).mean())}
 
 

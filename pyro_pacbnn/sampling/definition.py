@@ -31,7 +31,7 @@ _ROUNDING_ATTEMPTS = 6
 DEPENDS_ON_BATCH = (
     "the network's output for an example depends on its batch-mates, or on earlier calls, so it "
     "is not one predictor. Normalise and attend within each example, not across the batch, and "
-    "mask any padding that the loader's collate_fn adds"
+    "let the loader's collate_fn keep their order, with a mask on any padding that it adds"
 )
 
 
@@ -48,7 +48,7 @@ class Definition:
     """
 
     def __init__(self, bnn: BNN, examples: Examples, *, thorough: bool = True) -> None:
-        self.bnn, self.examples = bnn, examples
+        self.bnn, self.examples, self._is_thorough = bnn, examples, thorough
         has_own_code = thorough and not _is_stock(bnn, examples)
         count = min(len(examples), _OWN_CODE_ROWS if has_own_code else _STOCK_ROWS)
         self.rows = [row * len(examples) // count for row in range(count)]
@@ -78,6 +78,10 @@ class Definition:
             if not self.agrees(self.outputs, self.y, self.rows, [self._drawn] * len(self.rows)):
                 raise CertificateError(DEPENDS_ON_BATCH)
             return
+        with rounding.WithoutNoise():
+            quiet = Definition(self.bnn, self.examples, thorough=self._is_thorough)
+            if not quiet.is_noisy:
+                quiet.require_separate_examples()
         for index in {0, len(self.x) // 2, len(self.x) - 1}:
             x = self.bnn.place(self.examples.take(self.rows[index : index + 1])[0])
             with seeded(0, "definition"):  # Noise lines up only between batches of one shape.
@@ -108,8 +112,18 @@ class Definition:
     def _alone(self, weights: Weights, x: Tensor) -> Tensor:
         x = self.bnn.place(x)
         try:
-            return self.run(weights, x)
-        except (RuntimeError, IndexError, ValueError):  # A `squeeze()` took the batch axis too.
+            alone = self.run(weights, x)
+            return (
+                alone.view_as(self.outputs[:1])
+                if alone.shape == (1,) == (self.outputs[0].numel(),)
+                else alone
+            )
+        except (
+            RuntimeError,
+            IndexError,
+            ValueError,
+            TypeError,
+        ):  # A `squeeze()` took the batch axis too.
             try:
                 return self.run(weights, torch.cat([x, x]))[:1]
             except (RuntimeError, IndexError, ValueError) as error:
@@ -145,10 +159,14 @@ def generator_state(device: torch.device) -> bytes:
 
 
 def _is_stock(bnn: BNN, examples: Examples) -> bool:
-    return examples.in_memory and all(
-        type(layer).__module__.startswith(("torch.nn.", "pyro_pacbnn."))
-        and not has_forward_hooks(layer)
-        for layer in bnn.net.modules()
+    return (
+        examples.in_memory
+        and bnn.observer is None
+        and all(
+            type(layer).__module__.startswith(("torch.nn.", "pyro_pacbnn."))
+            and not has_forward_hooks(layer)
+            for layer in bnn.net.modules()
+        )
     )
 
 

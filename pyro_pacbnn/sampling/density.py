@@ -16,7 +16,7 @@ from pyro_pacbnn._random import seeded
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import moved, parts_of
-from pyro_pacbnn.model.latents import latent_sites
+from pyro_pacbnn.model.latents import latent_sites, weighted_site
 from pyro_pacbnn.model.program import tensor_defaults
 
 _CPU = torch.device("cpu")
@@ -98,16 +98,11 @@ def require_normalised_prior(bnn: BNN, trace: Any) -> None:
 
 
 def _require_plain_sites(owner: str, trace: Any) -> None:
-    for name, site in trace.nodes.items():
-        if site["type"] != "sample" or site["infer"].get("_deterministic"):
-            continue
-        rescaled = bool((torch.as_tensor(site["scale"]) != 1).any())
-        masked = site["mask"] is not None and site["mask"] is not True
-        if site["is_observed"] or rescaled or masked:
-            raise CertificateError(
-                f"the {owner} has a factor, an observation, a mask or a scale at {name!r}, so its "
-                "density is not normalised. Write it with plain pyro.sample statements"
-            )
+    if name := weighted_site(trace):
+        raise CertificateError(
+            f"the {owner} has a factor, an observation, a mask or a scale at {name!r}, so its "
+            "density is not normalised. Write it with plain pyro.sample statements"
+        )
 
 
 def _require_density(bnn: BNN, trace: Any) -> None:

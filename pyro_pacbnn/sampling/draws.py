@@ -1,30 +1,23 @@
-"""Whole networks drawn from the guide or the prior, one at a time."""
+"""Whole networks, drawn by Pyro's `Predictive` from the guide, the prior or stored samples."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import pyro
 import torch
-from torch import Tensor, nn
+from pyro import poutine
+from pyro.infer import Predictive
+from torch import Tensor
 
 from pyro_pacbnn._checks import require_count, require_one_of
 from pyro_pacbnn._random import derive_seed, seeded
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.latents import latent_sites
+from pyro_pacbnn.model.program import Supply
 
 Values: TypeAlias = dict[str, Tensor]
 
-
-@contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Turn off dropout and batch-norm updates, and put each layer's mode back after."""
-    modes = [(layer, layer.training) for layer in module.modules()]
-    module.eval()
-    try:
-        yield
-    finally:
-        for layer, training in modes:
-            layer.training = training
+# `Predictive` keeps several copies of all that it draws, whatever `return_sites` says.
+_NUMBERS_IN_A_CHUNK, _DRAWS_IN_A_CHUNK = 2**22, 64
 
 
 def device_generator(device: torch.device, seed: int, *purpose: str | int) -> torch.Generator:
@@ -58,41 +51,48 @@ def latent_draws(
     """
     require_count("draws", count)
     require_one_of("source", source, ("posterior", "prior"))
-    if samples is not None:
-        return _stored_draws(bnn, count, samples)
-    if source == "posterior" and bnn.weight_normals().keys() == bnn.latents.keys():
-        return _gaussian_draws(bnn, count, device_generator(bnn.device, seed, *purpose, source))
-    return (_traced_draw(bnn, source, derive_seed(seed, *purpose, source, i)) for i in range(count))
+    numbers = sum(latent.shape.numel() for latent in bnn.latents.values())
+    at_once = min(_DRAWS_IN_A_CHUNK, max(1, _NUMBERS_IN_A_CHUNK // max(1, numbers)))
+    rows = torch.arange(count) if samples is None else _spaced_rows(bnn, count, samples)
+    # `Predictive` first runs the model to learn its shapes. These spare it drawing from the prior.
+    with torch.no_grad():
+        stand_ins = bnn.variational.middle() if source == "posterior" else {}
+    for index, chunk in enumerate(rows.split(at_once)):
+        given: dict[str, Any] = {"guide": bnn.variational if source == "posterior" else None}
+        if samples is not None:
+            given = {"posterior_samples": {n: bnn.place(samples[n][chunk]) for n in bnn.latents}}
+        with seeded(seed, *purpose, source, index):
+            drawn = _predictive(bnn, len(chunk), stand_ins, given)
+        yield from drawn
 
 
-@torch.no_grad()
-def _gaussian_draws(
-    bnn: BNN, count: int, generator: torch.Generator
-) -> Iterator[tuple[Values, Values]]:
-    normals = bnn.weight_normals()
-    for _ in range(count):
-        weights = {
-            name: torch.empty_like(loc).normal_(generator=generator).mul_(scale).add_(loc)
-            for name, (loc, scale) in normals.items()
+def _predictive(
+    bnn: BNN, count: int, stand_ins: Values, given: dict[str, Any]
+) -> list[tuple[Values, Values]]:
+    """The network itself runs later, so that one draw can serve many batches, with gradients."""
+    shapes = {name: latent.shape for name, latent in bnn.latents.items()}
+    derived = {name: shape for name, shape in bnn.sites.items() if name not in shapes}
+
+    def model() -> None:
+        with poutine.block(hide=[*derived]), Supply(stand_ins):
+            weights = bnn.program()
+        for name in derived:
+            pyro.deterministic(name, weights[name])
+
+    with poutine.block(), pyro.validation_enabled(False):
+        stacks = Predictive(model, num_samples=count, return_sites=[*shapes, *derived], **given)()
+    values = [
+        {
+            name: stacks[name][index].detach().view(shape)
+            for name, shape in (shapes | derived).items()
         }
-        yield weights, weights
+        for index in range(count)
+    ]
+    names = (*bnn.sites, *bnn.own_latents)
+    return [({n: draw[n] for n in shapes}, {n: draw[n] for n in names}) for draw in values]
 
 
-@torch.no_grad()
-def _traced_draw(bnn: BNN, source: str, seed: int) -> tuple[Values, Values]:
-    with seeded(seed):
-        if source == "prior":
-            trace, weights = bnn.program.trace({})
-            return {name: site["value"] for name, site in latent_sites(trace).items()}, weights
-        drawn = bnn.variational.trace().nodes
-        latents = {name: drawn[name]["value"].detach() for name in bnn.latents}
-        return latents, bnn.weights_at(latents)
-
-
-@torch.no_grad()
-def _stored_draws(
-    bnn: BNN, count: int, samples: Mapping[str, Tensor]
-) -> Iterator[tuple[Values, Values]]:
+def _spaced_rows(bnn: BNN, count: int, samples: Mapping[str, Tensor]) -> Tensor:
     for name, latent in bnn.latents.items():
         if name not in samples or samples[name].shape[1:] != latent.shape:
             raise ValueError(
@@ -100,6 +100,4 @@ def _stored_draws(
                 "mcmc.get_samples() gives for bnn.model"
             )
     available = min((len(samples[name]) for name in bnn.latents), default=1)
-    for index in torch.linspace(0, available - 1, min(count, available)).round().long().tolist():
-        latents = {name: bnn.place(samples[name][index]) for name in bnn.latents}
-        yield latents, bnn.weights_at(latents)
+    return torch.linspace(0, available - 1, min(count, available)).round().long()

@@ -9,8 +9,9 @@ from torch import Tensor
 from pyro_pacbnn._random import derive_seed, seeded
 from pyro_pacbnn.data.examples import as_examples
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.sampling.definition import Definition
-from pyro_pacbnn.sampling.draws import device_generator, evaluating, weight_draws
+from pyro_pacbnn.sampling.draws import device_generator, weight_draws
 from pyro_pacbnn.sampling.layers import UnplannedUseError
 from pyro_pacbnn.sampling.per_example import plan_per_example
 

@@ -124,8 +124,9 @@ class _Probe(WeightWatch):
 def probe_usage(bnn: BNN, x: Tensor) -> Usage:
     """Run two batch sizes, as an axis of some other meaning may match one of them by chance."""
     weights = bnn.mean_weights()
+    watched = {name: weights[name] for name in bnn.sites}
     buffers = [(buffer, buffer.clone()) for buffer in bnn.net.buffers()]
-    probes = [_Probe(weights, batch) for batch in (3, 7)]
+    probes = [_Probe(watched, batch) for batch in (3, 7)]
     for probe in probes:
         inputs = x[torch.arange(probe.batch) % len(x)]
         with seeded(0, "probe"), probe:

@@ -56,7 +56,7 @@ def plan_per_example(definition: Definition, *, at_any_cost: bool) -> PerExample
     normals = {name: (m.detach(), s.detach()) for name, (m, s) in bnn.weight_normals().items()}
     if definition.is_noisy:
         return "it draws noise of its own, which the examples of a batch may share"
-    if normals.keys() != bnn.latents.keys():
+    if normals.keys() != bnn.latents.keys() - bnn.unread:
         return "its weights are not independent Gaussians under the guide"
     usage = probe_usage(bnn, definition.x)
     if others := [name for name in bnn.sites if name not in usage.kinds]:

@@ -1,4 +1,4 @@
-"""Run a network with coarser rounding, to see how much of a difference rounding can explain."""
+"""Run a network with coarser rounding, or without noise, to tell those from a true difference."""
 
 import re
 from typing import Any
@@ -7,12 +7,27 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pyro_pacbnn._random import seeded
+
 _PRODUCTS = re.compile(
     r"(bi)?linear|conv.*|_*r?matmul_*|b?mm|mv|b?addb?mm|einsum|tensordot|lstm.*|gru.*|rnn_.*"
     r"|.*attention.*"
 )
 # The bits of a float32 that are kept. Long sums lose a few; a GPU's TF32 keeps 11.
 SUMMED_OTHERWISE, ANY_PLATFORM = 19, 8
+
+
+class WithoutNoise(TorchFunctionMode):
+    """Turns off the usual sources of noise in a layer. The generator shows if any other is left."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if "dropout" in name:
+            return args[0]
+        if name in ("randn", "randn_like", "rand", "rand_like"):
+            with seeded(0, "quiet"):
+                return func(*args, **kwargs).fill_(0.0 if "randn" in name else 0.5)
+        return func(*args, **kwargs)
 
 
 class CoarseRounding(TorchFunctionMode):

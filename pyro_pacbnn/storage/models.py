@@ -21,14 +21,17 @@ from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.data.splits import Split
 from pyro_pacbnn.errors import StorageError
 from pyro_pacbnn.model import likelihoods, marks, priors, provenance
-from pyro_pacbnn.model.bnn import BNN, PriorSpec
+from pyro_pacbnn.model.arguments import own_likelihood
+from pyro_pacbnn.model.bnn import BNN, LikelihoodSpec, PriorSpec
+from pyro_pacbnn.model.discovery import made_up_inputs
 from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.guides import GuideFactory
+from pyro_pacbnn.model.likelihoods.base import InModel
+from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.ownership import keep_dropout_on, layers_with_dropout_on, owned_copy
 from pyro_pacbnn.model.patterns import some_names
-from pyro_pacbnn.model.probing import alike, signature_outputs
+from pyro_pacbnn.model.probing import alike, prepare, signature_outputs
 from pyro_pacbnn.model.tensors import all_tensors
-from pyro_pacbnn.sampling.draws import evaluating
 from pyro_pacbnn.storage.tensor_files import (
     plain_number,
     read_tensors,
@@ -40,7 +43,9 @@ from pyro_pacbnn.storage.tensor_files import (
 FORMAT = 2
 TENSORS, DESCRIPTION = "model.safetensors", "model.json"
 _PRIORS = {name: getattr(priors, name) for name in priors.__all__ if name != "Site"}
-_LIKELIHOODS = {name: getattr(likelihoods, name) for name in likelihoods.__all__}
+_LIKELIHOODS = {
+    name: getattr(likelihoods, name) for name in likelihoods.__all__ if name != "Likelihood"
+} | {"InModel": InModel}
 _OWN_CODE = "custom"
 
 
@@ -55,9 +60,6 @@ def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
         raise StorageError(f"a model is a folder, and {folder} is a file")
     if (folder / TENSORS).exists() and not overwrite:
         raise StorageError(f"{folder} holds a model already: pass overwrite=True to replace it")
-    likelihood = type(bnn.likelihood)
-    if _LIKELIHOODS.get(likelihood.__name__) is not likelihood:
-        raise StorageError(f"only the shipped likelihoods can be saved, not {likelihood.__name__}")
     tensors = with_prefix("model", all_tensors(bnn))
     record = dict(vars(bnn.provenance))
     if split := record.pop("split"):
@@ -73,7 +75,7 @@ def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
     description = {
         "format": FORMAT,
         "prior": _describe_prior(bnn.prior),
-        "likelihood": {"type": likelihood.__name__, **bnn.likelihood.settings()},
+        "likelihood": _describe_likelihood(bnn.likelihood),
         "guide": _describe_guide(bnn.guide_spec),
         "seed": bnn.seed,
         "dtype": str(bnn.dtype).removeprefix("torch."),
@@ -85,6 +87,7 @@ def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
         "layers": _layer_types(bnn.net),
         "dropout_on": layers_with_dropout_on(bnn.net),
         "input_form": bnn.input_form,
+        "has_observer": bnn.observer is not None,
         "trained_on": {name: [*map(samples.index, seen)] for name, seen in trained_on.items()},
         "provenance": record | {"seen": [*map(samples.index, record["seen"])]},
     }
@@ -105,6 +108,7 @@ def load(
     *,
     prior: PriorSpec = None,
     guide: GuideFactory | None = None,
+    likelihood: LikelihoodSpec = None,
 ) -> BNN:
     """Read a model onto the CPU. The files name no code to run, so pass your own again.
 
@@ -113,6 +117,7 @@ def load(
         net: A network of the same architecture. Its values do not matter.
         prior: The prior again, if it was your own function or a dict that holds one.
         guide: The guide's function again, if it was not given by name.
+        likelihood: The likelihood again, if it was your own function or class.
 
     Raises:
         StorageError: If a file is missing, cut or altered, or what is passed does not match.
@@ -122,7 +127,11 @@ def load(
     _check_description(folder, stored)
     state, record = under_prefix("model", tensors), stored["provenance"]
     settings = dict(stored["likelihood"])
-    likelihood = _LIKELIHOODS[settings.pop("type")](**settings)
+    if (kind := settings.pop("type")) == _OWN_CODE and likelihood is None:
+        raise StorageError(f"{folder} was saved with a likelihood of your own: pass likelihood=...")
+    likelihood = own_likelihood(likelihood or _LIKELIHOODS[kind](**settings))
+    if _describe_likelihood(likelihood) != stored["likelihood"]:
+        raise StorageError(f"the likelihood is not the one saved in {folder}, which is {kind}")
     if stored["guide"] == _OWN_CODE and guide is None:
         raise StorageError(f"{folder} was saved with a guide function of your own: pass guide=...")
 
@@ -151,6 +160,8 @@ def load(
     named = AutoDelta if stored["guide"] == "point" else stored["guide"]
     bnn = BNN(net, prior, likelihood, guide or named, seed=stored["seed"])
     bnn.to(getattr(torch, stored["dtype"]))
+    if stored.get("has_observer"):
+        prepare(bnn, made_up_inputs(stored["input_form"]))
     _assign(folder, all_tensors(bnn), state)
     _check_signature(folder, bnn, stored, tensors.get("signature"))
     marks.add_marks(bnn.net, trained_on)
@@ -197,7 +208,7 @@ def _check_signature(folder: Path, bnn: BNN, stored: dict[str, Any], signature: 
         if outputs is None or not alike(outputs, signature, 0.01):  # A GPU's TF32 is coarse.
             raise StorageError(
                 f"net is not the network saved in {folder}: with the same weights it computes "
-                "other outputs. Check its activations and constants"
+                "other outputs. Check its activations and constants, and the likelihood"
             )
 
 
@@ -241,6 +252,15 @@ def _layer_types(net: nn.Module) -> dict[str, str]:
         if type(layer).__module__.startswith("torch.nn.")
         and not any(True for _ in layer.children())
     }
+
+
+def _describe_likelihood(likelihood: likelihoods.Likelihood) -> dict[str, Any]:
+    kind = type(likelihood).__name__
+    if _LIKELIHOODS.get(kind) is not type(likelihood) or any(
+        map(callable, vars(likelihood).values())
+    ):
+        return {"type": _OWN_CODE}
+    return json.loads(json.dumps({"type": kind, **likelihood.settings()}, default=plain_number))
 
 
 def _describe_guide(guide: Any) -> str:

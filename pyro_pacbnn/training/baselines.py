@@ -3,26 +3,25 @@
 from pyro.infer.autoguide import AutoDelta
 from torch import nn
 
-from pyro_pacbnn.model.bnn import BNN, DEFAULT_PRIOR, PriorSpec
-from pyro_pacbnn.model.likelihoods import Likelihood
+from pyro_pacbnn.model.bnn import BNN, DEFAULT_PRIOR, LikelihoodSpec, PriorSpec
 from pyro_pacbnn.model.ownership import keep_dropout_on, owned_copy
 
 __all__ = ["maximum_a_posteriori", "maximum_likelihood", "mc_dropout"]
 
 
-def maximum_likelihood(net: nn.Module, *, likelihood: Likelihood | None = None) -> BNN:
+def maximum_likelihood(net: nn.Module, *, likelihood: LikelihoodSpec = None) -> BNN:
     """An ordinary network. With dropout layers it is the paper's "softmax" baseline."""
     return BNN(net, None, likelihood)
 
 
 def maximum_a_posteriori(
-    net: nn.Module, prior: PriorSpec = DEFAULT_PRIOR, *, likelihood: Likelihood | None = None
+    net: nn.Module, prior: PriorSpec = DEFAULT_PRIOR, *, likelihood: LikelihoodSpec = None
 ) -> BNN:
     """One set of weights, trained to maximise log p(data | w) + log p(w)."""
     return BNN(net, prior, likelihood, AutoDelta)
 
 
-def mc_dropout(net: nn.Module, *, likelihood: Likelihood | None = None) -> BNN:
+def mc_dropout(net: nn.Module, *, likelihood: LikelihoodSpec = None) -> BNN:
     """A network whose dropout stays on in prediction, so that each draw has new masks."""
     net = owned_copy(net)
     layers = [m for m in net.modules() if isinstance(m, nn.modules.dropout._DropoutNd)]

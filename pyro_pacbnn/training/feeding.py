@@ -6,13 +6,14 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from pyro_pacbnn.data.examples import Batch, Data, Examples, as_batch, as_examples, row_hashes
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.data.splits import Split
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.probing import trial_outputs
+from pyro_pacbnn.model.observing import require_in_support
+from pyro_pacbnn.model.probing import require_targets_fit
 
 Augmentation = Callable[[Tensor], Tensor]
 
@@ -34,11 +35,10 @@ class Feed:
         if for_bound and (split := bnn.provenance.split):
             self.examples, self.n = _bound_part(split, everything), split.n
         keeps_loader = isinstance(data, DataLoader) and self.examples is everything
+        keeps_loader = keeps_loader and not isinstance(data.dataset, IterableDataset)  # type: ignore[union-attr]
         self.loader = data if keeps_loader and not everything.in_memory else None
-        self.probe = self.examples.take(slice(8))[0]
-        outputs = trial_outputs(bnn, self.probe)
-        self.probe = bnn.place(self.probe)
-        self._outputs_like = outputs
+        x, y = self.examples.take(slice(8))
+        self._trial, self.probe = require_targets_fit(bnn, x, y), bnn.place(x)
         self.tensors: Batch | None = None
         if self.examples.in_memory:
             self.tensors = self._prepared(*self.examples.tensors())
@@ -59,7 +59,8 @@ class Feed:
         """Other data for the same model, tried now so that it does not fail after an epoch."""
         examples = as_examples(data)
         x, y = examples.tensors() if examples.in_memory else examples.take(slice(8))
-        self.bnn.likelihood.targets(trial_outputs(self.bnn, x[:8]), y)
+        require_targets_fit(self.bnn, x[:8], y[:8])
+        self._prepared(x[:1], y)
         return examples
 
     def seen(self) -> Seen:
@@ -81,7 +82,13 @@ class Feed:
             yield x.index_select(0, rows), y.index_select(0, rows)
 
     def _prepared(self, x: Tensor, y: Tensor) -> Batch:
-        return self.bnn.place(x), self.bnn.likelihood.targets(self._outputs_like, y)
+        bnn, trial = self.bnn, self._trial
+        targets = bnn.likelihood.targets(trial.outputs, y)
+        if bnn.observer is None:
+            return bnn.place(x), targets
+        if getattr(bnn.reader, "unknown_label", None) is None:
+            require_in_support(trial.distribution, targets)
+        return bnn.place(x), bnn.place(y)  # The user's model gets them as the user gave them.
 
 
 def _bound_part(split: Split, examples: Examples) -> Examples:

@@ -1,6 +1,7 @@
 """Running means of the NLL and the error, for the rows of the history."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,7 +12,9 @@ from pyro_pacbnn.bounds.losses.classification import mistakes
 from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.likelihoods import Classification, Likelihood
-from pyro_pacbnn.sampling.draws import evaluating, weight_draws
+from pyro_pacbnn.model.modes import evaluating
+from pyro_pacbnn.model.observing import Observation
+from pyro_pacbnn.sampling.draws import weight_draws
 
 _PENDING_VALUES = 2**18
 _VALIDATION_BATCH = 256
@@ -22,24 +25,26 @@ class Meter:
 
     def __init__(self, likelihood: Likelihood) -> None:
         self.likelihood = likelihood
-        self.pending: list[tuple[Tensor, Tensor]] = []
+        self.pending: list[tuple[Tensor, ...]] = []
         self.count, self.nll, self.error = 0, 0.0, 0.0
 
-    def add(self, outputs: Tensor, targets: Tensor) -> None:
+    def add(self, seen: Observation) -> None:
+        outputs = seen.prediction.detach()
         is_full = len(self.pending) * outputs.numel() > _PENDING_VALUES
         if is_full or (self.pending and self.pending[0][0].shape[1:] != outputs.shape[1:]):
             self._score_pending()
-        self.pending.append((outputs, targets))
+        scores = () if seen.score is None else (seen.score.detach(),)
+        self.pending.append((outputs, seen.targets, *scores))
 
     @torch.no_grad()
     def _score_pending(self) -> None:
-        outputs, targets = (torch.cat(parts) for parts in zip(*self.pending, strict=True))
+        outputs, targets, *scores = (torch.cat(parts) for parts in zip(*self.pending, strict=True))
         if isinstance(self.likelihood, Classification):
             errors = mistakes(self.likelihood, outputs, targets).float()
         else:
             errors = (self.likelihood.mean(outputs) - targets).square()  # type: ignore[operator]
         self.count += len(outputs)
-        self.nll -= float(self.likelihood.score(outputs, targets).sum())
+        self.nll -= float((scores[0] if scores else self.likelihood.score(outputs, targets)).sum())
         self.error += float(mean_per_example(errors).sum())
         self.pending.clear()
 
@@ -54,11 +59,11 @@ class Meter:
 @torch.no_grad()
 def validation_scores(bnn: BNN, examples: Examples, seed: int) -> dict[str, float]:
     """The Gibbs predictor's scores. The noise is the same each epoch, so that they compare."""
-    meter = Meter(bnn.likelihood)
+    meter = Meter(bnn.reader)
     size = min(_VALIDATION_BATCH, math.ceil(len(examples) / 8))
     with evaluating(bnn), seeded(seed, "validation"):
-        draws = weight_draws(bnn, len(examples), seed, "validation")
-        for (x, y), weights in zip(examples.batches(size), draws, strict=False):
-            outputs = bnn.run(weights, bnn.place(x))
-            meter.add(outputs, bnn.likelihood.targets(outputs, y))
+        draws = weight_draws(bnn, math.ceil(len(examples) / size), seed, "validation")
+        for (x, y), weights in zip(examples.batches(size), draws, strict=True):
+            seen = bnn.observe(weights, bnn.place(x), bnn.place(y))
+            meter.add(replace(seen, targets=bnn.reader.targets(seen.prediction, seen.targets)))
     return meter.means("validation_")

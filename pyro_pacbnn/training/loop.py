@@ -28,11 +28,12 @@ from pyro_pacbnn.data.examples import Data, Examples, row_hashes
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.errors import StorageError, TrainingError
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.patterns import some_names
-from pyro_pacbnn.model.probing import require_bnn
-from pyro_pacbnn.sampling.draws import evaluating
+from pyro_pacbnn.model.probing import noise_parameters, require_bnn
 from pyro_pacbnn.sampling.estimators import ESTIMATORS
 from pyro_pacbnn.training.checkpoints import Checkpoint, Progress, restore, snapshot
+from pyro_pacbnn.training.fast_step import build_step
 from pyro_pacbnn.training.feeding import Augmentation, Feed
 from pyro_pacbnn.training.history import Meter, validation_scores
 from pyro_pacbnn.training.objectives import OBJECTIVES, CertificateObjective, Objective
@@ -44,7 +45,7 @@ from pyro_pacbnn.training.optimisers import (
     rate_for_bound,
 )
 from pyro_pacbnn.training.remembering import remembering
-from pyro_pacbnn.training.steps import NonFiniteLossError, Step, build_step
+from pyro_pacbnn.training.steps import NonFiniteLossError, Step
 
 
 def fit(
@@ -138,7 +139,7 @@ def fit(
         if for_bound:
             goal = _certificate_objective(bnn, feed, loss, kl_weight)
         else:
-            goal = Objective(bnn.likelihood, feed.n, kl_weight, objective == "bayes-by-backprop")
+            goal = Objective(bnn.reader, feed.n, kl_weight, objective == "bayes-by-backprop")
         rate = rate_for_bound(bnn, optimizer, epochs * feed.steps) if for_bound else None
         optimiser = Optimiser(bnn, optimizer, lr, weight_decay, rate)
         store, done = None, Progress()
@@ -232,7 +233,7 @@ class _Trainer:
     def _train(self, index: int, bar: Any) -> dict[str, float]:
         bnn, step, goal = self.bnn, self.step, self.step.objective
         svi = SVI(bnn.model, bnn.guide, self.optimiser, loss=step, loss_and_grads=step)
-        meter, total, count, rate = Meter(bnn.likelihood), 0.0, 0, 1.0
+        meter, total, count, rate = Meter(bnn.reader), 0.0, 0, 1.0
         step.start_epoch()
         for number, (x, targets) in enumerate(self.feed):
             elapsed = index + number / self.feed.steps
@@ -242,7 +243,7 @@ class _Trainer:
             goal.ramp = min(1.0, elapsed / self.warmup) if self.warmup else 1.0
             total += svi.step(x, targets) * len(x)
             count += len(x)
-            meter.add(step.outputs, targets)
+            meter.add(step.seen)
             bar.update()
         return {
             "epoch": index + 1,
@@ -270,17 +271,19 @@ def _training_mode(bnn: BNN, for_bound: bool) -> Iterator[None]:
 def _certificate_objective(
     bnn: BNN, feed: Feed, loss: str | losses.Loss | None, kl_weight: float
 ) -> Objective:
-    if trained := [name for name, p in bnn.net.named_parameters() if p.requires_grad]:
+    noise = set(map(id, noise_parameters(bnn)))
+    own = bnn.net.named_parameters()
+    if trained := [name for name, p in own if p.requires_grad and id(p) not in noise]:
         warnings.warn(
             f"{some_names(trained)} will be trained without a prior, so certify will refuse this "
             "model. Give them a prior, or freeze them with requires_grad_(False)",
             stacklevel=3,
         )
-    if loss is None and bnn.likelihood.task == "regression":
+    if loss is None and bnn.reader.task == "regression":
         variance = feed.examples.take(slice(4096))[1].double().var(0, correction=0).mean()
         loss = losses.CappedSquaredError(float(variance) or 1.0)
-    chosen = as_loss(loss or "zero-one", bnn.likelihood)
-    return CertificateObjective(bnn.likelihood, feed.n, kl_weight, chosen)
+    chosen = as_loss(loss or "zero-one", bnn.reader)
+    return CertificateObjective(bnn.reader, feed.n, kl_weight, chosen)
 
 
 def _identity(bnn: BNN, feed: Feed, data: Data) -> dict[str, Any]:

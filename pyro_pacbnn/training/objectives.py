@@ -8,6 +8,7 @@ from torch import Tensor
 from pyro_pacbnn.bounds.inequalities import complexity, kl_inverse
 from pyro_pacbnn.bounds.losses import Loss
 from pyro_pacbnn.model.likelihoods import Likelihood
+from pyro_pacbnn.model.observing import Observation
 
 OBJECTIVES = ("elbo", "certificate", "bayes-by-backprop")
 _DELTA = 0.025
@@ -23,8 +24,10 @@ class Objective:
         self.done = 1.0  # The share of training that has passed.
         self.running: dict[str, float] = {}
 
-    def data_term(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return -self.likelihood.score(outputs, targets).mean()
+    def data_term(self, seen: Observation) -> Tensor:
+        if seen.score is None:
+            return -self.likelihood.score(seen.outputs, seen.targets).mean()
+        return -seen.score.mean()
 
     def kl_factor(self, kl: float) -> float:
         return self.ramp * self.kl_weight / self.n
@@ -46,7 +49,9 @@ class CertificateObjective(Objective):
         self.loss = loss
         self.limits = (0.0, 1.0)
 
-    def data_term(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def data_term(self, seen: Observation) -> Tensor:
+        outputs = seen.prediction if self.loss.reads_predictions else seen.outputs
+        targets = seen.targets
         low, high = self.limits = self.loss.limits(self.likelihood, outputs)
         with torch.no_grad():
             risk = (float(self.loss(self.likelihood, outputs, targets).mean()) - low) / (high - low)
@@ -58,7 +63,7 @@ class CertificateObjective(Objective):
         term = (smooth.mean() - low) / (high - low)
         if next(self.likelihood.parameters(), None) is not None:
             # The loss never reads a learned noise, so fit that to the residuals on the side.
-            nll = super().data_term(outputs.detach(), targets)
+            nll = -self.likelihood.score(outputs.detach(), targets).mean()
             term = term + (nll - nll.detach())
         return term
 

@@ -13,6 +13,7 @@ from torch.nn import functional
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.guides.mean_field import MeanField
 from pyro_pacbnn.model.initialisation import fan_ins
+from pyro_pacbnn.model.probing import noise_parameters
 from pyro_pacbnn.model.start import spread
 from pyro_pacbnn.training.muon import Muon
 
@@ -33,6 +34,8 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 }
 # The size, under whitening, of a parameter that has no prior scale of its own.
 _PLAIN_UNIT = 0.1
+# A noise scale may start orders of magnitude away, and few numbers depend on it.
+_NOISE_UNIT = 10.0
 _FLUSH_INTERVAL = 128
 
 
@@ -93,6 +96,8 @@ class Optimiser(PyroOptim):
     def _groups(self, bnn: BNN, kind: str, lr: float, weight_decay: float) -> list[dict[str, Any]]:
         is_whitened = kind in ("auto", "whitened-adam")
         decayed = {id(parameter) for parameter in bnn.net.parameters()}
+        noise = set(map(id, noise_parameters(bnn)))
+        means_of_noise = [f"variational.inner.locs.{name}_unconstrained" for name in bnn.unread]
         groups: dict[tuple[float, float], list[Tensor]] = {}
         for name, parameter in bnn.named_parameters():
             if not (parameter.requires_grad and parameter.numel()):
@@ -101,6 +106,8 @@ class Optimiser(PyroOptim):
             parts: list[tuple[float, Tensor]] = [(1.0, parameter)]
             if is_whitened and name == "variational.loc":
                 parts = self._views_by_unit(bnn, is_capped=kind == "auto")
+            elif is_whitened and (id(parameter) in noise or name in means_of_noise):
+                parts = [(_NOISE_UNIT, parameter)]
             elif is_whitened and (name.startswith("net.") or "scale" not in name):
                 parts = [(_PLAIN_UNIT, parameter)]
             for unit, tensor in parts:
@@ -116,6 +123,8 @@ class Optimiser(PyroOptim):
         assert isinstance(guide, MeanField)
 
         def unit(name: str) -> float:
+            if name in bnn.unread:
+                return _NOISE_UNIT
             fallback = _PLAIN_UNIT if name in bnn.sites else 1.0
             width = spread(priors.get(name)) if bnn.latents[name].is_real else None
             # Under a vague prior, weights still stay near the size that keeps a signal alive.

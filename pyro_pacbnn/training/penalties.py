@@ -1,32 +1,18 @@
-"""The KL and its gradient in closed form, on spans of the mean-field guide's flat vectors."""
+"""The KL and its gradient on spans of a guide's flat vectors, in closed form where there is one."""
 
 import math
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+import pyro
 import torch
 from torch import Tensor
 
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.distributions import NormalScaleMixture, is_family
-from pyro_pacbnn.model.guides.mean_field import MeanField
-
-
-@dataclass(frozen=True)
-class Flats:
-    """The vectors of one step, where weights = loc + offset and offset = scale x noise."""
-
-    loc: Tensor
-    log_scale: Tensor
-    scale: Tensor
-    offset: Tensor
-    weights: Tensor
-    loc_grad: Tensor
-    log_scale_grad: Tensor
-
-    def span(self, start: int, stop: int) -> "Flats":
-        return Flats(*(vector[start:stop] for vector in vars(self).values()))
+from pyro_pacbnn.model.distributions import NormalScaleMixture, elementwise, is_family, tensors_in
+from pyro_pacbnn.model.latents import followed_priors
+from pyro_pacbnn.training.flat_guides import Flats
 
 
 class GaussianPenalty:
@@ -35,19 +21,24 @@ class GaussianPenalty:
     needs_draw = False
 
     def __init__(self, flats: Flats, scale: float, centre: Tensor) -> None:
-        self.flats, self.prior_scale, self.precision = flats, scale, scale**-2
+        self.flats, self.prior_scale = flats, scale
         self.centre = centre if centre.any() else None
         self.scratch = None if self.centre is None else torch.empty_like(centre)
 
     def value(self) -> Tensor:
-        f, shift = self.flats, self._shift()
-        squares = 0.5 * self.precision * (shift.dot(shift).double() + f.scale.dot(f.scale))
-        return squares - f.log_scale.sum() + len(shift) * (math.log(self.prior_scale) - 0.5)
+        f, scale = self.flats, self.prior_scale
+        spread = 0.5 * self.squares().double() / scale**2
+        return spread - f.scale.log().sum() + len(f.loc) * (math.log(scale) - 0.5)
+
+    def squares(self) -> Tensor:
+        """E |w - centre|^2: all that the KL's gradient in the prior's scale needs."""
+        shift, scale = self._shift(), self.flats.scale
+        return shift.dot(shift) + scale.dot(scale)
 
     def add_gradients(self, factor: float) -> None:
-        f = self.flats
-        f.loc_grad.add_(self._shift(), alpha=factor * self.precision)
-        f.log_scale_grad.addcmul_(f.scale, f.scale, value=factor * self.precision)
+        f, pull = self.flats, factor / self.prior_scale**2
+        f.loc_grad.add_(self._shift(), alpha=pull)
+        f.log_scale_grad.addcmul_(f.scale, f.scale, value=pull)
 
     def _shift(self) -> Tensor:
         if self.centre is None:
@@ -73,7 +64,7 @@ class MixturePenalty:
         f = self.flats
         narrow_gain = torch.nn.functional.softplus(self._narrow_log_odds()).sum()
         wide = 0.5 * self.precision * f.weights.dot(f.weights).double()
-        return wide - narrow_gain - f.log_scale.sum() - len(f.loc) * (self.log_wide_peak + 0.5)
+        return wide - narrow_gain - f.scale.log().sum() - len(f.loc) * (self.log_wide_peak + 0.5)
 
     def add_gradients(self, factor: float) -> None:
         f = self.flats
@@ -95,41 +86,112 @@ class MixturePenalty:
 Penalty = GaussianPenalty | MixturePenalty
 
 
-def closed_form_priors(bnn: BNN) -> dict[str, Any] | None:
-    """The weights' priors, if the guide is mean-field and each has a penalty here."""
-    if not isinstance(bnn.variational, MeanField) or bnn.latents.keys() != bnn.sites.keys():
-        return None
-    is_learnable = any(parameter.requires_grad for parameter in bnn.program.parameters())
-    priors = None if is_learnable else bnn.fixed_priors()
-    if priors is None or not all(map(_constants, priors.values())):
-        return None
-    return priors
+@dataclass(frozen=True)
+class Plan:
+    """How each latent's share of the KL is found. Those that are in neither dict are sampled.
+
+    Attributes:
+        fixed: Priors whose constants a penalty takes.
+        conditional: Gaussians whose one scale depends on other latents.
+    """
+
+    fixed: dict[str, Any]
+    conditional: dict[str, Any]
 
 
-def build_penalties(bnn: BNN, priors: dict[str, Any], flats: Flats) -> list[Penalty]:
-    """One penalty for each run of neighbouring weights whose priors have the same constants.
+def plan_penalties(bnn: BNN) -> Plan | None:
+    """None unless each Gaussian latent, and each weight that is a latent, has a penalty."""
+    priors, follower = followed_priors(bnn.program, bnn.latents, bnn.latents)
+    if priors is None or any(t.requires_grad for t in tensors_in([*priors.values()])):
+        return None
+    plan, weights = Plan({}, {}), [name for name in bnn.sites if name in bnn.latents]
+    for name, prior in priors.items():
+        is_gaussian = is_family(prior, "Normal") or is_family(prior, "LogNormal")
+        if not follower.marks(prior) and _constants(prior):
+            plan.fixed[name] = prior
+        elif is_gaussian and not follower.marks(prior.loc) and _is_one_number(prior.scale):
+            plan.conditional[name] = prior
+        elif is_gaussian or name in weights:
+            return None
+    if len(plan.fixed) < len(priors):
+        # Under local reparameterisation a weight has no drawn value for another prior to read.
+        priors, follower = followed_priors(bnn.program, bnn.latents, weights)
+        return None if priors is None or follower.marks([*priors.values()]) else plan
+    return plan
+
+
+def build_penalties(bnn: BNN, plan: Plan, flats: Flats) -> dict[str, Penalty]:
+    """One for each run of neighbours whose priors have the same constants, by its first name.
 
     The entropy's share of the gradient, -1 for each log-scale, is left to the caller.
     """
-    penalties: list[Penalty] = []
-    start = 0
-    for constants, run in groupby(bnn.latents, key=lambda name: _constants(priors[name])):
-        names = list(run)
-        stop = start + sum(bnn.sites[name].numel() for name in names)
-        if len(constants) == 1:
-            centre = torch.cat(
-                [priors[n].loc.detach().expand(bnn.sites[n]).flatten() for n in names]
-            )
-            penalties.append(GaussianPenalty(flats.span(start, stop), constants[0], centre))
-        else:
-            penalties.append(MixturePenalty(flats.span(start, stop), *constants))
-        start = stop
+    penalties: dict[str, Penalty] = {}
+    priors, start = plan.fixed | plan.conditional, 0
+    for constants, run in groupby(bnn.latents, lambda n: _constants(plan.fixed.get(n)) or n):
+        shapes = {name: bnn.latents[name].free_shape for name in run}
+        span = flats.span(start, start := start + sum(shape.numel() for shape in shapes.values()))
+        first = next(iter(shapes))
+        if first in plan.fixed and len(constants) > 1:
+            penalties[first] = MixturePenalty(span, *constants)  # type: ignore[arg-type]
+        elif first in priors:
+            centre = torch.cat([priors[n].loc.expand(shapes[n]).flatten() for n in shapes])
+            scale = float(priors[first].scale.min())
+            penalties[first] = GaussianPenalty(span, scale, centre)
     return penalties
+
+
+class ProgramTerm:
+    """Runs the prior at each step, for derived weights and for the KL's part without a formula."""
+
+    def __init__(self, bnn: BNN, plan: Plan, penalties: dict[str, Any], scales: dict[str, Tensor]):
+        self.bnn, self.scales = bnn, scales
+        self.conditional = {name: penalties[name] for name in plan.conditional}
+        self.sampled = [name for name in bnn.latents if name not in plan.fixed | plan.conditional]
+        self.transforms = {n: z.transform(bnn.program.anchor) for n, z in bnn.latents.items()}
+        self.sampled_kl = bnn.program.anchor
+
+    def run(self, leaves: dict[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
+        """The weights, and a term with the rest of the KL's gradient in the drawn `leaves`."""
+        values = {name: self.transforms[name](leaf) for name, leaf in leaves.items()}
+        with pyro.validation_enabled(False):
+            trace, weights = self.bnn.program.trace(values)
+            term = self.bnn.program.anchor
+            for name in self.sampled:
+                volume = self.transforms[name].log_abs_det_jacobian(leaves[name], values[name])
+                term = term - trace.nodes[name]["fn"].log_prob(values[name]) - volume.sum()
+        self.sampled_kl = term.detach()
+        if self.conditional:
+            priors = (elementwise(trace.nodes[name]["fn"]) for name in self.conditional)
+            scales = torch.stack([_one_number(prior.scale) for prior in priors])
+            penalties = self.conditional.values()
+            for penalty, scale in zip(penalties, scales.tolist(), strict=True):
+                penalty.prior_scale = scale if 0 < scale < math.inf else math.nan
+            squares = torch.stack([penalty.squares() for penalty in penalties])
+            sizes = scales.new_tensor([len(penalty.flats.loc) for penalty in penalties])
+            term = term + (sizes * scales.log() + 0.5 * squares / scales.square()).sum()
+        return weights, term
+
+    def value(self) -> Tensor:
+        """The sampled latents' share of the KL, with the guide's exact entropy."""
+        constant = 0.5 * math.log(2 * math.pi * math.e)
+        return self.sampled_kl - sum((self.scales[n].log() + constant).sum() for n in self.sampled)
+
+
+def _is_one_number(tensor: Tensor) -> bool:
+    return all(
+        size == 1 or not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
+def _one_number(expanded: Tensor) -> Tensor:
+    """Through what was expanded where possible, or the gradient would pass every weight."""
+    base = expanded._base
+    return base.view(()) if base is not None and base.numel() == 1 else expanded.flatten()[0]
 
 
 def _constants(prior: Any) -> tuple[float, ...]:
     """(scale,) or (pi, scale1, scale2) if they are the same across the tensor, or else ()."""
-    if is_family(prior, "Normal"):
+    if is_family(prior, "Normal") or is_family(prior, "LogNormal"):  # Gaussian when unconstrained.
         parts = [prior.scale]
     elif type(prior) is NormalScaleMixture and ((prior.pi > 0) & (prior.pi < 1)).all():
         parts = [prior.pi, prior.scale1, prior.scale2]

@@ -13,11 +13,11 @@ from pyro_pacbnn.bounds.certificates.rows import check_hashes_tell_rows_apart, s
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
 from pyro_pacbnn.data.splits import split_indices
 from pyro_pacbnn.model import marks, provenance
-from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.bnn import BNN, LikelihoodSpec
 from pyro_pacbnn.model.fitted_prior import FittedPrior
-from pyro_pacbnn.model.hand_written import declared_samples
+from pyro_pacbnn.model.hand_written import is_hand_written
 from pyro_pacbnn.model.initialisation import fresh_copy
-from pyro_pacbnn.model.likelihoods import Classification, Likelihood
+from pyro_pacbnn.model.likelihoods import Classification
 from pyro_pacbnn.model.ownership import owned_copy
 from pyro_pacbnn.model.patterns import match_patterns
 from pyro_pacbnn.model.tensors import all_tensors
@@ -39,7 +39,7 @@ def fit_prior(
     fraction: float = 0.5,
     scale: float | Mapping[str, float | None] | None = None,
     epochs: int | None = None,
-    likelihood: Likelihood | None = None,
+    likelihood: LikelihoodSpec = None,
     augment: Augmentation | None = None,
     batch_size: int = 64,
     optimizer: str | OptimiserFactory = "adamw",
@@ -69,7 +69,7 @@ def fit_prior(
         augment: A function applied to each batch of inputs, such as one from `augment`.
         batch_size: As in `fit`, like the rest of the arguments.
     """
-    if isinstance(net, nn.Module) and declared_samples(net):
+    if isinstance(net, nn.Module) and is_hand_written(net):
         raise ValueError("this PyroModule has priors of its own: pass a plain module to fit_prior")
     examples = as_examples(data)
     prior_rows, bound_rows = split_indices(len(examples), fraction, seed)
@@ -134,14 +134,16 @@ def _widest_harmless_scales(point: BNN, examples: Examples, seed: int) -> dict[s
 
     def outputs_at(share: float) -> Tensor:
         def noisy() -> dict[str, Tensor]:
-            return {n: p + share * sizes[n] * torch.randn_like(p) for n, p in trained.items()}
+            return {
+                f"net.{n}": p + share * sizes[n] * torch.randn_like(p) for n, p in trained.items()
+            }
 
         with seeded(seed, "prior scale"):
             return torch.cat(
-                [torch.func.functional_call(point.net, noisy(), x.clone()) for x, _ in batches]
+                [torch.func.functional_call(point.predicting(), noisy(), x) for x, _ in batches]
             )
 
-    likelihood, clean = point.likelihood, outputs_at(0.0)
+    likelihood, clean = point.reader, outputs_at(0.0)
     targets = likelihood.targets(clean, torch.cat([y for _, y in batches]))
 
     def is_harmless(share: float) -> bool:
@@ -149,7 +151,7 @@ def _widest_harmless_scales(point: BNN, examples: Examples, seed: int) -> dict[s
         if isinstance(likelihood, Classification):
             before, after = (likelihood.logits(o).argmax(-1) for o in (clean, outputs))
             return float((before != after).float().mean()) <= _LABELS_CHANGED
-        before, after = (likelihood.mean(o) for o in (clean, outputs))  # type: ignore[operator]
+        before, after = (likelihood.mean(o) for o in (clean, outputs))
         added, residual = ((before - other).square().mean() for other in (after, targets))
         return bool(added <= _SQUARED_ERROR_ADDED * residual)
 

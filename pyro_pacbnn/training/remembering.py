@@ -11,8 +11,8 @@ from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.model import marks
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.probing import alike
-from pyro_pacbnn.sampling.draws import evaluating
 from pyro_pacbnn.training.checkpoints import restore, snapshot
 
 _OUTSIDE_THE_NETWORK = (
@@ -48,6 +48,6 @@ def remembering(bnn: BNN, seen: tuple[Seen, ...], x: Tensor) -> Iterator[None]:
 def _outputs(bnn: BNN, x: Tensor) -> Tensor:
     with evaluating(bnn), seeded(0, "remembering"):
         try:
-            return bnn.run(bnn.mean_weights(), x)
+            return bnn.predicting().run(bnn.mean_weights(), x)
         except Exception:  # As built, a network may lack an attribute that it was given later.
             return x.new_empty(0)

@@ -72,8 +72,6 @@ def evaluate(
     require_bnn(bnn)
     require_probability("level", level)
     require_count("bins", bins)
-    if threshold is not None and bnn.likelihood.task != "classification":
-        raise ValueError("threshold applies to class probabilities, and this is a regression")
     unfamiliar = {} if ood is None else ood if isinstance(ood, Mapping) else {"ood": ood}
     if taken := sorted({"test", "train", "gap"} & set(unfamiliar)):
         raise ValueError(f"{taken[0]!r} names other rows of the table: rename that ood set")
@@ -87,6 +85,8 @@ def evaluate(
     scoring: dict[str, Any] = {"bins": bins, "level": level, "threshold": threshold}
 
     familiar, y = predict_labelled(bnn, data, **drawing)
+    if threshold is not None and bnn.reader.task != "classification":
+        raise ValueError("threshold applies to class probabilities, and this is a regression")
     tables = {"test": score(bnn, familiar, y, **scoring)}
     if train is not None:
         tables["train"] = score(bnn, *predict_labelled(bnn, train, **drawing), **scoring)
@@ -122,7 +122,7 @@ def with_unknown_class(
     """
     *shape, classes = prediction.probs.shape
     values = torch.tensor(shaped(as_floats(y, "y"), tuple(shape), "y"))
-    unknown_label = getattr(bnn.likelihood, "unknown_label", None)
+    unknown_label = getattr(bnn.reader, "unknown_label", None)
     unknown = torch.zeros_like(values).bool() if unknown_label is None else values == unknown_label
     labels = torch.from_numpy(as_labels(values.masked_fill(unknown, 0), tuple(shape), classes))
     if unknown.any():

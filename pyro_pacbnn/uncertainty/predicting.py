@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,8 +12,12 @@ from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.examples import Data, as_examples, input_batches
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.probing import require_bnn, trial_outputs
-from pyro_pacbnn.sampling.draws import evaluating, weight_draws
+from pyro_pacbnn.model.distributions import is_family, moved
+from pyro_pacbnn.model.modes import evaluating
+from pyro_pacbnn.model.observing import core_of
+from pyro_pacbnn.model.probing import prepare, require_bnn, trial_outputs
+from pyro_pacbnn.sampling.draws import weight_draws
+from pyro_pacbnn.uncertainty.any_distribution import MixturePrediction, spread_of
 from pyro_pacbnn.uncertainty.classification import ClassificationPrediction
 from pyro_pacbnn.uncertainty.regression import RegressionPrediction
 
@@ -59,7 +63,7 @@ def predict(
     require_count("batch_size", batch_size)
     if source == "prior" and samples is not None:
         raise ValueError('samples are draws from the posterior: pass them or source="prior"')
-    if source == "prior" and not bnn.sites:
+    if source == "prior" and not (bnn.latents or bnn.is_hand_written):
         raise ValueError("this model has no random weights, so no prior to draw from")
     return run_draws(
         bnn,
@@ -122,18 +126,28 @@ def run_draws(
     seed: int,
 ) -> Any:
     """Run each of `networks()`, which gives the same weights at every call, on all batches."""
-    classifies = bnn.likelihood.task == "classification"
-    if smoothing and not classifies:
-        raise ValueError("smoothing applies to class probabilities, and this is a regression")
-    blocks = []
+    by_block: list[list[_Summary]] = []
     with torch.no_grad(), evaluating(bnn), seeded(seed, "predict", "noise"):
         for block in _blocks(bnn.place(x) for x in batches):
-            by_draw = [_summaries(bnn, weights, block, smoothing) for weights in networks()]
-            blocks.append([torch.stack(field) for field in zip(*by_draw, strict=True)])
-    if not blocks:
+            prepare(bnn, block[0])
+            if smoothing and bnn.reader.task != "classification":
+                raise ValueError(
+                    "smoothing applies to class probabilities, and this is a regression"
+                )
+            by_block.append([_summary(bnn, weights, block, smoothing) for weights in networks()])
+    if not by_block:
         raise DataError("there are no examples to predict")
-    fields = [_joined(field) for field in zip(*blocks, strict=True)]
-    return ClassificationPrediction(*fields) if classifies else RegressionPrediction(*fields)
+    stacks = (
+        [*map(torch.stack, zip(*(s.fields for s in block), strict=True))] for block in by_block
+    )
+    fields = [_joined(field) for field in zip(*stacks, strict=True)]
+    if bnn.reader.task == "classification":
+        return ClassificationPrediction(*fields)
+    laws = [part for block in by_block for part in zip(*(s.laws for s in block), strict=True)]
+    if not laws:
+        return RegressionPrediction(*fields)
+    one = torch.ones((), dtype=torch.float64)
+    return MixturePrediction(fields[0], fields[1], laws, one, 0 * one)
 
 
 def draw_count(bnn: BNN, draws: int | None, samples: Samples | None, default: int) -> int:
@@ -161,26 +175,37 @@ def _joined(blocks: tuple[Tensor, ...]) -> Tensor:
     return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
 
 
-def _summaries(bnn: BNN, weights: Weights, block: list[Tensor], smoothing: float) -> list[Tensor]:
+class _Summary(NamedTuple):
+    fields: list[Tensor]
+    laws: list[Any]  # Each batch's distribution, unless the fields say it all.
+
+
+def _summary(bnn: BNN, weights: Weights, block: list[Tensor], smoothing: float) -> _Summary:
     """One network's log-probabilities, or its means and noise, on a block."""
     try:
-        outputs = torch.cat([bnn.run(weights, x) for x in block])
+        runs = [bnn.observe(weights, x) for x in block]
     except (RuntimeError, IndexError):
         trial_outputs(bnn, block[0][:2])  # Names the cause, if it is that the inputs do not fit.
         raise
-    likelihood: Any = bnn.likelihood
-    if likelihood.task == "classification":
-        fields = [_smoothed(likelihood.log_probs(outputs), smoothing)]
+    reader, outputs, laws = bnn.reader, torch.cat([run.prediction for run in runs]), []
+    if reader.task == "classification":
+        fields = [_smoothed(reader.log_probs(outputs), smoothing)]
         sound = not fields[0].isnan().any()  # -inf is a class ruled out.
-    else:
-        fields = list(torch.broadcast_tensors(likelihood.mean(outputs), likelihood.noise(outputs)))
+    elif bnn.observer is None:
+        fields = list(torch.broadcast_tensors(reader.mean(outputs), reader.noise(outputs)))
         sound = all(field.isfinite().all() for field in fields)
+    else:
+        laws = [moved(run.distribution, torch.device("cpu"), torch.float64) for run in runs]
+        means, sound = reader.mean(outputs), bool(outputs.isfinite().all())
+        fields = [means, torch.cat([*map(spread_of, laws)]).to(means).view_as(means)]
+        laws = [] if is_family(core_of(laws[0]), "Normal") else laws
     if not sound:
         raise DataError(
             "the network's outputs are not finite. Look for nan or huge values in the inputs, "
             "and scale them as they were scaled for training"
         )
-    return [field.to("cpu", torch.promote_types(field.dtype, torch.float32)) for field in fields]
+    dtype = torch.promote_types(outputs.dtype, torch.float32)
+    return _Summary([field.to("cpu", dtype) for field in fields], laws)
 
 
 def _smoothed(log_probs: Tensor, smoothing: float) -> Tensor:

@@ -4,6 +4,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro.infer.autoguide import AutoDiagonalNormal, AutoMultivariateNormal
 from scipy import integrate, stats
 from torch import nn
 
@@ -89,3 +90,55 @@ def test_a_hierarchical_kl_is_never_taken_as_known(prior):
 
 def test_a_point_guide_has_infinite_kl():
     assert pb.kl(pb.baselines.maximum_a_posteriori(mlp())).value == math.inf
+
+
+COVARIANCE = 0.5 * torch.eye(4) + 0.3
+FACTOR = torch.linspace(-1, 1, 8).view(4, 2)
+# name: (the prior of a weight's rows, their covariance)
+ROW_PRIORS = {
+    "independent": (lambda site: dist.Normal(0.1, 0.7), 0.49 * torch.eye(4)),
+    "full": (lambda site: dist.MultivariateNormal(torch.full((4,), 0.1), COVARIANCE), COVARIANCE),
+    "renamed": (
+        lambda site: pyro.sample(
+            "rows", dist.MultivariateNormal(torch.full((3, 4), 0.1), COVARIANCE)
+        ),
+        COVARIANCE,
+    ),
+    "low-rank": (
+        lambda site: dist.LowRankMultivariateNormal(torch.full((4,), 0.1), FACTOR, torch.ones(4)),
+        FACTOR @ FACTOR.T + torch.eye(4),
+    ),
+}
+
+
+@pytest.mark.parametrize("guide", [AutoDiagonalNormal, support.low_rank, AutoMultivariateNormal])
+@pytest.mark.parametrize("name", ROW_PRIORS)
+def test_correlated_gaussians_have_the_kl_of_their_joint_laws(name, guide):
+    prior, block = ROW_PRIORS[name]
+    priors = {"weight": prior, "bias": pb.priors.Gaussian(2.0, 0.1)}
+    bnn = pb.BNN(support.built(lambda: nn.Linear(4, 3)), priors, guide=guide)
+    fit(bnn, blobs(), epochs=30, lr=0.05)
+    q = bnn.variational.inner.get_posterior()
+    covariance = getattr(q, "covariance_matrix", q.variance.diag())
+    q = dist.MultivariateNormal(q.mean.double(), covariance.double())
+    joint = torch.block_diag(block, block, block, 4 * torch.eye(3)).double()
+    expected = dist.kl_divergence(
+        q, dist.MultivariateNormal(torch.full((15,), 0.1).double(), joint)
+    )
+    assert (pb.kl(bnn).kind, pb.kl(bnn).value) == (
+        "exact",
+        pytest.approx(expected.item(), rel=1e-4),
+    )
+    certificate = pb.certify(bnn, blobs(), passes=1)
+    assert certificate.kl == pb.kl(bnn).value
+    is_factorised = guide is AutoDiagonalNormal and name != "renamed"
+    assert certificate.mc_method == ("per-example" if is_factorised else "shared-betting")
+
+
+def test_a_correlated_guide_bounds_the_kl_of_a_heavy_tailed_prior_from_above():
+    bnn = pb.BNN(nn.Linear(4, 3), pb.priors.Laplace(0.5), guide=support.low_rank)
+    fit(bnn, blobs(), epochs=30, lr=0.05)
+    q = bnn.variational.inner.get_posterior()
+    draws = support.built(lambda: q.sample((200_000,)))
+    sampled = (q.log_prob(draws) - dist.Laplace(0.0, 0.5).log_prob(draws).sum(1)).mean().item()
+    assert sampled - 0.03 < pb.kl(bnn).value < sampled + 0.05

@@ -11,7 +11,6 @@ import pytest
 import torch
 from pyro import poutine
 from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO, autoguide
-from pyro.nn import PyroModule, PyroSample
 from torch import nn
 
 import pyro_pacbnn as pb
@@ -195,39 +194,6 @@ def test_everything_follows_double(build):
     assert next(iter(bnn.posterior().values())).mean.dtype == torch.float64
     assert pb.predict(bnn, data[0]).probs.isfinite().all()
     assert pb.certify(bnn, data, predictor="draw").network(data[0].double()).dtype == torch.float64
-
-
-def test_a_latent_sampled_in_forward_is_refused():
-    class Tutorial(PyroModule):
-        def __init__(self):
-            super().__init__()
-            self.w = PyroSample(dist.Normal(0.0, 1.0).expand([4, 3]).to_event(2))
-
-        def forward(self, x):
-            return x @ self.w * pyro.sample("sigma", dist.Uniform(0.0, 1.0))
-
-    with pytest.raises(ValueError, match=r"pyro\.sample\('sigma'\)"):
-        fit(pb.BNN(Tutorial()), blobs())
-
-
-@pytest.mark.parametrize(
-    ("arguments", "error", "cause"),
-    [
-        ({"net": "mlp"}, TypeError, "nn.Module"),
-        ({"net": nn.ReLU()}, ValueError, "no parameters"),
-        ({"net": nn.LazyLinear(3)}, ValueError, "lazy"),
-        ({"net": support.HandWritten(), "prior": pb.priors.Laplace(1)}, ValueError, "its own"),
-        ({"prior": pb.priors.Gaussian}, TypeError, "function of a site"),
-        ({"prior": dist.Normal(0.0, 1.0)}, TypeError, "lambda site"),
-        ({"likelihood": "categorical"}, TypeError, "likelihoods"),
-        ({"guide": "meanfield"}, ValueError, "'mean-field'"),
-        ({"init_scale": 0}, ValueError, "init_scale"),
-        ({"seed": 0.5}, TypeError, "seed"),
-    ],
-)
-def test_bad_arguments_name_their_cause(arguments, error, cause):
-    with pytest.raises(error, match=cause):
-        pb.BNN(**{"net": mlp()} | arguments)
 
 
 def test_a_layer_that_works_in_place_leaves_the_data_alone():

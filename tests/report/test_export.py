@@ -191,3 +191,13 @@ def test_every_kind_of_model_is_evaluated_diagnosed_and_exported(name, tmp_path)
     assert np.isfinite(exported["log_likelihood"]["y"]).all()
     exported.to_netcdf(str(tmp_path / "posterior.nc"), engine="h5netcdf")
     assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_the_prior_predictive_of_an_untrained_model_has_the_priors_law():
+    bnn = pb.BNN(torch.nn.Linear(1, 1), pb.priors.Gaussian(2.0), pb.likelihoods.Gaussian(0.01))
+    x = torch.tensor([[0.0], [3.0]])
+    exported = pb.to_arviz(bnn, (x, x[:, 0]), draws=1000)
+    y, prior = exported.prior_predictive["y"].values[0], exported.prior
+    assert y.std(0) == pytest.approx([2, 2 * 10**0.5], rel=0.1)
+    by_hand = prior["weight"].values[0, :, 0] * x.T.numpy() + prior["bias"].values[0]
+    assert y == pytest.approx(by_hand, abs=0.06)

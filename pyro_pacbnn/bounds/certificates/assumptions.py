@@ -4,6 +4,7 @@ from pyro_pacbnn.bounds.certificates.proven import count_in_words
 from pyro_pacbnn.bounds.certificates.risks import Risks
 from pyro_pacbnn.bounds.losses.base import SHIPPED
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.likelihoods import Poisson, StudentT
 from pyro_pacbnn.model.patterns import some_names
 
 
@@ -41,6 +42,8 @@ def of_model(bnn: BNN, choices: int) -> list[str]:
             "The constants in the hand-written prior do not depend on the bound's examples, and "
             "its densities are normalised."
         )
+    if bnn.observer is not None and type(bnn.likelihood) not in (Poisson, StudentT):
+        listed.append("The constants in the likelihood do not depend on the bound's examples.")
     inner = getattr(bnn.variational, "inner", None)
     if inner is not None and not type(inner).__module__.startswith("pyro.infer.autoguide"):
         listed.append("The hand-written guide samples from the densities that it reports.")

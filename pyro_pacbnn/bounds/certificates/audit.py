@@ -3,6 +3,7 @@
 import hashlib
 import math
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +14,15 @@ from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model import provenance
 from pyro_pacbnn.model.attributes import changed_attributes
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.discovery import made_up_inputs, reaches
 from pyro_pacbnn.model.distributions import tensors_in
 from pyro_pacbnn.model.latents import latent_sites, probe_values
-from pyro_pacbnn.model.likelihoods import Bernoulli, Categorical, Gaussian
+from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.patterns import some_names
 from pyro_pacbnn.model.probing import alike, require_bnn
 from pyro_pacbnn.model.tensors import all_tensors, digest
 from pyro_pacbnn.sampling.density import require_normalised_prior
-from pyro_pacbnn.sampling.draws import evaluating, weight_draws
+from pyro_pacbnn.sampling.draws import weight_draws
 
 
 def check_model(bnn: BNN) -> None:
@@ -28,11 +30,6 @@ def check_model(bnn: BNN) -> None:
     require_bnn(bnn)
     if bnn.provenance.flaw:
         raise CertificateError(bnn.provenance.flaw)
-    if type(bnn.likelihood) not in (Categorical, Bernoulli, Gaussian):
-        raise CertificateError(
-            f"{type(bnn.likelihood).__name__} is not a shipped likelihood, and what it learns is "
-            "outside the KL. Move its computation into the network"
-        )
     if bnn.dtype not in (torch.float32, torch.float64):
         raise CertificateError(f"{bnn.dtype} is too coarse for exact draws: call bnn.float()")
     if not all(parameter.isfinite().all() for parameter in bnn.variational.parameters()):
@@ -75,35 +72,65 @@ def _check_prior_is_fixed(bnn: BNN) -> None:
         )
 
 
+def _changed_tensors(bnn: BNN) -> dict[str, Tensor | None]:
+    tensors, before = bnn.outside_the_guide(), bnn.provenance.digests
+    now = provenance.digests(tensors)
+    return {name: tensors.get(name) for name in before | now if before.get(name) != now.get(name)}
+
+
+def _shapes_predictions(bnn: BNN, tensors: list[Any], x: Tensor) -> bool:
+    """Whether these, or a latent that the KL leaves out, reach the predictions on `x`."""
+    weights = next(weight_draws(bnn, 1, 0, "reach"))
+    unread = [weights[name] for name in bnn.unread]
+    with evaluating(bnn), torch.no_grad(), seeded(0, "reach"):
+        return reaches([*tensors, *unread], lambda: bnn.predicting().run(weights, x))
+
+
 def _check_tensors(bnn: BNN) -> None:
-    before, now = bnn.provenance.digests, provenance.digests(bnn.net, bnn.program)
-    changed = [name for name in before | now if before.get(name) != now.get(name)]
+    changed = _changed_tensors(bnn)
+    if bnn.observer is not None and bnn.input_form:
+        x = bnn.place(made_up_inputs(bnn.input_form))
+        changed = {
+            n: t for n, t in changed.items() if t is None or _shapes_predictions(bnn, [t], x)
+        }
     if not changed:
         return
     if dict(bnn.net.named_buffers()).keys() >= set(changed):
         raise CertificateError(
             f"batch-norm statistics or other buffers were fitted on the data "
-            f"({some_names(changed)}), "
+            f"({some_names([*changed])}), "
             'which makes the KL infinite. Train with objective="certificate", which freezes them, '
             "or let fit_prior fit them on its own part of the data"
         )
     raise CertificateError(
         f"deterministic values were fitted or changed after the BNN was built "
-        f"({some_names(changed)}), which makes the KL infinite. Give them a prior, freeze them "
-        "with requires_grad_(False), or let fit_prior train them on its own part of the data"
+        f"({some_names([*changed])}), which makes the KL infinite. Give them a prior, freeze them "
+        "with requires_grad_(False), or let fit_prior train them on its own part of the data. "
+        "Only a value that no prediction reads, such as a noise scale, may be fitted freely"
     )
 
 
 def check_network_is_as_built(bnn: BNN, examples: Examples) -> None:
     """Refuse a change to any attribute that alters an output. Caches and counters alter none."""
     _check_tensors(bnn)
-    if not (changed := changed_attributes(bnn.first_net, bnn.net)):
+    changed, fitted = changed_attributes(bnn.first_net, bnn.net), _changed_tensors(bnn)
+    if bnn.observer is not None and bnn.examined:
+        changed += [f"likelihood.{n}" for n in changed_attributes(bnn.examined[1], bnn.likelihood)]
+        for x, _ in examples.batches(512) if fitted or bnn.unread else ():
+            if _shapes_predictions(bnn, [*fitted.values()], bnn.place(x)):
+                raise CertificateError(
+                    f"on some inputs the prediction reads {some_names([*fitted, *bnn.unread])}, "
+                    "which is fitted and outside the KL. Use it in the same way on all inputs"
+                )
+    if not changed:
         return
     weights = next(weight_draws(bnn, 1, 0, "attributes"))
 
     def outputs(model: BNN, x: Tensor) -> Tensor:
         with evaluating(model), seeded(0, "attributes"):
-            return model.run({name: w.clone() for name, w in weights.items()}, bnn.place(x))
+            return model.predicting().run(
+                {name: w.clone() for name, w in weights.items()}, bnn.place(x)
+            )
 
     # A new copy for each of several batches shows a layer that sets itself up on its first.
     for x, _ in examples.batches(min(512, math.ceil(len(examples) / 3))):
@@ -111,7 +138,7 @@ def check_network_is_as_built(bnn: BNN, examples: Examples) -> None:
             if alike(outputs(bnn.as_built(), x), outputs(bnn, x)):
                 continue
         raise CertificateError(
-            f"plain attributes of the network were fitted or changed after the BNN was built "
+            f"plain attributes of the model were fitted or changed after the BNN was built "
             f"({some_names(changed)}), and its outputs with them, which makes the KL infinite. "
             "Set them before building it, or make them buffers that fit_prior can fit"
         )

@@ -75,13 +75,13 @@ def certify(
     Raises:
         CertificateError: If no valid certificate can be given. It names the way out.
     """
-    # Only the guide has learned from the data, and the KL will pay for that.
-    audit.check_model(bnn)
     _check_options(predictor, inequality, delta, passes, mc_method, choices, candidates)
-    proof, loss = PREDICTORS[predictor], as_loss(loss, bnn.likelihood)
-    proof.require_loss(certified_name(loss))
     # The examples that count are those that the prior has not seen.
     examples, data_digest = bound_examples(bnn, data)
+    # Only the guide has learned from the data, and the KL will pay for that.
+    audit.check_model(bnn)
+    proof, loss = PREDICTORS[predictor], as_loss(loss, bnn.reader)
+    proof.require_loss(certified_name(loss))
     model_digest = audit.model_digest(bnn)
     passes = passes or math.ceil(DEFAULT_EVALUATIONS / len(examples))
 
@@ -138,7 +138,7 @@ def platform_of(bnn: BNN) -> str:
 def holdout_bound(risks: Risks, terms: Terms) -> float | None:
     """The plain test-set bound on a fitted prior's own network."""
     bnn, loss, n = risks.bnn, risks.loss, terms.n
-    if bnn.provenance.split is None or risks.definition.is_noisy:
+    if bnn.provenance.split is None or risks.definition.is_noisy or {*bnn.own_latents} - bnn.unread:
         return None
     delta = math.exp(math.log(terms.delta) - math.log(terms.choices))
     if delta == 0:

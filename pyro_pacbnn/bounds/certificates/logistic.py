@@ -19,10 +19,10 @@ from pyro_pacbnn.bounds.linear_head import LinearHead, linear_head
 from pyro_pacbnn.data.examples import Data, Examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.sequences import has_forward_hooks
 from pyro_pacbnn.nets.norm_clip import NormClip
 from pyro_pacbnn.sampling.definition import Definition
-from pyro_pacbnn.sampling.draws import evaluating
 
 _NORM_ROUNDING = 1 + 1e-5  # what float32 may leave above the radius
 

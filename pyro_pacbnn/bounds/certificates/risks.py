@@ -19,9 +19,10 @@ from pyro_pacbnn.bounds.losses.constant import best_constant_risk
 from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.probing import require_finite
 from pyro_pacbnn.sampling.definition import DEPENDS_ON_BATCH, Definition, Weights, generator_state
-from pyro_pacbnn.sampling.draws import device_generator, evaluating, weight_draws
+from pyro_pacbnn.sampling.draws import device_generator, weight_draws
 from pyro_pacbnn.sampling.layers import UnplannedUseError
 from pyro_pacbnn.sampling.per_example import PerExampleDraws, plan_per_example
 
@@ -45,10 +46,16 @@ class Risks:
     """
 
     def __init__(self, bnn: BNN, examples: Examples, loss: Loss, stream: int) -> None:
+        bnn = bnn.predicting() if loss.reads_predictions else bnn
         self.bnn, self.examples, self.loss, self.stream = bnn, examples, loss, stream
-        self.likelihood: Any = bnn.likelihood
+        self.likelihood: Any = bnn.reader
         self.definition = Definition(bnn, examples)
         self.outputs = self.definition.outputs.double()
+        self.predictions = self.outputs
+        if bnn.observer is not None:
+            self.predictions = bnn.observe(
+                bnn.mean_weights(), self.definition.x
+            ).prediction.double()
         self.limits = loss.limits(self.likelihood, self.outputs)
         positive("the width of the loss's range", self.limits[1] - self.limits[0])
         targets = self._checked(self.definition.y)
@@ -69,7 +76,9 @@ class Risks:
 
     def best_constant(self) -> float:
         """In the loss's own units. Call it after a risk has been measured."""
-        return best_constant_risk(self.loss, self.likelihood, self.outputs, self._targets)
+        return best_constant_risk(
+            self.loss, self.likelihood, self.outputs, self.predictions, self._targets
+        )
 
     def fixed(self, weights: Weights) -> float:
         """The exact empirical risk of one deterministic network."""
@@ -172,7 +181,7 @@ class Risks:
                     raise CertificateError(DEPENDS_ON_BATCH + other_cause * per_example)
 
     def _checked(self, y: Tensor) -> Tensor:
-        return self.likelihood.targets(self.outputs, y)
+        return self.likelihood.targets(self.predictions, y)
 
     def _require_a_loss_of_one_example(self, targets: Tensor) -> None:
         other = copy.deepcopy(self.likelihood)

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.data.examples import Data, Examples, as_examples, packed, row_hashes
-from pyro_pacbnn.data.seen import Seen
+from pyro_pacbnn.data.examples import Data, Examples, as_examples, packed, row_hashes, unpacked
+from pyro_pacbnn.data.seen import Seen, target_order
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.probing import prepare, require_bnn
 
 
 class _UnusableDataError(CertificateError, DataError):
@@ -18,9 +19,11 @@ class _UnusableDataError(CertificateError, DataError):
 
 def bound_examples(bnn: BNN, data: Data) -> tuple[Examples, str]:
     """The examples that the bound may count, and a digest of them that ignores their order."""
+    require_bnn(bnn)
     try:
         examples = as_examples(data)
         hashes = stable_hashes(examples)
+        prepare(bnn, examples.take(slice(8))[0])
     except DataError as error:
         raise _UnusableDataError(*error.args) from error
     # In the order of their hashes, so that shuffling the data changes nothing.
@@ -32,12 +35,16 @@ def bound_examples(bnn: BNN, data: Data) -> tuple[Examples, str]:
         )
     counted = examples.subset(rows)
     if bnn.provenance.seen:
-        _require_unseen(bnn, Seen.of(examples.subset(rows.sort().values)))
+        _require_unseen(bnn, examples, Seen.of(examples.subset(rows.sort().values)))
     return counted, hashlib.sha256(packed(hashes[rows])).hexdigest()[:16]
 
 
-def _require_unseen(bnn: BNN, counted: Seen) -> None:
-    if shared := max(seen.shared_with(counted) for seen in bnn.provenance.seen):
+def _require_unseen(bnn: BNN, examples: Examples, counted: Seen) -> None:
+    shared = max(seen.shared_with(counted) for seen in bnn.provenance.seen)
+    orders = [seen.target_order for seen in bnn.provenance.seen if seen.target_order]
+    if orders and target_order(examples) in orders:
+        shared = len(unpacked(counted.rows))
+    if shared:
         raise CertificateError(
             "the network's pretrained, frozen or fixed values come from one that was fitted on "
             f"these examples: it has seen at least {shared:,} of the bound's, more than repeats "
@@ -59,7 +66,8 @@ def stable_hashes(examples: Examples) -> Tensor:
         if not examples.in_memory and not torch.equal(hashes, row_hashes(examples, 383)):
             raise CertificateError(
                 "the Dataset reads differently the second time, as it does with random "
-                "augmentation. Pass it without, and augment through fit_prior(augment=...)"
+                "augmentation, or with a collate_fn that sorts or pads each batch in its own way. "
+                "Pad to one length, keep the order, and augment through fit_prior(augment=...)"
             )
     return hashes
 

@@ -43,10 +43,10 @@ def verify(
     """Check a certificate against its model.
 
     It recomputes the KL from the model and the bound from its parts. Only with `data` can it
-    check the empirical risk, the hold-out bound, and n under a data-free prior. It accepts a
-    difference that another platform's rounding explains, or its Monte Carlo error if the draws
-    cannot be repeated here, and says so. Nothing can check that `choices` is honest, or that the
-    assumptions hold.
+    check the empirical risk, the best constant, the hold-out bound, the network's code, and n
+    under a data-free prior. It accepts a difference that another platform's rounding explains, or
+    its Monte Carlo error if the draws cannot be repeated here, and says so. Nothing can check that
+    `choices` is honest, or that the assumptions hold.
 
     Args:
         certificate: The certificate. If it holds a `network`, that must be the certified draw.
@@ -79,14 +79,16 @@ def _check_parts(c: Certificate, bnn: BNN) -> list[str]:
     proof = PREDICTORS[c.predictor]
     if min(c.n, c.passes, c.batch_size, c.draws, c.choices) < 1:
         raise CertificateError("the certificate's counts must all be positive")
+    if c.format == 1 and not c.platform.startswith("pyro-pacbnn 0.1."):
+        raise CertificateError("the certificate claims format 1, which its release never wrote")
     if not c.loss_range[0] <= c.empirical_risk <= c.loss_range[1]:
         raise CertificateError("the certificate's empirical risk lies outside its loss range")
     require_close("delta_mc", c.delta_mc, c.delta * proof.monte_carlo_share, 1e-12)
     proof.require_loss(c.loss)
     if c.loss in SHIPPED:
-        loss = as_loss(named(c.loss, c.loss_settings), bnn.likelihood)
+        loss = as_loss(named(c.loss, c.loss_settings), bnn.reader)
         # Only the NLL's lower limit reads the outputs, for the number of classes.
-        low, high = loss.limits(bnn.likelihood, torch.zeros(1, 2))
+        low, high = loss.limits(bnn.reader, torch.zeros(1, 2))
         require_close("greatest loss", c.loss_range[1], high, 1e-12)
         if not isinstance(loss, SmoothedNLL):
             require_close("least loss", c.loss_range[0], low, 1e-12)
@@ -106,7 +108,7 @@ def _check_data(c: Certificate, bnn: BNN, data: Data, loss: Loss | None) -> list
     if data_digest != c.data_digest:
         raise CertificateError("the data is not what this certificate was made from")
     stream = certification.draw_stream(c.seed, c.model_digest)
-    with measuring(bnn, examples, as_loss(loss, bnn.likelihood), stream) as risks:
+    with measuring(bnn, examples, as_loss(loss, bnn.reader), stream) as risks:
         for stored, true in zip(c.loss_range, risks.limits, strict=True):
             require_close("loss range", stored, true, 1e-12)
         passed = [_check_risk(c, risks), *_check_holdout(c, risks)]
@@ -146,8 +148,12 @@ def _check_risk(c: Certificate, risks: Risks) -> str:
 
 
 def _is_from_here(c: Certificate, bnn: BNN) -> bool:
-    """Whatever the release that starts the name: all of them make the same draws."""
-    return c.platform.partition(",")[2] == certification.platform_of(bnn).partition(",")[2]
+    """Releases make the same draws, but shared ones in format 1 did not come from `Predictive`."""
+    is_replaced = c.format == 1 and c.mc_method.startswith("shared")
+    return (
+        not is_replaced
+        and c.platform.partition(",")[2] == certification.platform_of(bnn).partition(",")[2]
+    )
 
 
 def _check_holdout(c: Certificate, risks: Risks) -> list[str]:
@@ -198,7 +204,8 @@ def _check_words(c: Certificate, risks: Risks) -> None:
     else:
         trivial = high / 4 if c.loss == "clipped-squared-error" else low + 0.99 * (high - low)
     # A loss of the user's is also tried at the network's outputs, which differ by platform.
-    slack = 1e-9 if c.loss in SHIPPED else 0.05
+    slack = 1e-9 if c.loss in SHIPPED or c.format == 1 else 0.05
+    slack = min(slack, _MOST_ROUNDING) if _is_from_here(c, risks.bnn) else slack
     require_close("trivial risk", c.trivial_risk, trivial, 0.0, slack * (high - low))
     # Counted, not compared: their wording may improve.
     listed = (*of_model(risks.bnn, c.choices), *of_loss(risks), *proof.assumptions)

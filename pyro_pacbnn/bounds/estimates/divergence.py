@@ -28,7 +28,7 @@ def divergence_cause(bnn: BNN, weights: Mapping[str, Tensor], x: Tensor) -> str 
     depth = random_depth(bnn, weights, x)
     if depth >= 2:
         return f"{depth} random layers in series"
-    if bnn.likelihood.task == "regression":
+    if bnn.reader.task == "regression":
         return "a squared error with unbounded weights"
     if priors is None or not all(_is_bounded(p) or _is_gaussian(p) for p in priors.values()):
         return "a prior whose tails may be heavier than a Gaussian's"

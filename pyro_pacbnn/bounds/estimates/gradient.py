@@ -22,11 +22,13 @@ from pyro_pacbnn.bounds.estimates.gradient_terms import (
 from pyro_pacbnn.bounds.estimates.input_gradients import Measured, measure
 from pyro_pacbnn.bounds.estimates.sample import Sample, estimate_kl, estimate_sample
 from pyro_pacbnn.bounds.inequalities import scalars
-from pyro_pacbnn.data.examples import Data
+from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.modes import evaluating
+from pyro_pacbnn.model.probing import prepare
 from pyro_pacbnn.sampling.definition import Definition
-from pyro_pacbnn.sampling.draws import evaluating, weight_draws
+from pyro_pacbnn.sampling.draws import weight_draws
 
 _NUMBERS_IN_FLIGHT = 2**23
 _DRAWS_IN_FLIGHT = 8
@@ -76,15 +78,17 @@ def gradient_bound(
     if form not in ("paper", "corrected"):
         raise CertificateError(f'form must be "paper" or "corrected", not {form!r}.')
     draws, delta = scalars.count("draws", draws), scalars.probability("delta", delta)
+    data = as_examples(data)
+    prepare(bnn, data.take(slice(8))[0])
     kl, model_caveats = estimate_kl(bnn, seed)
     with _differentiable(bnn), evaluating(bnn), seeded(seed, "gradient bound"):
         sample = estimate_sample(bnn, data, train_size, seed)
         grid = _lambdas(lams, form, sample.m)
-        definition = Definition(bnn, sample.examples, thorough=False)
+        definition = Definition(bnn.predicting(), sample.examples, thorough=False)
         definition.require_separate_examples()
         measured = _measurements(bnn, sample, form, draws, seed)
         if form == "paper":
-            cause = divergence_cause(bnn, bnn.mean_weights(), definition.x)
+            cause = divergence_cause(bnn.predicting(), bnn.mean_weights(), definition.x)
             parts, caveats = _printed(measured, sample.m, grid, kl - math.log(delta), cause)
         else:
             cost = kl + scalars.confidence_cost(delta, len(grid))
@@ -180,7 +184,7 @@ def _corrected(
 
 
 def _corrected_caveats(bnn: BNN, *, held_out: bool) -> list[str]:
-    regression = bnn.likelihood.task == "regression"
+    regression = bnn.reader.task == "regression"
     law = "jointly Gaussian inputs and targets" if regression else "Gaussian inputs in each class"
     caveats = [
         f"The corrected bound is a theorem for {law}, and its gradient term depends on their "
@@ -191,6 +195,6 @@ def _corrected_caveats(bnn: BNN, *, held_out: bool) -> list[str]:
             "On the training examples the gradient term comes out too low, sometimes by far. "
             "Pass held-out data and train_size."
         )
-    if getattr(bnn.likelihood, "scale", None) == "input":
-        caveats.append("The NLL's least value is read off the smallest noise seen in the sample.")
+    if getattr(bnn.likelihood, "scale", None) == "input" or (regression and bnn.observer):
+        caveats.append("The NLL's least value is read off the sample.")
     return caveats

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyro
 import torch
 from torch import Tensor
 
@@ -32,7 +33,7 @@ def measure(
     total = len(sample.examples)
     losses, squares = np.empty((2, len(draws), total))
     norms, floors = np.zeros(len(draws)), np.full(len(draws), np.inf)
-    joint = whiten and bnn.likelihood.task == "regression"
+    joint = whiten and bnn.reader.task == "regression"
     start, copy = 0, _writes_to_its_input(bnn, sample, draws[0])
     for batch in _class_batches(sample):
         sizes = [len(group) for group in batch]
@@ -86,11 +87,12 @@ def _differentiate(
     likelihood = bnn.likelihood
     variables = [x.detach().requires_grad_()]
     with torch.enable_grad():
-        outputs = bnn.run(weights, variables[0].clone() if copy else variables[0])
         if joint:
-            y = y.detach().to(outputs.dtype).requires_grad_()
+            y = y.detach().to(x.dtype).requires_grad_()
             variables.append(y)
-        loss = -likelihood.log_prob(outputs, y)
+        seen = bnn.observe(weights, variables[0].clone() if copy else variables[0], y)
+        outputs = seen.prediction
+        loss = -(likelihood.log_prob(outputs, y) if seen.score is None else seen.score)
         # Examples do not interact, so the gradient of the sum holds each one's own.
         gradients: list[Any] = [None]
         if loss.requires_grad:
@@ -103,7 +105,11 @@ def _differentiate(
             )
         gradients[0] = torch.zeros_like(x)
     floor = 0.0
-    if isinstance(likelihood, Gaussian):
+    if seen.score is not None and bnn.reader.task == "regression":
+        with pyro.validation_enabled(False):
+            at_the_mean = -seen.distribution.log_prob(outputs).nan_to_num(-math.inf)
+        floor = float(torch.minimum(loss, at_the_mean).detach().min())
+    elif isinstance(likelihood, Gaussian):
         floor = -float(likelihood.log_prob(outputs, likelihood.mean(outputs)).detach().max())
     return loss.detach(), floor, gradients
 

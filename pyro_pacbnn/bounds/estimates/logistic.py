@@ -14,8 +14,8 @@ from pyro_pacbnn.data.examples import Data
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import is_family
+from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.sampling.definition import Definition
-from pyro_pacbnn.sampling.draws import evaluating
 
 FORMS = ("paper", "corrected", "any-prior")
 

@@ -51,6 +51,8 @@ def estimate_kl(bnn: BNN, seed: int) -> tuple[float, list[str]]:
         caveats.append(
             "The NLL reads a noise scale that was fitted, and the KL does not pay for it."
         )
+    if getattr(bnn.likelihood, "class_weights", None):
+        caveats.append("The NLL is weighted by class.")
     return max(0.0, divergence.value), caveats
 
 
@@ -76,11 +78,11 @@ def estimate_sample(bnn: BNN, data: Data, train_size: int | None, seed: int) -> 
         caveats.append(f"The prior is fitted, so m counts only the {m:,} examples it has not seen.")
 
     examples = examples.subset(torch.randperm(len(examples), generator=generator(seed, "estimate")))
-    if bnn.likelihood.task == "regression":
+    if bnn.reader.task == "regression":
         return Sample(examples, np.zeros(len(examples), int), m, batch_size, tuple(caveats))
 
     labels = _labels(examples, batch_size)
-    unknown_label = getattr(bnn.likelihood, "unknown_label", None)
+    unknown_label = getattr(bnn.reader, "unknown_label", None)
     if unknown_label is not None and (unknown := (labels == unknown_label).any(1)).any():
         if unknown.all():
             raise DataError("every label is the unknown one, so there is no NLL to measure")

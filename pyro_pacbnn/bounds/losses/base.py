@@ -16,6 +16,7 @@ class Loss:
     name: str
     task: ClassVar[str | None] = None
     is_rate: ClassVar[bool] = False  # A share of mistakes, shown in per cent.
+    reads_predictions: ClassVar[bool] = True  # Through the likelihood, and not the raw outputs.
 
     def __init_subclass__(cls) -> None:
         # Only these classes themselves are trusted to be what their names say.

@@ -10,20 +10,25 @@ from pyro_pacbnn.bounds.losses.base import SHIPPED, Loss
 from pyro_pacbnn.model.likelihoods import Classification
 
 _SEARCHED_ROWS, _QUANTILES, _EXAMPLES_TRIED = 4096, 64, 16
+_COLUMNS_SEARCHED = 16  # Up to this many targets get an answer each.
 _VALUES_AT_ONCE = 2**20
 
 
-def best_constant_risk(loss: Loss, likelihood: Any, outputs: Tensor, targets: Tensor) -> float:
+def best_constant_risk(
+    loss: Loss, likelihood: Any, outputs: Tensor, predictions: Tensor, targets: Tensor
+) -> float:
     """It enters no proof. `outputs` are a few of the network's own, in float64."""
     is_shipped = type(loss) in SHIPPED.values()
+    searched = targets[:: math.ceil(len(targets) / _SEARCHED_ROWS)]  # Repeats lie side by side.
     if isinstance(likelihood, Classification):
-        constants = _class_answers(likelihood, outputs, targets, is_shipped)
+        constants = _class_answers(likelihood, predictions, targets, is_shipped)
     else:
-        constants = _number_answers(outputs, targets)
+        constants = _number_answers(predictions, searched)
     if not is_shipped:  # Such a loss may read the outputs in a way of its own.
+        constants = [constant for constant in constants if constant.shape == outputs.shape[1:]]
         constants += [*outputs[:_EXAMPLES_TRIED], outputs.mean(0)]
 
-    def risk(constant: Tensor, among: Tensor = targets[:_SEARCHED_ROWS]) -> float:
+    def risk(constant: Tensor, among: Tensor = searched) -> float:
         parts = among.split(max(1, _VALUES_AT_ONCE // constant.numel()))
         try:
             values = [
@@ -34,6 +39,10 @@ def best_constant_risk(loss: Loss, likelihood: Any, outputs: Tensor, targets: Te
         return float(torch.cat(values).double().mean().nan_to_num(math.inf))
 
     best = min(constants, key=risk) if len(constants) > 1 else constants[0]
+    if not isinstance(likelihood, Classification) and 1 < best.numel() <= _COLUMNS_SEARCHED:
+        for column in torch.eye(best.numel(), device=best.device).bool():
+            trials = (other.where(column.view_as(best), best) for other in constants)
+            best = min([best, *trials], key=risk)
     return min(risk(best, targets), loss.limits(likelihood, outputs)[1])
 
 
@@ -54,7 +63,7 @@ def _class_answers(
 
 
 def _number_answers(outputs: Tensor, targets: Tensor) -> list[Tensor]:
-    ordered = targets[:_SEARCHED_ROWS].sort(0).values
+    ordered = targets.sort(0).values
     quantiles = ordered[:: max(1, len(ordered) // _QUANTILES)]
     means = [targets.mean(0), *quantiles, *(quantiles[1:] + quantiles[:-1]) / 2]
     means += [*targets[:_EXAMPLES_TRIED]]

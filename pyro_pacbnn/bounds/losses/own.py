@@ -17,7 +17,8 @@ class Bounded(Loss):
 
     Attributes:
         function: From the network's outputs and the targets to one loss for each example. An
-            example's loss must not depend on the others, nor on anything fitted to the data.
+            example's loss must not depend on the others, nor on anything fitted to the data. Where
+            the network observes `y` itself, its outputs are that site's mean or logits.
         low: The least value that it can take, on any example.
         high: The greatest.
         name: What a certificate calls it.
@@ -28,6 +29,7 @@ class Bounded(Loss):
     high: float
     _: KW_ONLY
     name: str = "custom"
+    reads_predictions = False
 
     def __post_init__(self) -> None:
         require_positive("high - low", self.high - self.low)

@@ -1,25 +1,31 @@
 """What every guide offers: its draws, and its marginals where they are known."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import pyro.distributions as dist
 from pyro import poutine
 from torch import Tensor, nn
 
-from pyro_pacbnn._random import seeded as seeded
-from pyro_pacbnn.model.distributions import as_one_event as as_one_event
-from pyro_pacbnn.model.isolation import ParamShelf as ParamShelf
-from pyro_pacbnn.model.isolation import announce_param as announce_param
-from pyro_pacbnn.model.isolation import module_local_params as module_local_params
 from pyro_pacbnn.model.latents import Latent
-from pyro_pacbnn.model.latents import latent_sites as latent_sites
-from pyro_pacbnn.model.program import PriorProgram as PriorProgram
-from pyro_pacbnn.model.program import Supply as Supply
-from pyro_pacbnn.model.start import Start as Start
 
 Normals: TypeAlias = dict[str, tuple[Tensor, Tensor]]
 GuideFactory: TypeAlias = Callable[[Any], Any]
+
+
+class GaussianPart(NamedTuple):
+    """One latent, unconstrained, as loc + scale e + factor @ f, in float64.
+
+    The noise e is each element's own, and f is shared by all latents.
+    """
+
+    loc: Tensor
+    scale: Tensor
+    factor: Tensor
+
+    @property
+    def marginal_scale(self) -> Tensor:
+        return self.scale.hypot(self.factor.norm(dim=-1)) if self.factor.shape[-1] else self.scale
 
 
 class Guide(nn.Module):
@@ -30,6 +36,15 @@ class Guide(nn.Module):
     def normals(self) -> Normals | None:
         """(loc, scale) of each latent, unconstrained, if the guide is a factorised Gaussian."""
         raise NotImplementedError
+
+    def gaussian(self) -> dict[str, GaussianPart] | None:
+        """The joint law of the unconstrained latents, if it is Gaussian."""
+        if (normals := self.normals()) is None:
+            return None
+        return {
+            name: GaussianPart(loc.double(), scale.double(), loc.double().new_empty(*loc.shape, 0))
+            for name, (loc, scale) in normals.items()
+        }
 
     def marginals(self) -> dict[str, Any]:
         normals = self.normals()

@@ -14,7 +14,7 @@ from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.model.guides import Guide, GuideFactory, Normals, marginal
+from pyro_pacbnn.model.guides import GaussianPart, Guide, GuideFactory, Normals, marginal
 from pyro_pacbnn.model.isolation import ParamShelf, module_local_params
 from pyro_pacbnn.model.latents import Latent, latent_sites
 from pyro_pacbnn.model.program import PriorProgram, Supply
@@ -106,6 +106,24 @@ class PyroGuide(Guide):
         if type(self.inner) is autoguide.AutoDiagonalNormal:
             return self._gaussian_marginals()
         return None
+
+    def gaussian(self) -> dict[str, GaussianPart] | None:
+        if type(self.inner) is autoguide.AutoLowRankMultivariateNormal:
+            joint = self.inner.get_posterior()
+            scale, factor = joint.cov_diag.double().sqrt(), joint.cov_factor.double()
+        elif type(self.inner) is autoguide.AutoMultivariateNormal:
+            joint = self.inner.get_posterior()
+            scale, factor = torch.zeros_like(joint.loc).double(), joint.scale_tril.double()
+        else:
+            return super().gaussian()
+        positions = torch.arange(len(scale), device=scale.device)
+        rows = {site["name"]: part for site, part in self.inner._unpack_latent(positions)}
+        return {
+            name: GaussianPart(
+                joint.loc.double()[rows[name]], scale[rows[name]], factor[rows[name]]
+            )
+            for name in self.latents
+        }
 
     def _gaussian_marginals(self) -> Normals:
         joint = self.inner.get_posterior()

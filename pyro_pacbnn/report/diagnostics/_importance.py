@@ -12,9 +12,10 @@ from torch import Tensor
 
 from pyro_pacbnn._arviz import FEWEST_DRAWS, pareto_k, psis
 from pyro_pacbnn._checks import require_count
-from pyro_pacbnn.data.examples import Data
+from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.probing import prepare
 from pyro_pacbnn.sampling.density import scored_draws
 from pyro_pacbnn.sampling.draws import Values, weight_draws
 from pyro_pacbnn.uncertainty._arrays import as_array
@@ -159,6 +160,7 @@ def _limit(draws: int) -> float:
 
 
 def _checked_guide(bnn: BNN, train: Data, count: int, seed: int) -> tuple[GuideCheck, np.ndarray]:
+    prepare(bnn, as_examples(train).take(slice(8))[0])
     limit = _limit(count)
     log_ratios = np.empty(count)
 
@@ -189,7 +191,7 @@ def _log_likelihood(
 
 def _known(bnn: BNN, prediction: Any, y: Tensor) -> np.ndarray:
     """The log-likelihoods, [draws, examples], of the examples that training does not skip."""
-    if bnn.likelihood.task != "classification":
+    if bnn.reader.task != "classification":
         return as_array(prediction.log_likelihood(y))
     prediction, labels, known = with_unknown_class(bnn, prediction, y)
     if not known.any():

@@ -50,7 +50,8 @@ def layers(
     shares = _kl_by_layer(bnn, count, seed) if samples is None else {}
 
     rows: list[dict[str, Any]] = []
-    for name, (mean, scale) in moments.items():
+    for name in bnn.sites or moments:
+        mean, scale = moments[name]
         ratio = (mean.abs() / scale).mean().item()
         rows.append(
             {

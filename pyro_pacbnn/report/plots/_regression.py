@@ -38,10 +38,9 @@ def regression_bands(
     """
     position = shaped(as_floats(x, "x"), (len(prediction),), "x")
     order = position.argsort()
-    position, prediction = position[order], _part(prediction, order, output)
-    low, high = map(as_array, prediction.interval(level))
+    position, (mean, low, high, by_draw) = position[order], _parts(prediction, level, order, output)
     tails = [(1 - level) / 2, (1 + level) / 2]
-    function_low, function_high = np.quantile(as_array(prediction.draw_means), tails, axis=0)
+    function_low, function_high = np.quantile(by_draw, tails, axis=1)
 
     ax = axes_or_new(ax)
     band: dict[str, Any] = {"color": BLUE, "linewidth": 0}
@@ -50,7 +49,6 @@ def regression_bands(
     ax.fill_between(
         position, function_low, function_high, alpha=0.35, label=f"{share} of drawn means", **band
     )
-    mean = as_array(prediction.mean)
     sns.lineplot(x=position, y=mean, color=BLUE, label="mean", estimator=None, ax=ax)
     if data is not None:
         targets = _column(data[1], output)
@@ -73,9 +71,7 @@ def predicted_against_observed(
     """Each example's mean and interval against its target; of more than 400, an even selection."""
     observed = _column(shaped(as_floats(y, "y"), tuple(prediction.mean.shape), "y"), output)
     shown = np.linspace(0, len(observed) - 1, min(len(observed), _MOST_POINTS)).round().astype(int)
-    observed, prediction = observed[shown], _part(prediction, shown, output)
-    mean = as_array(prediction.mean)
-    low, high = map(as_array, prediction.interval(level))
+    observed, (mean, low, high, _) = observed[shown], _parts(prediction, level, shown, output)
     inside = (low <= observed) & (observed <= high)
 
     ax = axes_or_new(ax)
@@ -115,13 +111,15 @@ def _column(y: Any, output: int) -> np.ndarray:
     return targets.reshape(len(targets), -1)[:, output]
 
 
-def _part(prediction: RegressionPrediction, rows: np.ndarray, output: int) -> RegressionPrediction:
-    """The prediction of one output for some examples."""
+def _parts(
+    prediction: RegressionPrediction, level: float, rows: np.ndarray, output: int
+) -> list[np.ndarray]:
+    """For one output and some examples: the mean, the interval's ends, and each draw's mean."""
     outputs = prediction.mean[0].numel()
     if not 0 <= output < outputs:
         raise ValueError(f"output must be from 0 to {outputs - 1}, not {output}")
-    means, noise = (
-        field.reshape(prediction.draws, len(prediction), outputs)[:, rows, output]
-        for field in (prediction.draw_means, prediction.draw_noise)
-    )
-    return RegressionPrediction(means, noise)
+    fields = (prediction.mean, *prediction.interval(level), prediction.draw_means.movedim(0, -1))
+    return [
+        *(as_array(field).reshape(len(prediction), outputs)[rows, output] for field in fields[:3]),
+        as_array(fields[3]).reshape(len(prediction), outputs, -1)[rows, output],
+    ]

@@ -224,3 +224,58 @@ def test_changes_by_hand_are_found_and_a_cache_is_no_change():
         refused("plain attributes", bnn)
     fit(harmless, DATA, epochs=1)
     assert pb.certify(harmless, DATA, passes=1).n == 400
+
+
+def as_pretrained(net):
+    return pb.BNN(net, pb.priors.Gaussian(0.1, "pretrained"))
+
+
+def test_a_dataset_that_augments_is_known_by_its_targets():
+    class Jittered(TensorDataset):
+        def __getitem__(self, row):
+            return X[row] + 0.1 * torch.randn(4), Y[row]
+
+    bnn = as_pretrained(by_fit(Jittered(*DATA)).network())
+    refused("fitted on these examples", bnn)
+    assert pb.certify(bnn, OTHER, passes=1).n == 400
+
+
+def test_a_loop_on_the_forward_pass_counts_and_a_prediction_does_not():
+    trained, used = pb.BNN(mlp()), pb.BNN(mlp())
+    nn.functional.cross_entropy(trained(X), Y).backward()
+    used(X)
+    refused("fitted on these examples", as_pretrained(trained.network()))
+    assert pb.certify(as_pretrained(used.network()), DATA, passes=1).n == 400
+
+
+def test_the_same_small_sample_is_no_chance():
+    mostly_one_row = X[[0] * 100 + [*range(1, 6)]], Y[[0] * 100 + [*range(1, 6)]]
+    for data in (mostly_one_row, (X[:5], Y[:5])):
+        refused("fitted on these examples", as_pretrained(by_fit(data).network()), data)
+
+
+@pytest.mark.parametrize("is_added", [True, False])
+def test_weight_norm_does_not_wash_a_network(is_added):
+    weight_norm, layer = nn.utils.parametrizations.weight_norm, nn.Linear(4, 3, bias=False)
+    bnn = pb.baselines.maximum_likelihood(layer if is_added else weight_norm(layer))
+    fit(bnn, DATA, epochs=1)
+    layer = bnn.network()
+    weight_norm(layer) if is_added else nn.utils.parametrize.remove_parametrizations(
+        layer, "weight"
+    )
+    refused("fitted on these examples", as_pretrained(layer))
+
+
+@pytest.mark.parametrize("padding", [0, 7])
+def test_padding_does_not_hide_a_row(padding):
+    def pad(batch):
+        tokens, labels = zip(*batch, strict=True)
+        return nn.utils.rnn.pad_sequence(tokens, True, padding), torch.stack(labels)
+
+    rows = [(torch.arange(10 + row, 12 + 2 * row), Y[row]) for row in range(60)]
+    loader = DataLoader(rows, 16, collate_fn=pad)
+    first = pb.BNN(nn.Sequential(nn.EmbeddingBag(200, 3, padding_idx=padding)))
+    fit(first, loader, epochs=1)
+    refused(
+        "fitted on these", as_pretrained(first.network()), DataLoader(rows[:20], 16, collate_fn=pad)
+    )

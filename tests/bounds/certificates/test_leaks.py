@@ -56,14 +56,6 @@ def test_a_plain_tensor_attribute_is_watched_listed_and_saved(tmp_path):
         pb.certify(bnn, DATA)
 
 
-def test_a_likelihood_of_ones_own():
-    class Tempered(pb.likelihoods.Categorical):
-        pass
-
-    with pytest.raises(pb.CertificateError, match="shipped likelihood"):
-        pb.certify(pb.BNN(mlp(), likelihood=Tempered()), DATA)
-
-
 def test_a_network_that_was_fitted_here_is_known_again_as_pretrained(tmp_path):
     point = pb.baselines.maximum_likelihood(mlp())
     fit(point, DATA, epochs=1)

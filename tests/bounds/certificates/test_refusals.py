@@ -180,7 +180,7 @@ def test_a_prior_that_is_not_a_fixed_distribution(prior, cause, predictor):
 
 
 def test_a_sampled_kl_points_to_one_drawn_network():
-    for bnn in (pb.BNN(mlp(), support.layer_scale), pb.BNN(mlp(), guide=support.low_rank)):
+    for bnn in (pb.BNN(mlp(), support.layer_scale), pb.BNN(mlp(), guide=autoguide.AutoIAFNormal)):
         refused('predictor="draw"', bnn)
 
 

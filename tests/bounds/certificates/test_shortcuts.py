@@ -250,3 +250,38 @@ def test_a_loss_may_not_read_the_fitted_noise():
     bnn = pb.BNN(mlp(outputs=1), likelihood=pb.likelihoods.Gaussian("learned"))
     with pytest.raises(pb.CertificateError, match="fitted noise"):
         pb.certify(bnn, blobs(), loss=InSigmas(2.0), passes=1)
+
+
+def test_noise_does_not_hide_a_dependence_on_the_size_of_the_batch():
+    def net(divisor):
+        return nn.Sequential(mlp(), Function(lambda x: nn.functional.dropout(x / divisor(x), 0.1)))
+
+    assert pb.certify(pb.BNN(net(lambda x: x.shape[1])), blobs(), passes=1).n == 120
+    with pytest.raises(pb.CertificateError, match="batch-mates"):
+        pb.certify(pb.BNN(net(len)), blobs(), passes=1)
+
+
+def test_the_collation_of_a_stream_is_judged_too():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return zip(*blobs(), strict=True)
+
+    def loader(change):
+        def collate(batch):
+            x, y = torch.utils.data.default_collate(batch)
+            return change(x), y
+
+        return DataLoader(Stream(), 32, collate_fn=collate)
+
+    bnn = pb.BNN(mlp())
+    pb.fit(bnn, loader(torch.neg), epochs=1, progress=False, device="cpu")
+    x, y = blobs()
+    assert pb.certify(bnn, loader(torch.neg), passes=1) == pb.certify(bnn, (-x, y), passes=1)
+    with pytest.raises(pb.CertificateError, match="batch-mates"):
+        pb.certify(bnn, loader(lambda x: x - x.mean(0)), passes=1)
+
+
+def test_a_squeeze_before_a_single_output_is_no_dependence():
+    net = nn.Sequential(Function(torch.squeeze), nn.Linear(4, 1))
+    x, y = blobs(classes=2)
+    assert pb.certify(pb.BNN(net, likelihood=pb.likelihoods.Bernoulli()), (x, y), passes=1).n == 120

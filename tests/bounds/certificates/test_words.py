@@ -70,3 +70,20 @@ def test_the_logistic_certificate_compares_with_the_class_frequencies():
     bnn = pb.BNN(nn.Sequential(pb.NormClip(1.0), nn.Linear(4, 2)))
     certificate = pb.certify_logistic(bnn, (torch.randn(100, 4), torch.arange(100) < 10))
     assert certificate.trivial_risk == pytest.approx(-0.1 * math.log(0.1) - 0.9 * math.log(0.9))
+
+
+def test_the_best_constant_is_searched_among_all_repeated_rows():
+    y = torch.tensor([0.0] * 5000 + [1.0] * 5000 + [2.0] * 8000 + [3.0] * 5000)
+    bnn = pb.BNN(nn.Linear(1, 1), likelihood=pb.likelihoods.Gaussian())
+    for shift in range(4):  # Each puts the rows in another order.
+        data = y[:, None] + shift, y
+        certificate = pb.certify(bnn, data, loss=pb.losses.Tolerance(0.1), passes=1)
+        assert certificate.trivial_risk == pytest.approx(15 / 23)
+
+
+def test_each_target_gets_its_own_best_constant():
+    skewed = torch.tensor([0.0] * 45 + [10.0 * k for k in range(1, 56)])
+    bnn = pb.BNN(nn.Linear(1, 2), likelihood=pb.likelihoods.Gaussian())
+    data = torch.arange(100.0)[:, None], torch.stack([skewed, -skewed], 1)
+    certificate = pb.certify(bnn, data, loss=pb.losses.Tolerance(1), passes=1)
+    assert certificate.trivial_risk == pytest.approx(0.55)

@@ -242,6 +242,7 @@ def test_a_draw_costs_one_pass_and_few_are_held_at_once(form, monkeypatch):
             yield weights
 
     monkeypatch.setattr(gradient, "weight_draws", watched)
+    monkeypatch.setattr("pyro_pacbnn.sampling.draws._NUMBERS_IN_A_CHUNK", 4 * 15)
     net = nn.Linear(4, 3)
     net.register_forward_hook(lambda _, inputs, outputs: rows.append(len(outputs)))
     pb.gradient_bound(pb.BNN(net), classes(300), form=form, draws=40)

@@ -1,0 +1,57 @@
+"""What `BNN` accepts."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from pyro_pacbnn._checks import require_one_of, require_positive
+from pyro_pacbnn.model import hand_written
+from pyro_pacbnn.model.likelihoods import Likelihood
+from pyro_pacbnn.model.likelihoods.base import FromFunction
+
+
+def check_arguments(net: Any, guide: Any, init_scale: float | None) -> None:
+    if not isinstance(net, nn.Module):
+        raise TypeError(f"net must be a torch.nn.Module, not {type(net).__name__}")
+    if isinstance(net, torch.jit.ScriptModule):
+        raise TypeError("the weights of a TorchScript module cannot be swapped: pass it unscripted")
+    if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        raise TypeError("a BNN runs on one device: pass net.module, without the parallel wrapper")
+    if any(map(nn.parameter.is_lazy, net.parameters())):
+        raise ValueError("the network has lazy layers: run it on one batch first")
+    if next(net.parameters(), None) is None and not hand_written.is_hand_written(net):
+        raise ValueError("the network has no parameters")
+    if not callable(guide):
+        require_one_of("guide, unless it is a function,", guide, ("mean-field", "auto-normal"))
+    if init_scale is not None:
+        require_positive("init_scale", init_scale)
+
+
+def check_prior(prior: Any) -> None:
+    if isinstance(prior, torch.distributions.Distribution):
+        raise TypeError("pass a distribution as a prior with `lambda site: distribution`")
+    if prior is not None and (isinstance(prior, type) or not callable(prior)):
+        raise TypeError(
+            "a prior is a function of a site, such as priors.Gaussian(0.1) or `lambda "
+            f"site: dist.Normal(0.0, 0.1)`, and fit_prior's stands alone; got {prior!r}"
+        )
+
+
+def own_likelihood(likelihood: Any) -> Likelihood:
+    """A copy that shares no parameter with the user's."""
+    is_loss = isinstance(likelihood, nn.modules.loss._Loss)
+    if (
+        is_loss
+        or isinstance(likelihood, type | torch.distributions.Distribution)
+        or not callable(likelihood)
+    ):
+        raise TypeError(
+            "likelihood must be one such as likelihoods.Categorical(), or a function from the "
+            f"outputs to a distribution, not {likelihood!r}"
+        )
+    twin = copy.deepcopy(likelihood)
+    twin = twin if isinstance(twin, Likelihood) else FromFunction(twin)
+    hand_written.keep_params_local(twin)
+    return twin

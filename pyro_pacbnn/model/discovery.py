@@ -1,0 +1,206 @@
+"""Find out, at the first batch, what a network's `forward` and its likelihood sample.
+
+Their latents' priors are read on made-up inputs, so they cannot depend on the data.
+"""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor, distributions, nn
+from torch.func import functional_call
+
+from pyro_pacbnn.model.distributions import tensors_in
+from pyro_pacbnn.model.following import Follower
+from pyro_pacbnn.model.isolation import ParamShelf
+from pyro_pacbnn.model.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood, is_plain
+from pyro_pacbnn.model.likelihoods.base import InModel
+from pyro_pacbnn.model.observing import (
+    Network,
+    Observer,
+    Site,
+    Watch,
+    core_of,
+    is_unweighted,
+    own_scale,
+)
+from pyro_pacbnn.model.start import middle_of
+
+# The shape of one input, and the name of its type.
+Form = tuple[list[int], str]
+
+
+def form_of(x: Tensor) -> Form:
+    dtype = "float32" if x.is_floating_point() else str(x.dtype).removeprefix("torch.")
+    return list(x.shape[1:]), dtype
+
+
+def made_up_inputs(form: Form, count: int = 2) -> Tensor:
+    shape = torch.Size([count, *form[0]])
+    values = torch.arange(shape.numel(), dtype=torch.float64).cos()
+    return values.reshape(shape).to(getattr(torch, form[1]))
+
+
+class _Explore(Watch):
+    def other_latent(self, msg: Site) -> None:
+        try:
+            msg["value"] = middle_of(msg["fn"])
+        except RuntimeError:  # Made-up inputs may give a distribution nonsense.
+            msg["value"] = next(tensors_in(msg["fn"])).new_zeros(msg["fn"].shape())
+
+    @property
+    def latents(self) -> dict[str, Site]:
+        return {n: s for n, s in self.sites.items() if not s["is_observed"] and n != self.observed}
+
+
+def second_argument(net: nn.Module) -> list[inspect.Parameter]:
+    """That of `forward`, if it has one: it may be for the targets."""
+    arguments = [*inspect.signature(net.forward).parameters.values()][1:2]
+    return [a for a in arguments if a.kind in (a.POSITIONAL_OR_KEYWORD, a.KEYWORD_ONLY)]
+
+
+def find_observer(
+    net: nn.Module, network: Network, likelihood: Likelihood, x: Tensor, made_up: list[Tensor]
+) -> Observer | None:
+    """None for a network that samples nothing, under a plain likelihood.
+
+    `made_up` holds two batches of different sizes: what grows between them is observed.
+    """
+    shelf, named = ParamShelf(), second_argument(net)
+
+    def alone(x: Tensor) -> _Explore:
+        with pyro.validation_enabled(False), _Explore({}, shelf) as watch:
+            network(x, **{a.name: None for a in named if a.default is a.empty})
+        return watch
+
+    samples = bool(alone(x).latents or shelf.constraints)
+    if not samples and is_plain(likelihood):
+        return None
+    is_default = type(likelihood) in (Categorical, InModel) and not likelihood.settings()
+    if site := _growing_site(*map(alone, made_up)):
+        if not named:
+            raise ValueError(
+                f"the network samples {site!r} for each example. If that is the target, write "
+                "forward(x, y=None) and pass obs=y. A latent for each example is not supported"
+            )
+        if not is_default:
+            raise ValueError(
+                f"this model observes its targets itself, at {site!r}: pass no likelihood"
+            )
+        return Observer(site, named[0].name, shelf)
+    if is_default and named and samples:
+        raise ValueError(
+            "the model's forward samples latents, but no site with a row for each example. Sample "
+            "the targets with obs=y even when y is None, or pass a likelihood"
+        )
+    observer, watches = Observer("", None, shelf), [_Explore({}, shelf) for _ in made_up]
+    for watch, inputs in zip(watches, made_up, strict=True):
+        observer.run(network, likelihood, watch, inputs, None)
+    observer.site, observer.needs_values = _growing_site(*watches) or "obs", samples
+    return observer
+
+
+def _growing_site(small: _Explore, large: _Explore) -> str | None:
+    shapes = {name: site["value"].shape for name, site in small.latents.items()}
+    growing = [n for n, site in large.latents.items() if site["value"].shape != shapes.get(n)]
+    if len(growing) > 1:
+        raise ValueError(
+            f"the model samples {growing} for each example, and only its targets may be: one "
+            "site, with obs=y. Sum a latent for each example out, as StudentT does a scale"
+        )
+    for name in growing:
+        first, second = small.sites.get(name), large.sites[name]
+        if first is None or first["value"].shape[1:] != second["value"].shape[1:]:
+            raise ValueError(
+                f"for {len(second['value'])} examples the site {name!r} has shape "
+                f"{list(second['value'].shape)}, and only its first axis may count them. "
+                "Outputs of shape [N, 1] broadcast against a plate: use squeeze(-1) or to_event(1)"
+            )
+        scales = [torch.as_tensor(own_scale(site)).double() for site in (first, second)]
+        if not scales[0].ndim and not torch.isclose(scales[0], scales[1]):
+            raise ValueError(f"fit scales each minibatch: remove the poutine.scale around {name!r}")
+    return growing[0] if growing else None
+
+
+def own_latents(
+    observer: Observer, network: Network, likelihood: Likelihood, x: Tensor, y: Any = None
+) -> dict[str, Site]:
+    """Each at the middle of its prior."""
+    watch = _Explore({}, observer.shelf, observer.site)
+    observer.run(network, likelihood, watch, x, y)
+    if weighted := [name for name, site in watch.latents.items() if not is_unweighted(site)]:
+        raise ValueError(f"the latent {weighted[0]!r} is scaled or masked: use fit's kl_weight")
+    return watch.latents
+
+
+def require_same_priors(first: Mapping[str, Site], second: Mapping[str, Site]) -> None:
+    for name in {**first, **second}:
+        with pyro.validation_enabled(False):
+            sites = [run[name] for run in (first, second) if name in run]
+            points = [site["value"] for site in sites] + [sites[0]["value"] * 1.1 + 0.1]
+            marks = [torch.stack([site["fn"].log_prob(p).sum() for p in points]) for site in sites]
+        if len(marks) < 2 or not torch.allclose(marks[0], marks[1], equal_nan=True):
+            raise ValueError(
+                f"the prior of {name!r} depends on the inputs or the targets, so it would change "
+                "with each minibatch. Give it constants, or other latents"
+            )
+
+
+def reader_for(distribution: Any, likelihood: Likelihood) -> Likelihood:
+    core = core_of(distribution)
+    if isinstance(core, distributions.Categorical):
+        return Categorical(unknown_label=getattr(likelihood, "unknown_label", None))
+    return Bernoulli() if isinstance(core, distributions.Bernoulli) else Gaussian()
+
+
+def reaches(tensors: Iterable[Tensor], compute: Any) -> bool:
+    """Whether the tensors that `compute()` gives, alone or in distributions, depend on these."""
+    with Follower(tensors) as follower:
+        result = compute()
+    return follower.escaped or follower.marks(result)
+
+
+class ConstantPriors(nn.Module):
+    def __init__(self, priors: dict[str, Any]) -> None:
+        super().__init__()
+        self.priors = priors
+
+    def forward(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: pyro.sample(name, prior) for name, prior in self.priors.items()}
+
+
+class _Release(Watch):
+    def other_latent(self, msg: Site) -> None:
+        msg["stop"] = False
+
+
+class RerunPriors(nn.Module):
+    """For priors that read other latents or parameters: the model again, on made-up inputs."""
+
+    def __init__(
+        self,
+        net: nn.Module,
+        slots: Mapping[str, str],
+        likelihood: Likelihood,
+        observer: Observer,
+        x: Tensor,
+    ) -> None:
+        super().__init__()
+        self.net, self.slots, self.x = net.eval(), slots, x
+        self.likelihood, self.observer = likelihood, observer
+
+    def train(self, mode: bool = True) -> "RerunPriors":
+        return self
+
+    def forward(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        def network(x: Tensor, **targets: Any) -> Any:
+            slots = {slot: weights[name] for slot, name in self.slots.items()}
+            return functional_call(self.net, slots, (x,), targets, tie_weights=False)
+
+        observer, like = self.observer, torch.zeros(())  # The program has set torch's defaults.
+        x = self.x.to(like.device, like.dtype if self.x.is_floating_point() else None, copy=True)
+        watch = _Release({}, observer.shelf, observer.site)
+        observer.run(network, self.likelihood, watch, x, None)
+        return {name: site["value"] for name, site in watch.sites.items() if not site["stop"]}

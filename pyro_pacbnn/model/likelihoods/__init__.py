@@ -1,0 +1,20 @@
+"""Likelihoods: how a network's outputs become a distribution over targets.
+
+A likelihood is any function from the outputs to a distribution, such as
+`lambda outputs: dist.Poisson(outputs.exp())`. It may call `pyro.sample` for latents of its own.
+"""
+
+from typing import Any
+
+from pyro_pacbnn.model.likelihoods.base import Likelihood
+from pyro_pacbnn.model.likelihoods.classification import Bernoulli, Categorical
+from pyro_pacbnn.model.likelihoods.classification import Classification as Classification
+from pyro_pacbnn.model.likelihoods.regression import Gaussian, Poisson, StudentT
+
+__all__ = ["Bernoulli", "Categorical", "Gaussian", "Likelihood", "Poisson", "StudentT"]
+
+
+def is_plain(likelihood: Any) -> bool:
+    """Whether its methods are known to agree, so that it need not be run as a Pyro model."""
+    is_patched = any(map(callable, vars(likelihood).values()))
+    return type(likelihood) in (Categorical, Bernoulli, Gaussian) and not is_patched

@@ -1,0 +1,143 @@
+"""Likelihoods over class labels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from pyro_pacbnn._checks import require_non_negative
+from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.model.distributions import elementwise
+from pyro_pacbnn.model.likelihoods.base import (
+    Likelihood,
+    as_value_of,
+    by_example,
+    shaped,
+    sum_per_example,
+    without_single_column,
+)
+
+
+class Classification(Likelihood):
+    """A likelihood over class labels. An example may have several labels."""
+
+    task = "classification"
+    unknown_label: int | None = None
+    class_weights: tuple[float, ...] | None = None
+
+    def __init__(self, *, class_weights: Sequence[float] | None = None) -> None:
+        super().__init__()
+        if class_weights is not None:
+            if isinstance(class_weights, str | dict):
+                raise TypeError("class_weights must list a number for each class, in their order")
+            self.class_weights = tuple(map(float, class_weights))
+            for weight in self.class_weights:
+                require_non_negative("a class weight", weight)
+
+    def settings(self) -> dict[str, Any]:
+        both = {"unknown_label": self.unknown_label, "class_weights": self.class_weights}
+        return {name: value for name, value in both.items() if value is not None}
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        """Unnormalised log-probabilities, with the classes on the last axis."""
+        raise NotImplementedError
+
+    def log_probs(self, outputs: Tensor) -> Tensor:
+        """Log-probabilities, with the classes on the last axis."""
+        return self.logits(outputs).log_softmax(-1)
+
+    def targets(self, outputs: Tensor, y: Tensor) -> Tensor:
+        logits = self.logits(outputs)
+        classes = logits.shape[-1]
+        if self.class_weights is not None and len(self.class_weights) != classes:
+            raise DataError(
+                f"there are {len(self.class_weights)} class weights for {classes} classes"
+            )
+        y = shaped(y, logits.shape[1:-1], outputs).to(outputs.device)
+        labels = y.long()
+        valid = (labels == y) & (labels >= 0) & (labels < classes)
+        if self.unknown_label is not None:
+            valid |= y == self.unknown_label
+        if not valid.all():
+            raise DataError(
+                f"the label {y[~valid][0].item()} is out of range: the network's outputs stand "
+                f"for the classes 0 to {classes - 1}. For real targets use likelihoods.Gaussian"
+            )
+        return labels
+
+    def known(self, targets: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Labels that are safe to index with, and a mask of the true ones if some may not be."""
+        if self.unknown_label is None:
+            return targets, None
+        mask = targets != self.unknown_label
+        return targets * mask, mask
+
+    def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        labels, mask = self.known(targets)
+        if self._overrides("distribution"):
+            whole = by_example(self.distribution(outputs), len(outputs))
+            picked = elementwise(whole).log_prob(as_value_of(whole, labels)).view(labels.shape)
+        else:
+            picked = self.log_probs(outputs).gather(-1, labels.unsqueeze(-1)).squeeze(-1)
+        if self.class_weights is not None:
+            picked = picked * picked.new_tensor(self.class_weights)[labels]
+        return sum_per_example(picked if mask is None else picked * mask)
+
+    def _observed(self, distribution: Any, targets: Tensor) -> tuple[Any, Tensor]:
+        labels, mask = self.known(targets)
+        value = as_value_of(distribution, labels)
+        if mask is not None:
+            distribution = elementwise(distribution).mask(mask).to_event(mask.ndim - 1)
+        return distribution, value
+
+    def _is_reweighted(self) -> bool:
+        return self.class_weights is not None or super()._is_reweighted()
+
+
+class Categorical(Classification):
+    """Softmax over the last axis of the outputs. Labels are 0 to k - 1.
+
+    Args:
+        unknown_label: A negative label that stands for a class the network has no output for.
+            Training skips it, and every loss counts it as the worst case.
+        class_weights: A factor for each class, on the log-likelihood of its examples in training.
+            It shifts the probabilities toward the heavy classes. No certified loss is weighted.
+    """
+
+    def __init__(
+        self, *, unknown_label: int | None = None, class_weights: Sequence[float] | None = None
+    ) -> None:
+        super().__init__(class_weights=class_weights)
+        if unknown_label is not None and not (isinstance(unknown_label, int) and unknown_label < 0):
+            raise ValueError(f"unknown_label must be a negative integer, not {unknown_label!r}")
+        self.unknown_label = unknown_label
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        if outputs.ndim < 2 or outputs.shape[-1] < 2:
+            raise DataError(
+                f"a categorical likelihood needs an output per class, but the network's outputs "
+                f"have shape {list(outputs.shape)}. With one output use likelihoods.Bernoulli() "
+                "or likelihoods.Gaussian()"
+            )
+        return outputs
+
+    def distribution(self, outputs: Tensor) -> Any:
+        return dist.Categorical(logits=self.log_probs(outputs)).to_event(outputs.ndim - 2)
+
+
+class Bernoulli(Classification):
+    """Each output is the logit of a label of its own, 0 or 1.
+
+    Args:
+        class_weights: Those of the labels 0 and 1, as for `Categorical`.
+    """
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        logit = without_single_column(outputs)
+        return torch.stack([torch.zeros_like(logit), logit], -1)
+
+    def distribution(self, outputs: Tensor) -> Any:
+        zero, one = self.logits(outputs).unbind(-1)
+        return dist.Bernoulli(logits=one - zero).to_event(one.ndim - 1)

@@ -1,0 +1,110 @@
+"""Complete a BNN at its first batch, with what its `forward` and its likelihood sample."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_pacbnn.model import discovery, provenance
+from pyro_pacbnn.model.attributes import copy_around
+from pyro_pacbnn.model.distributions import tensors_in
+from pyro_pacbnn.model.guides.mean_field import MeanField
+from pyro_pacbnn.model.likelihoods import is_plain
+from pyro_pacbnn.model.likelihoods.base import InModel
+from pyro_pacbnn.model.observing import Network, Observer
+from pyro_pacbnn.model.tensors import all_tensors
+
+_REPLACED = (
+    "the likelihood was replaced after the model had seen data, so it may have been fitted outside "
+    "the KL. Pass it to BNN, before training"
+)
+
+
+def set_up(bnn: Any, x: Tensor) -> None:
+    """Nothing in `bnn` changes unless all of it works."""
+    if bnn.own_latents:
+        raise ValueError("this model's guide is for the latents of its likelihood: build a new BNN")
+    may_sample = bnn.has_pyro_modules or discovery.second_argument(bnn.net)
+    if not may_sample and is_plain(bnn.likelihood):
+        bnn.observer, bnn.examined = None, (bnn.likelihood, bnn.likelihood)
+        return
+    # A copy, as a layer may set itself up from the first batch that it sees.
+    net, likelihood = copy_around(bnn.net, all_tensors(bnn.net)).eval(), bnn.likelihood
+    weights, form = bnn.mean_weights(), discovery.form_of(x)
+    network = partial(bnn.call, net, weights, None)
+    made_up = [bnn.place(discovery.made_up_inputs(form, count)) for count in (2, 3)]
+    observer = discovery.find_observer(net, network, likelihood, x, made_up)
+    if observer is not None:
+        observer.to(bnn.device, bnn.dtype)
+        likelihood = InModel() if observer.argument else likelihood
+        spare = copy_around(likelihood, all_tensors(likelihood)).eval()
+        sites = discovery.own_latents(observer, network, spare, made_up[0])
+        for inputs in (made_up[1], x):
+            discovery.require_same_priors(
+                sites, discovery.own_latents(observer, network, spare, inputs)
+            )
+        values = {name: site["value"].clone() for name, site in sites.items()}
+        run = partial(observer, network, spare, values, made_up[0])
+        observer.reader = discovery.reader_for(run().distribution, likelihood)
+        observer.unread = frozenset(
+            name
+            for name in values
+            if not discovery.reaches([values[name]], lambda: run().prediction)
+        )
+        if observer.argument or observer.needs_values:
+            observer.needs_values = bool(
+                values.keys() - observer.unread or observer.shelf.constraints
+            )
+        if values:
+            priors = {name: site["fn"] for name, site in sites.items()}
+            if _are_constant(observer, network, spare, weights, values, made_up[0]):
+                _add_latents(bnn, discovery.ConstantPriors(priors), [*values])
+            else:
+                rerun = discovery.RerunPriors(net, bnn.slots, spare, observer, made_up[0])
+                _add_latents(bnn, rerun, [*values])
+        bnn.input_form = form
+    is_replaced = bnn.examined is not None and not is_plain(likelihood)
+    bnn.likelihood, bnn.observer = likelihood, observer
+    bnn.examined = (likelihood, copy_around(likelihood, all_tensors(likelihood)))
+    if observer is not None:
+        before = bnn.provenance
+        vars(bnn)["provenance"] = replace(
+            before,
+            digests=provenance.digests(bnn.outside_the_guide()) | before.digests,
+            fingerprint=provenance.fingerprint(bnn.program, bnn.latents) | before.fingerprint,
+            flaw=before.flaw or (_REPLACED if is_replaced else None),
+        )
+
+
+def _are_constant(
+    observer: Observer,
+    network: Network,
+    likelihood: Any,
+    weights: dict[str, Tensor],
+    values: dict[str, Tensor],
+    x: Tensor,
+) -> bool:
+    def priors() -> list[Any]:
+        watch = observer.watch(values)
+        observer.run(network, likelihood, watch, x, None)
+        return [watch.sites[name]["fn"] for name in values]
+
+    with torch.enable_grad():
+        is_learnable = any(tensor.requires_grad for tensor in tensors_in(priors()))
+    return not is_learnable and not discovery.reaches([*weights.values(), *values.values()], priors)
+
+
+def _add_latents(bnn: Any, priors: torch.nn.Module, names: list[str]) -> None:
+    if taken := [name for name in names if name in bnn.latents or name in bnn.sites]:
+        raise ValueError(f"the latent {taken[0]!r} has the name of a weight: rename it")
+    bnn.program.own_latents, bnn.own_latents = priors, (*names,)
+    try:
+        latents, guide, _ = bnn.build_guide()
+    except BaseException:
+        bnn.program.own_latents, bnn.own_latents = None, ()
+        raise
+    if isinstance(guide, MeanField):
+        guide.take_over(bnn.variational)
+    vars(bnn)["latents"], bnn.variational = latents, guide.train(bnn.training)

@@ -1,0 +1,122 @@
+"""The step for factorised Gaussian guides, and the choice among the steps."""
+
+from itertools import accumulate, groupby, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.probing import is_overridden
+from pyro_pacbnn.sampling.noise import fill_with_noise
+from pyro_pacbnn.training.flat_guides import FlatGuide, Flats, flatten
+from pyro_pacbnn.training.objectives import Objective
+from pyro_pacbnn.training.penalties import Plan, ProgramTerm, build_penalties, plan_penalties
+from pyro_pacbnn.training.steps import Step, StockStep, TracedStep, finite
+
+
+def build_step(bnn: BNN, objective: Objective, estimator: str, x: Tensor) -> Step:
+    if is_overridden(bnn):
+        return StockStep(bnn, objective, "weights", x)
+    guide = None if objective.sampled_kl else flatten(bnn.variational)
+    if guide and (plan := plan_penalties(bnn)):
+        return FastStep(bnn, objective, estimator, x, guide, plan)
+    return TracedStep(bnn, objective, estimator, x)
+
+
+class FastStep(Step):
+    """Autograd sees only the network, and the prior's small latents.
+
+    The draw, the chain rule through it and the KL's gradient are a few operations in place on
+    flat vectors.
+    """
+
+    # The KL's value only sets the reported loss and the certificate's weight, and moves slowly.
+    KL_INTERVAL = 8
+
+    def __init__(
+        self,
+        bnn: BNN,
+        objective: Objective,
+        estimator: str,
+        x: Tensor,
+        guide: FlatGuide,
+        plan: Plan,
+    ) -> None:
+        super().__init__(bnn, objective, estimator, x)
+        self.guide, self.flats, self.steps = guide, guide.flats, 0
+        ends = accumulate((z.free_shape.numel() for z in bnn.latents.values()), initial=0)
+        spans = dict(zip(bnn.latents, pairwise(ends), strict=True))
+        self.parts = {
+            name: self.flats.span(*span).view(bnn.latents[name].free_shape)
+            for name, span in spans.items()
+        }
+        self.penalties = build_penalties(bnn, plan, self.flats)
+        self.program = None
+        is_direct = plan.fixed.keys() == bnn.latents.keys() == bnn.sites.keys()
+        if not is_direct or not all(latent.is_real for latent in bnn.latents.values()):
+            scales = {name: part.scale for name, part in self.parts.items()}
+            self.program = ProgramTerm(bnn, plan, self.penalties, scales)
+        self.spreads = {
+            name: torch.empty_like(part.scale) if self.is_local else part.offset
+            for name, part in self.parts.items()
+            if name in self.kinds
+        }
+        # Locally reparameterised weights need no draw, unless the KL is sampled.
+        needs_all = any(penalty.needs_draw for penalty in self.penalties.values())
+        skipped = self.kinds if self.is_local and not needs_all else {}
+        runs = ([*run] for skip, run in groupby(spans, skipped.__contains__) if not skip)
+        self.drawn: list[Flats] = [self.flats.span(spans[r[0]][0], spans[r[-1]][1]) for r in runs]
+
+    def start_epoch(self) -> None:
+        self.steps = 0
+
+    def __call__(self, model: Any, guide: Any, x: Tensor, targets: Tensor) -> float:
+        self._draw()
+        leaves = {n: _leaf(p.loc if n in self.kinds else p.weights) for n, p in self.parts.items()}
+        spreads = {name: _leaf(spread) for name, spread in self.spreads.items()}
+        weights, kl_term = self.program.run(leaves) if self.program else (leaves, None)
+        if self.steps % self.KL_INTERVAL == 0:
+            terms = [*self.penalties.values(), *filter(None, [self.program])]
+            self.kl = finite(float(sum(term.value() for term in terms)))
+        self.steps += 1
+        data_term = self.data_term(weights, spreads, x, targets)
+        value, factor = finite(float(data_term.detach())), self.objective.kl_factor(self.kl)
+        (data_term if kl_term is None else data_term + factor * kl_term).backward()
+        self._finish_gradients(leaves, spreads, factor)
+        return value + factor * self.kl
+
+    @torch.no_grad()
+    def _draw(self) -> None:
+        self.guide.read()
+        for span in self.drawn:
+            torch.add(span.loc, fill_with_noise(span.offset).mul_(span.scale), out=span.weights)
+        if self.is_local:
+            for name, variance in self.spreads.items():
+                torch.square(self.parts[name].scale, out=variance)
+
+    @torch.no_grad()
+    def _finish_gradients(
+        self, leaves: dict[str, Tensor], spreads: dict[str, Tensor], factor: float
+    ) -> None:
+        entropy_grad = self.flats.loc.new_full((), -factor)
+        for name, part in self.parts.items():
+            gradient = part.loc_grad.copy_(_gradient(leaves[name]))
+            # The offset's derivative by the log-scale is itself, and the variance's twice itself.
+            through, times = part.offset, 1
+            if name in spreads:
+                through, times = spreads[name], 2 if self.is_local else 1
+                gradient = _gradient(through)
+            torch.addcmul(entropy_grad, gradient, through, value=times, out=part.log_scale_grad)
+        for penalty in self.penalties.values():
+            penalty.add_gradients(factor)
+        self.guide.write_gradients()
+
+
+def _leaf(view: Tensor) -> Tensor:
+    """A new one for each step: torch caches casts of a leaf, and cuDNN may move its storage."""
+    return view.data.requires_grad_()
+
+
+def _gradient(leaf: Tensor) -> Tensor:
+    return leaf.new_zeros(()) if leaf.grad is None else leaf.grad
