@@ -30,6 +30,11 @@ class Remote(torch.Tensor):
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         return dispatch(func, args, kwargs or {})
 
+    def __setattr__(self, name, value):
+        super().__setattr__(name, value)
+        if name == "data":
+            self.local = value.local
+
     def tolist(self):
         return self.cpu().tolist()
 

@@ -173,7 +173,7 @@ class ConstantPriors(nn.Module):
 
 class _Release(Watch):
     def other_latent(self, msg: Site) -> None:
-        msg["stop"] = False
+        msg["stop"], msg["is_released"] = False, True
 
 
 class RerunPriors(nn.Module):
@@ -203,4 +203,4 @@ class RerunPriors(nn.Module):
         x = self.x.to(like.device, like.dtype if self.x.is_floating_point() else None, copy=True)
         watch = _Release({}, observer.shelf, observer.site)
         observer.run(network, self.likelihood, watch, x, None)
-        return {name: site["value"] for name, site in watch.sites.items() if not site["stop"]}
+        return {name: site["value"] for name, site in watch.sites.items() if "is_released" in site}

@@ -4,12 +4,15 @@ Both are unbiased for the expected loss. Layers that they do not cover get a sha
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.sampling.layers import Kind, Layer, WeightWatch, probe_usage
+from pyro_pacbnn.sampling.noise import fill_with_noise
 
 ESTIMATORS = ("auto", "weights", "local", "flipout")
 
@@ -18,6 +21,7 @@ class Estimator(WeightWatch):
     """Runs a network whose watched weights are means, and adds the noise layer by layer.
 
     `spreads` holds what each estimator needs of a weight: its variance or its perturbation.
+    `homes` may offer memory for the gradients of a weight's mean and spread.
     """
 
     covers: tuple[Kind, ...]
@@ -28,17 +32,10 @@ class Estimator(WeightWatch):
         spreads: Mapping[str, Tensor],
         kinds: Mapping[str, Kind],
         batch: int,
+        homes: Mapping[str, tuple[Tensor, Tensor]],
     ) -> None:
         super().__init__({name: means[name] for name in kinds}, kinds, batch)
-        self.spreads = spreads
-
-    def through_spreads(
-        self, layer: Layer, inputs: Tensor, weight: str | None, bias: str | None
-    ) -> Tensor:
-        """The layer applied with the spreads for its parameters, and zero for fixed ones."""
-        bias_spread = None if bias is None else self.spreads[bias]
-        weight_spread = torch.zeros_like(layer.weight) if weight is None else self.spreads[weight]
-        return layer.apply(inputs, weight_spread, bias_spread)
+        self.spreads, self.homes = spreads, homes
 
 
 class LocalReparameterisation(Estimator):
@@ -51,10 +48,45 @@ class LocalReparameterisation(Estimator):
     covers = ("dense",)
 
     def layer(self, layer: Layer, weight: str | None, bias: str | None) -> Tensor:
-        mean = layer.apply(layer.inputs, layer.weight, layer.bias)
-        variance = self.through_spreads(layer, layer.inputs.square(), weight, bias)
+        variance = torch.zeros_like(layer.weight) if weight is None else self.spreads[weight]
+        bias_variance = None if bias is None else self.spreads[bias]
+        homes = self.homes.get(weight or "", (None, None))
+        inputs = layer.inputs.to(variance.dtype)
+        return _LocalDense.apply(inputs, layer.weight, variance, layer.bias, bias_variance, homes)
+
+
+class _LocalDense(torch.autograd.Function):
+    """x W' + b + sqrt(x^2 V' + v) noise, in far fewer passes than autograd would make."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        x, weight, variance, bias, bias_variance, ctx.homes = arguments
+        squares = x * x
+        spread = functional.linear(squares, variance, bias_variance)
+        noise = fill_with_noise(x.new_empty(spread.numel())).view_as(spread)
         # The root has no gradient at 0, which an all-zero input would reach.
-        return torch.addcmul(mean, (variance + 1e-16).sqrt(), torch.randn_like(mean))
+        slope = noise.mul_((spread + 1e-16).rsqrt_())
+        outputs = functional.linear(x, weight, bias).addcmul_(spread, slope)
+        ctx.save_for_backward(x, squares, weight, variance, slope.mul_(0.5))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, squares, weight, variance, slope = ctx.saved_tensors
+        by_mean, by_spread, needs = gradient.to(x.dtype), gradient * slope, ctx.needs_input_grad
+
+        def product(left: Tensor, right: Tensor, home: Tensor | None) -> Tensor:
+            # Autograd keeps a new view as the gradient, where it would copy `home` itself.
+            return torch.mm(left.T, right, out=home).view_as(weight)
+
+        return (
+            (by_mean @ weight).addcmul_(by_spread @ variance, x, value=2) if needs[0] else None,
+            product(by_mean, x, ctx.homes[0]) if needs[1] else None,
+            product(by_spread, squares, ctx.homes[1]) if needs[2] else None,
+            by_mean.sum(0) if needs[3] else None,
+            by_spread.sum(0) if needs[4] else None,
+            None,
+        )
 
 
 class Flipout(Estimator):
@@ -65,7 +97,8 @@ class Flipout(Estimator):
     def layer(self, layer: Layer, weight: str | None, bias: str | None) -> Tensor:
         mean = layer.apply(layer.inputs, layer.weight, layer.bias)
         flipped = layer.inputs * self._signs(layer, layer.inputs)
-        perturbation = self.through_spreads(layer, flipped, weight, bias)
+        offsets = torch.zeros_like(layer.weight) if weight is None else self.spreads[weight]
+        perturbation = layer.apply(flipped, offsets, None if bias is None else self.spreads[bias])
         return torch.addcmul(mean, perturbation, self._signs(layer, mean))
 
     def _signs(self, layer: Layer, like: Tensor) -> Tensor:

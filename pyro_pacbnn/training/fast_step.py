@@ -55,13 +55,13 @@ class FastStep(Step):
         self.program = None
         is_direct = plan.fixed.keys() == bnn.latents.keys() == bnn.sites.keys()
         if not is_direct or not all(latent.is_real for latent in bnn.latents.values()):
-            scales = {name: part.scale for name, part in self.parts.items()}
-            self.program = ProgramTerm(bnn, plan, self.penalties, scales)
+            self.program = ProgramTerm(bnn, plan, self.penalties)
         self.spreads = {
             name: torch.empty_like(part.scale) if self.is_local else part.offset
             for name, part in self.parts.items()
             if name in self.kinds
         }
+        self.homes = {name: (p.loc_grad, p.log_scale_grad) for name, p in self.parts.items()}
         # Locally reparameterised weights need no draw, unless the KL is sampled.
         needs_all = any(penalty.needs_draw for penalty in self.penalties.values())
         skipped = self.kinds if self.is_local and not needs_all else {}
@@ -78,7 +78,8 @@ class FastStep(Step):
         weights, kl_term = self.program.run(leaves) if self.program else (leaves, None)
         if self.steps % self.KL_INTERVAL == 0:
             terms = [*self.penalties.values(), *filter(None, [self.program])]
-            self.kl = finite(float(sum(term.value() for term in terms)))
+            kl = sum(term.value() for term in terms) - self.guide.log_scales().sum()
+            self.kl = finite(float(kl))
         self.steps += 1
         data_term = self.data_term(weights, spreads, x, targets)
         value, factor = finite(float(data_term.detach())), self.objective.kl_factor(self.kl)

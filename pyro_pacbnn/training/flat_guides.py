@@ -1,5 +1,6 @@
 """A factorised Gaussian guide as flat vectors, whichever way it keeps its parameters."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,6 @@ import torch
 from pyro.distributions import constraints
 from pyro.infer.autoguide import AutoNormal
 from torch import Tensor
-from torch.nn import functional
 
 from pyro_pacbnn.model.guides import Guide
 from pyro_pacbnn.model.guides.mean_field import MeanField
@@ -40,7 +40,10 @@ class FlatMeanField:
         self.guide, self.flats = guide, Flats.around(guide.loc.data)
 
     def read(self) -> None:
-        torch.exp(self.guide.log_scale, out=self.flats.scale)
+        _exp(self.guide.log_scale, out=self.flats.scale)
+
+    def log_scales(self) -> Tensor:
+        return self.guide.log_scale.data
 
     def write_gradients(self) -> None:
         self.guide.loc.grad = self.flats.loc_grad
@@ -55,20 +58,35 @@ class FlatAutoNormal:
         self.locs = [inner.locs.get_parameter(f"{n}_unconstrained") for n in guide.latents]
         self.frees = [inner.scales.get_parameter(f"{n}_unconstrained") for n in guide.latents]
         self.flats = Flats.around(torch.cat([loc.data.flatten() for loc in self.locs]))
-        self.slope = torch.empty_like(self.flats.loc)
+        self.free, self.growth, self.sum = (torch.empty_like(self.flats.loc) for _ in range(3))
         self.sizes = [loc.numel() for loc in self.locs]
 
     def read(self) -> None:
         torch.cat([loc.flatten() for loc in self.locs], out=self.flats.loc)
-        torch.cat([free.flatten() for free in self.frees], out=self.slope)
-        functional.softplus(self.slope, out=self.flats.scale)  # type: ignore[call-arg]
+        torch.cat([free.flatten() for free in self.frees], out=self.free)
+        _exp(torch.clamp_max(self.free, 40, out=self.growth), out=self.growth)
+        # log(s) less what rounding added to s = 1 + e. `log1p` takes up to six times as long.
+        scale = torch.log(torch.add(self.growth, 1, out=self.sum), out=self.flats.scale)
+        scale.clamp_min_(self.free)
+        rounding = torch.sub(self.sum, 1, out=self.free).sub_(self.growth)
+        scale.addcdiv_(rounding, self.sum, value=-1)
+
+    def log_scales(self) -> Tensor:
+        return self.flats.scale.log()
 
     def write_gradients(self) -> None:
         flats = self.flats
-        free_grad = self.slope.sigmoid_().div_(flats.scale).mul_(flats.log_scale_grad)
+        # With e = exp(u), the derivative of log softplus(u) is e / ((1 + e) softplus(u)).
+        below = self.sum.mul_(flats.scale)
+        free_grad = flats.log_scale_grad.mul_(self.growth).div_(below)
         for parameters, flat in ((self.locs, flats.loc_grad), (self.frees, free_grad)):
             for parameter, part in zip(parameters, flat.split(self.sizes), strict=True):
                 parameter.grad = part.view_as(parameter)
+
+
+def _exp(values: Tensor, out: Tensor) -> None:
+    """`exp2` is several times faster than `exp` on some processors."""
+    torch.mul(values, math.log2(math.e), out=out).exp2_()
 
 
 FlatGuide = FlatMeanField | FlatAutoNormal

@@ -34,8 +34,9 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 }
 # The size, under whitening, of a parameter that has no prior scale of its own.
 _PLAIN_UNIT = 0.1
-# A noise scale may start orders of magnitude away, and few numbers depend on it.
-_NOISE_UNIT = 10.0
+# A noise scale must follow residuals that shrink by orders of magnitude. So it takes long steps,
+# and soon forgets the huge gradients of the first ones.
+_NOISE_UNIT, _NOISE_BETAS = 10.0, (0.5, 0.7)
 _FLUSH_INTERVAL = 128
 
 
@@ -98,7 +99,7 @@ class Optimiser(PyroOptim):
         decayed = {id(parameter) for parameter in bnn.net.parameters()}
         noise = set(map(id, noise_parameters(bnn)))
         means_of_noise = [f"variational.inner.locs.{name}_unconstrained" for name in bnn.unread]
-        groups: dict[tuple[float, float], list[Tensor]] = {}
+        groups: dict[tuple[float, float, bool], list[Tensor]] = {}
         for name, parameter in bnn.named_parameters():
             if not (parameter.requires_grad and parameter.numel()):
                 continue
@@ -111,10 +112,12 @@ class Optimiser(PyroOptim):
             elif is_whitened and (name.startswith("net.") or "scale" not in name):
                 parts = [(_PLAIN_UNIT, parameter)]
             for unit, tensor in parts:
-                groups.setdefault((lr * unit, decay), []).append(tensor)
+                is_noise = unit == _NOISE_UNIT and bnn.observer is not None
+                groups.setdefault((lr * unit, decay, is_noise), []).append(tensor)
         return [
             {"params": tensors, "lr": rate, "weight_decay": decay}
-            for (rate, decay), tensors in groups.items()
+            | ({"betas": _NOISE_BETAS} if is_noise else {})
+            for (rate, decay, is_noise), tensors in groups.items()
         ]
 
     def _views_by_unit(self, bnn: BNN, is_capped: bool) -> list[tuple[float, Tensor]]:

@@ -28,7 +28,7 @@ class GaussianPenalty:
     def value(self) -> Tensor:
         f, scale = self.flats, self.prior_scale
         spread = 0.5 * self.squares().double() / scale**2
-        return spread - f.scale.log().sum() + len(f.loc) * (math.log(scale) - 0.5)
+        return spread + len(f.loc) * (math.log(scale) - 0.5)
 
     def squares(self) -> Tensor:
         """E |w - centre|^2: all that the KL's gradient in the prior's scale needs."""
@@ -64,7 +64,7 @@ class MixturePenalty:
         f = self.flats
         narrow_gain = torch.nn.functional.softplus(self._narrow_log_odds()).sum()
         wide = 0.5 * self.precision * f.weights.dot(f.weights).double()
-        return wide - narrow_gain - f.scale.log().sum() - len(f.loc) * (self.log_wide_peak + 0.5)
+        return wide - narrow_gain - len(f.loc) * (self.log_wide_peak + 0.5)
 
     def add_gradients(self, factor: float) -> None:
         f = self.flats
@@ -123,7 +123,7 @@ def plan_penalties(bnn: BNN) -> Plan | None:
 def build_penalties(bnn: BNN, plan: Plan, flats: Flats) -> dict[str, Penalty]:
     """One for each run of neighbours whose priors have the same constants, by its first name.
 
-    The entropy's share of the gradient, -1 for each log-scale, is left to the caller.
+    Minus the sum of the log-scales is part of every KL, and is left to the caller.
     """
     penalties: dict[str, Penalty] = {}
     priors, start = plan.fixed | plan.conditional, 0
@@ -143,8 +143,8 @@ def build_penalties(bnn: BNN, plan: Plan, flats: Flats) -> dict[str, Penalty]:
 class ProgramTerm:
     """Runs the prior at each step, for derived weights and for the KL's part without a formula."""
 
-    def __init__(self, bnn: BNN, plan: Plan, penalties: dict[str, Any], scales: dict[str, Tensor]):
-        self.bnn, self.scales = bnn, scales
+    def __init__(self, bnn: BNN, plan: Plan, penalties: dict[str, Any]) -> None:
+        self.bnn = bnn
         self.conditional = {name: penalties[name] for name in plan.conditional}
         self.sampled = [name for name in bnn.latents if name not in plan.fixed | plan.conditional]
         self.transforms = {n: z.transform(bnn.program.anchor) for n, z in bnn.latents.items()}
@@ -172,9 +172,8 @@ class ProgramTerm:
         return weights, term
 
     def value(self) -> Tensor:
-        """The sampled latents' share of the KL, with the guide's exact entropy."""
-        constant = 0.5 * math.log(2 * math.pi * math.e)
-        return self.sampled_kl - sum((self.scales[n].log() + constant).sum() for n in self.sampled)
+        count = sum(self.bnn.latents[name].free_shape.numel() for name in self.sampled)
+        return self.sampled_kl - count * 0.5 * math.log(2 * math.pi * math.e)
 
 
 def _is_one_number(tensor: Tensor) -> bool:

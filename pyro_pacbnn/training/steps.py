@@ -43,6 +43,7 @@ class Step:
         self.estimator, self.kinds = plan_estimator(bnn, estimator, x)
         self.is_local = self.estimator is LocalReparameterisation
         self.kl = 0.0
+        self.homes: dict[str, tuple[Tensor, Tensor]] = {}
         self.seen: Observation
         has_noise = bool(bnn.unread or noise_parameters(bnn))
         self.fits_noise_aside = has_noise and isinstance(objective, CertificateObjective)
@@ -56,7 +57,7 @@ class Step:
     def data_term(
         self, weights: Mapping[str, Tensor], spreads: Mapping[str, Tensor], x: Tensor, y: Tensor
     ) -> Tensor:
-        noise = self.estimator(weights, spreads, self.kinds, len(x)) if self.estimator else None
+        noise = self.estimator and self.estimator(weights, spreads, self.kinds, len(x), self.homes)
         try:
             with noise or nullcontext():
                 self.seen = self.bnn.observe(weights, x, y)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
@@ -16,9 +17,17 @@ import pyro_pacbnn as pb
 from studies.benchmarks.problems import DEVICE, PROBLEMS, Problem, Row, images, interleaved, seconds
 
 Step = Callable[[Tensor, Tensor], object]
-PRIORS: dict[str, Callable[..., object]] = {
-    "Gaussian": pb.priors.Gaussian(0.1),
-    "mixture": pb.priors.ScaleMixture(0.5, 1.0, 0.0025),
+
+
+def layer_scale(site: pb.priors.Site) -> dist.Distribution:
+    return dist.Normal(0.0, pyro.sample("scale", dist.LogNormal(-2.0, 0.5)))
+
+
+MODELS: dict[str, dict[str, Any]] = {
+    "all defaults": {},
+    "auto-normal": {"guide": "auto-normal"},
+    "a random scale for each layer": {"prior": layer_scale},
+    "scale mixture": {"prior": pb.priors.ScaleMixture(0.5, 1.0, 0.0025)},
 }
 
 
@@ -78,10 +87,12 @@ def time_step(
     return seconds(partial(epoch, problem.steps)) / problem.steps
 
 
-def time_fit(problem: Problem, data: tuple[Tensor, Tensor], prior: str, **options: str) -> float:
+def time_fit(
+    problem: Problem, data: tuple[Tensor, Tensor], model: dict[str, Any], **options: Any
+) -> float:
     """A whole epoch of `fit`, its bookkeeping included. The first one warms up."""
-    bnn = pb.BNN(problem.build(), PRIORS[prior])
-    history = pb.fit(bnn, data, epochs=2, batch_size=problem.batch_size, progress=False, **options)  # type: ignore[arg-type]
+    bnn = pb.BNN(problem.build(), **model)
+    history = pb.fit(bnn, data, epochs=2, batch_size=problem.batch_size, progress=False, **options)
     return history.seconds.iloc[-1] / problem.steps
 
 
@@ -96,11 +107,14 @@ def step_times(rounds: int) -> Iterator[Row]:
         }
         timers = {label: partial(time_step, step, problem, data) for label, step in steps.items()}
         ours = partial(time_fit, problem, data)
-        for prior in PRIORS:
-            for estimator in ("weights", "local", "flipout"):
-                timers[f"fit, {prior}, {estimator}"] = partial(ours, prior, estimator=estimator)
-        timers["fit, Gaussian, weights, certificate"] = partial(
-            ours, "Gaussian", estimator="weights", objective="certificate"
+        timers |= {f"fit, {label}": partial(ours, model) for label, model in MODELS.items()}
+        for label in ("all defaults", "scale mixture"):
+            for estimator in ("weights", "flipout"):
+                timers[f"fit, {label}, {estimator}"] = partial(
+                    ours, MODELS[label], estimator=estimator
+                )
+        timers["fit, all defaults, weights, certificate"] = partial(
+            ours, {}, estimator="weights", objective="certificate"
         )
         times = interleaved(timers, rounds)
         for label, time in times.items():

@@ -122,7 +122,7 @@ def test_correlated_gaussians_have_the_kl_of_their_joint_laws(name, guide):
     covariance = getattr(q, "covariance_matrix", q.variance.diag())
     q = dist.MultivariateNormal(q.mean.double(), covariance.double())
     joint = torch.block_diag(block, block, block, 4 * torch.eye(3)).double()
-    expected = dist.kl_divergence(
+    expected = torch.distributions.kl_divergence(
         q, dist.MultivariateNormal(torch.full((15,), 0.1).double(), joint)
     )
     assert (pb.kl(bnn).kind, pb.kl(bnn).value) == (

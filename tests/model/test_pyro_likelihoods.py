@@ -75,7 +75,7 @@ def test_poisson_regression_finds_its_coefficients_and_is_certified_on_the_rate(
     miss, drawn = pb.losses.Tolerance(1.0), pb.predict(bnn, x, draws=100).draw_means
     certificate = pb.certify(bnn, (x, y), loss=miss, passes=20)
     assert certificate.empirical_risk == pytest.approx(
-        ((drawn - y).abs() > 1).float().mean(), abs=0.005
+        ((drawn - y).abs() > 1).double().mean().item(), abs=0.005
     )
     own = pb.losses.Bounded(lambda outputs, y: ((outputs[:, 0].exp() - y).abs() > 1).double(), 0, 1)
     assert pb.certify(bnn, (x, y), loss=own, passes=20).empirical_risk == certificate.empirical_risk
@@ -112,7 +112,7 @@ def test_class_weights_are_those_of_cross_entropy_and_raise_the_recall():
     for weights in (None, [1, 20]):
         bnn = linear(pb.likelihoods.Bernoulli(class_weights=weights))
         fit(bnn, (line(1000)[0], rare), lr=0.1)
-        found.append(pb.predict(bnn, line(1000)[0][rare == 1]).labels.float().mean())
+        found.append(pb.predict(bnn, line(1000)[0][rare == 1]).labels.double().mean().item())
     assert found[0] < 0.5 < 0.75 < found[1]
     with pytest.raises(pb.DataError, match="2 class weights for 3 classes"):
         fit(pb.BNN(mlp(), likelihood=pb.likelihoods.Categorical(class_weights=[1, 2])), blobs())
@@ -129,11 +129,11 @@ def test_a_latent_that_shapes_the_prediction_is_drawn_and_paid_for(tmp_path):
     certificate = pb.certify(bnn, (X, y), loss=loss, passes=200)
     assert certificate.kl == pb.kl(bnn).value > pb.kl(bnn).by_site["weight"] + 3
     assert certificate.empirical_risk == pytest.approx(
-        ((drawn - y).abs() > 0.3).float().mean(), abs=0.01
+        ((drawn - y).abs() > 0.3).double().mean().item(), abs=0.01
     )
     one = pb.certify(bnn, (X, y), loss=loss, predictor="draw")
     assert one.empirical_risk == pytest.approx(
-        ((one.network(X)[:, 0] - y).abs() > 0.3).double().mean()
+        ((one.network(X)[:, 0] - y).abs() > 0.3).double().mean().item()
     )
     pb.save(bnn, tmp_path)
     pb.verify(one, pb.load(tmp_path, net, likelihood=shifted), (X, y))
@@ -149,7 +149,9 @@ def test_a_categorical_or_bernoulli_result_means_classification():
     for likelihood, outputs, labels in cases:
         bnn = pb.BNN(mlp(outputs=outputs), PRIOR, likelihood)
         assert fit(bnn, (x, labels), epochs=40, lr=0.05).error.iloc[-1] < 0.2
-        error = (pb.predict(bnn, x, draws=200).draw_probs.argmax(-1) != labels).float().mean()
+        error = (
+            (pb.predict(bnn, x, draws=200).draw_probs.argmax(-1) != labels).double().mean().item()
+        )
         certificate = pb.certify(bnn, (x, labels), passes=100)
         assert certificate.empirical_risk == pytest.approx(error, abs=0.02)
 
@@ -168,13 +170,15 @@ class Shifted(pb.likelihoods.Likelihood):
             "parameter": lambda: self.shift,
             "pyro.param": lambda: pyro.param("shift", torch.zeros(())),
             "a number": lambda: float(self.shift.detach()),
-            "large batches": lambda: self.shift if len(outputs) > 50 else 0.0,
+            "rare inputs": lambda: (
+                self.shift * (outputs.abs() > 1.1) if (outputs.abs() > 1.1).any() else 0.0
+            ),
         }.get(self.place, lambda: self.kept)()
         return dist.Normal(outputs + shift, self.shift.exp())
 
 
 @pytest.mark.parametrize(
-    "place", ["parameter", "pyro.param", "a number", "large batches", "attribute"]
+    "place", ["parameter", "pyro.param", "a number", "rare inputs", "attribute"]
 )
 def test_what_is_fitted_outside_the_kl_must_not_reach_the_prediction(place):
     leaking, harmless = linear(Shifted(place)), linear(Shifted("nowhere"))

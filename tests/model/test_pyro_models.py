@@ -56,6 +56,7 @@ def test_the_log_joint_is_the_users_own_with_minibatches_scaled(name):
     bnn = pb.BNN(model)
     draw = poutine.trace(bnn.guide).get_trace(X)
 
+    @torch.no_grad()
     def log_joint(program, *arguments):
         return float(
             poutine.trace(poutine.replay(program, draw)).get_trace(*arguments).log_prob_sum()
@@ -105,7 +106,10 @@ def test_the_default_fit_gives_intervals_that_cover(name, noise):
 def test_the_kl_of_a_certificate_leaves_out_only_what_no_prediction_reads():
     def weights_kl(bnn):
         marginals = (q for name, q in bnn.posterior().items() if name != "sigma")
-        return sum(float(dist.kl_divergence(q, dist.Normal(0.0, 1.0)).sum()) for q in marginals)
+        return sum(
+            float(torch.distributions.kl_divergence(q, dist.Normal(0.0, 1.0)).sum())
+            for q in marginals
+        )
 
     for bnn, method in ((pb.BNN(Tutorial()), "per-example"), (pb.BNN(Bare()), "shared-betting")):
         fit(bnn, DATA, epochs=2, objective="certificate", loss=MISS)

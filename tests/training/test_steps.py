@@ -8,6 +8,7 @@ from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
 from torch import nn
 
 import pyro_pacbnn as pb
+from pyro_pacbnn.sampling import estimators
 from pyro_pacbnn.training import fast_step, steps
 from pyro_pacbnn.training.objectives import CertificateObjective, Objective
 from tests import support
@@ -280,3 +281,16 @@ def test_an_overridden_model_is_followed_or_refused():
     for use in (fit, pb.certify, pb.evaluate, pb.to_arviz, pb.gradient_bound):
         with pytest.raises(TypeError, match="overridden"):
             use(Relabelled(mlp()), data)
+
+
+@pytest.mark.parametrize("with_bias", [True, False])
+def test_the_local_layer_has_the_gradients_of_its_formula(with_bias):
+    def layer(x, weight, variance, *biases):
+        arguments = (x, weight, variance, *(biases or (None, None)), (None, None))
+        return built(lambda: estimators._LocalDense.apply(*arguments))
+
+    shapes = [(5, 4), (3, 4), (3, 4)] + [(3,), (3,)] * with_bias
+    tensors = built(
+        lambda: [(torch.rand(shape) + 0.1).double().requires_grad_() for shape in shapes]
+    )
+    assert torch.autograd.gradcheck(layer, tensors)
