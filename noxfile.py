@@ -8,6 +8,7 @@ import runpy
 import sys
 import sysconfig
 import tempfile
+import tomllib
 import venv
 from pathlib import Path
 
@@ -57,6 +58,17 @@ def arviz(session: nox.Session) -> None:
     session.run(sys.executable, *pytest, external=True)
     session.install("--editable", ".", "pytest", OTHER_ARVIZ)
     session.run("python", *pytest)
+
+
+@nox.session(python="3.11", venv_backend="venv", reuse_venv=True)
+def lowest(session: nox.Session) -> None:
+    """Test the lowest versions that we declare, in an environment that is built once (5 GB)."""
+    project = tomllib.loads((Path(__file__).parent / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    declared = [*project["dependencies"], *extras["dask"], *extras["test"]]
+    floors = [name.replace(">=", "==") for name in declared if ">=" in name]
+    session.install("--editable", ".", *floors)
+    session.run("python", "-m", "pytest", "-n", "2", *session.posargs)
 
 
 @nox.session

@@ -80,7 +80,7 @@ def test_poisson_regression_finds_its_coefficients_and_is_certified_on_the_rate(
     own = pb.losses.Bounded(lambda outputs, y: ((outputs[:, 0].exp() - y).abs() > 1).double(), 0, 1)
     assert pb.certify(bnn, (x, y), loss=own, passes=20).empirical_risk == certificate.empirical_risk
     network = pb.certify(bnn, (x, y), loss=miss, predictor="draw").network
-    assert network(x).flatten() == pytest.approx(drawn.mean(0), rel=0.3)
+    torch.testing.assert_close(network(x), drawn.mean(0), rtol=0.3, atol=0)
     pb.save(bnn, tmp_path)
     pb.verify(certificate, pb.load(tmp_path, nn.Linear(2, 1)), (x, y))
     assert pb.evaluate(bnn, (x, y)).value.notna().all()

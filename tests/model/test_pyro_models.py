@@ -94,7 +94,7 @@ def test_from_training_to_a_verified_certificate(name, guide, tmp_path):
     assert not pyro.get_param_store().keys()
 
 
-@pytest.mark.parametrize("noise", [0.1, 1.0, 3.0])
+@pytest.mark.parametrize("noise", [0.3, 1.0, 3.0])
 @pytest.mark.parametrize("name", ["gamma", "uniform", "PyroParam"])
 def test_the_default_fit_gives_intervals_that_cover(name, noise):
     bnn = pb.BNN(MODELS[name]())

@@ -19,6 +19,6 @@ def test_inference_has_a_row_for_each_call(monkeypatch):
     assert all(math.isfinite(row["each draw or pass"]) for row in rows)
 
 
-@pytest.mark.parametrize("prior", training.PRIORS)
-def test_a_training_step_is_timed(prior):
-    assert training.time_fit(TINY, training.images(16), prior) > 0
+@pytest.mark.parametrize("model", training.MODELS)
+def test_a_training_step_is_timed(model):
+    assert training.time_fit(TINY, training.images(16), training.MODELS[model]) > 0

@@ -56,7 +56,8 @@ class Draw(Predictor):
         for draw in scored_draws(bnn, evidence.draws, stream, "candidate"):
             if same_kl(draw.log_ratio, evidence.kl):
                 fault, stored = "the stored network is not the certified draw", evidence.network
-                if stored is None or _same_values(stored, bnn.network(draw.weights)):
+                forms = (form.network(draw.weights) for form in (bnn, bnn.predicting()))
+                if stored is None or any(_same_values(stored, form) for form in forms):
                     return "log q - log p at the drawn network matches the model"
         raise CertificateError(fault)
 
