@@ -82,7 +82,7 @@ def deterministic_kl(bnn: BNN, without: Collection[str] = ()) -> KL | None:
     With q the guide and q_i its marginals, KL(q || p) = sum_i KL(q_i || p_i) + KL(q || prod q_i)
     for a factorised prior. A correlated one also reads the covariance within each of its events.
     """
-    gaussian, priors = bnn.variational.gaussian(), bnn.fixed_priors()
+    gaussian, priors = bnn.variational.gaussian(), bnn.fixed_priors(without)
     if gaussian is None or priors is None:
         return None
     parts = {name: part for name, part in gaussian.items() if name not in without}

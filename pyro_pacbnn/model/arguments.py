@@ -8,6 +8,7 @@ from torch import nn
 
 from pyro_pacbnn._checks import require_one_of, require_positive
 from pyro_pacbnn.model import hand_written
+from pyro_pacbnn.model.isolation import keep_params_local
 from pyro_pacbnn.model.likelihoods import Likelihood
 from pyro_pacbnn.model.likelihoods.base import FromFunction
 
@@ -52,6 +53,6 @@ def own_likelihood(likelihood: Any) -> Likelihood:
             f"outputs to a distribution, not {likelihood!r}"
         )
     twin = copy.deepcopy(likelihood)
-    twin = twin if isinstance(twin, Likelihood) else FromFunction(twin)
-    hand_written.keep_params_local(twin)
-    return twin
+    if isinstance(twin, nn.Module) and not isinstance(twin, FromFunction):
+        keep_params_local(twin)
+    return twin if isinstance(twin, Likelihood) else FromFunction(twin)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeAlias
@@ -16,7 +16,7 @@ from torch.func import functional_call
 
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.seen import Seen, Visits
-from pyro_pacbnn.model import discovery, hand_written, marks, provenance, sequences
+from pyro_pacbnn.model import discovery, hand_written, marks, pickles, provenance, sequences
 from pyro_pacbnn.model.arguments import check_arguments, check_prior, own_likelihood
 from pyro_pacbnn.model.attributes import copy_around
 from pyro_pacbnn.model.fitted_prior import FittedPrior
@@ -27,7 +27,7 @@ from pyro_pacbnn.model.initialisation import is_frozen, running_norms
 from pyro_pacbnn.model.isolation import announce_param
 from pyro_pacbnn.model.latents import Latent, find_latents, fixed_priors
 from pyro_pacbnn.model.likelihoods import Categorical, Likelihood, is_plain
-from pyro_pacbnn.model.observing import Observation, Observer, Predictor, Watch, with_rows
+from pyro_pacbnn.model.observing import Observation, Observer, Predictor, with_rows
 from pyro_pacbnn.model.ownership import owned_copy
 from pyro_pacbnn.model.patterns import match_patterns
 from pyro_pacbnn.model.priors import Gaussian
@@ -36,6 +36,7 @@ from pyro_pacbnn.model.set_up import set_up
 from pyro_pacbnn.model.site import Prior
 from pyro_pacbnn.model.start import choose_start, typical_trace
 from pyro_pacbnn.model.tensors import all_tensors, digest
+from pyro_pacbnn.model.watch import Watch
 
 LikelihoodSpec: TypeAlias = Likelihood | Callable[[Tensor], Any] | None
 PriorSpec: TypeAlias = Prior | Mapping[str, Prior | None] | FittedPrior | None
@@ -121,6 +122,17 @@ class BNN(nn.Module):
         self.eval()
         vars(self)["first_net"] = copy_around(self.net, all_tensors(self.net))
         self._visits = Visits()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(pickles.upgraded(state))
+
+    def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().load_state_dict(*arguments, **options)
+        except RuntimeError as error:
+            if not self.is_set_up:
+                error.add_note("If the model samples latents of its own, call bnn(x) once first.")
+            raise
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SET_ONCE and getattr(self, name, value) is not value:
@@ -221,8 +233,10 @@ class BNN(nn.Module):
     def outside_the_guide(self) -> dict[str, Tensor]:
         """Each tensor that the KL does not pay for. A plain likelihood's reach no loss."""
         parts = {"": self.net, "prior:": self.program}
+        if not is_plain(self.likelihood):
+            parts["likelihood:"] = self.likelihood
         if self.observer is not None:
-            parts |= {"likelihood:": self.likelihood, "model:": self.observer}
+            parts["model:"] = self.observer
         return {kind + n: t for kind, part in parts.items() for n, t in all_tensors(part).items()}
 
     def model(self, x: Tensor, y: Tensor | None = None, size: int | None = None) -> Tensor:
@@ -295,6 +309,8 @@ class BNN(nn.Module):
             moved = [name for name, b in self.net.named_buffers() if digest(b) != before.get(name)]
             learners = [*self.sites, *trainable, *moved]
             marks.note_training(self.net, learners, (*seen, *self.provenance.seen))
+            if not is_plain(self.likelihood):
+                marks.note_training(self.likelihood, all_tensors(self.likelihood), seen)
 
     def as_built(self) -> "BNN":
         """A view with today's tensors, in a new copy of the network as it was at first."""
@@ -327,9 +343,9 @@ class BNN(nn.Module):
             n: pair for n, pair in normals.items() if n in self.sites and self.latents[n].is_real
         }
 
-    def fixed_priors(self) -> dict[str, Any] | None:
+    def fixed_priors(self, without: Collection[str] = ()) -> dict[str, Any] | None:
         with seeded(0, "structure"), torch.no_grad():
-            return fixed_priors(self.program, self.latents)
+            return fixed_priors(self.program, self.latents, without)
 
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
@@ -369,21 +385,23 @@ class BNN(nn.Module):
         /,
         **y: Any,
     ) -> Any:
+        weights = self._blanks(weights) | dict(weights)
         slots = {slot: weights[name] for slot, name in self.slots.items()}
         inputs = x.clone()  # A first layer may work in place.
         if layers is None:
             return functional_call(net, slots, (inputs,), y, tie_weights=False)
         return sequences.run_layers(net, layers, slots, inputs)
 
+    def _blanks(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """NaN for each missing value that no prediction should read, so that a reading shows."""
+        missing = (self.latents[name] for name in self.unread if name not in weights)
+        return {z.name: self.program.anchor.new_full((), math.nan).expand(z.shape) for z in missing}
+
     def _own_values(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Where one is missing: NaN if no prediction should read it, and otherwise its median."""
-        values = {name: weights[name] for name in self.own_latents if name in weights}
-        for name in (name for name in self.own_latents if name not in values):
-            if name in self.unread:
-                values[name] = self.program.anchor.new_full(self.latents[name].shape, math.nan)
-            else:
-                values[name] = self.variational.middle()[name].detach()
-        return values
+        values = self._blanks(weights) | dict(weights)
+        if not values.keys() >= {*self.own_latents}:
+            values = self.mean_weights() | values
+        return {name: values[name] for name in self.own_latents}
 
     def forward(self, x: Tensor) -> Tensor:
         """The outputs under one draw of the weights from the guide."""

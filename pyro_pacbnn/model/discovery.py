@@ -4,7 +4,8 @@ Their latents' priors are read on made-up inputs, so they cannot depend on the d
 """
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import pyro
@@ -17,16 +18,10 @@ from pyro_pacbnn.model.following import Follower
 from pyro_pacbnn.model.isolation import ParamShelf
 from pyro_pacbnn.model.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood, is_plain
 from pyro_pacbnn.model.likelihoods.base import InModel
-from pyro_pacbnn.model.observing import (
-    Network,
-    Observer,
-    Site,
-    Watch,
-    core_of,
-    is_unweighted,
-    own_scale,
-)
+from pyro_pacbnn.model.observing import Network, Observer
+from pyro_pacbnn.model.predictions import core_of
 from pyro_pacbnn.model.start import middle_of
+from pyro_pacbnn.model.watch import Site, Watch, is_unweighted, own_scale
 
 # The shape of one input, and the name of its type.
 Form = tuple[list[int], str]
@@ -37,10 +32,21 @@ def form_of(x: Tensor) -> Form:
     return list(x.shape[1:]), dtype
 
 
-def made_up_inputs(form: Form, count: int = 2) -> Tensor:
+def made_up_inputs(form: Form, count: int = 2, fill: float | None = None) -> Tensor:
     shape = torch.Size([count, *form[0]])
     values = torch.arange(shape.numel(), dtype=torch.float64).cos()
-    return values.reshape(shape).to(getattr(torch, form[1]))
+    return (
+        (values if fill is None else values.fill_(fill)).reshape(shape).to(getattr(torch, form[1]))
+    )
+
+
+def usable_fill(run: Callable[[Tensor], Any], form: Form) -> float | None:
+    """A constant for the made-up inputs, if the usual ones are no valid codes for this network."""
+    for fill in (None, 1.0, 0.0):
+        with suppress(Exception), pyro.validation_enabled(False), _Explore({}, ParamShelf()):
+            run(made_up_inputs(form, 3, fill))
+            return fill
+    return None
 
 
 class _Explore(Watch):
@@ -56,9 +62,14 @@ class _Explore(Watch):
 
 
 def second_argument(net: nn.Module) -> list[inspect.Parameter]:
-    """That of `forward`, if it has one: it may be for the targets."""
-    arguments = [*inspect.signature(net.forward).parameters.values()][1:2]
-    return [a for a in arguments if a.kind in (a.POSITIONAL_OR_KEYWORD, a.KEYWORD_ONLY)]
+    """The argument of `forward` that may be for the targets, if it has one."""
+    arguments = [*inspect.signature(net.forward).parameters.values()][1:]
+    named = [a for a in arguments if a.kind in (a.POSITIONAL_OR_KEYWORD, a.KEYWORD_ONLY)]
+    return ([a for a in named if a.name in ("y", "obs")] or named)[:1]
+
+
+def no_targets(net: nn.Module) -> dict[str, None]:
+    return {a.name: None for a in second_argument(net) if a.default is a.empty}
 
 
 def find_observer(
@@ -72,7 +83,7 @@ def find_observer(
 
     def alone(x: Tensor) -> _Explore:
         with pyro.validation_enabled(False), _Explore({}, shelf) as watch:
-            network(x, **{a.name: None for a in named if a.default is a.empty})
+            network(x, **no_targets(net))
         return watch
 
     samples = bool(alone(x).latents or shelf.constraints)
@@ -105,14 +116,14 @@ def find_observer(
 def _growing_site(small: _Explore, large: _Explore) -> str | None:
     shapes = {name: site["value"].shape for name, site in small.latents.items()}
     growing = [n for n, site in large.latents.items() if site["value"].shape != shapes.get(n)]
-    if len(growing) > 1:
+    if len(growing) > 1 or not small.latents.keys() >= {*growing}:
         raise ValueError(
             f"the model samples {growing} for each example, and only its targets may be: one "
-            "site, with obs=y. Sum a latent for each example out, as StudentT does a scale"
+            "vectorised site, with obs=y. Sum any other out, as StudentT does a random scale"
         )
     for name in growing:
-        first, second = small.sites.get(name), large.sites[name]
-        if first is None or first["value"].shape[1:] != second["value"].shape[1:]:
+        first, second = small.sites[name], large.sites[name]
+        if first["value"].shape[1:] != second["value"].shape[1:]:
             raise ValueError(
                 f"for {len(second['value'])} examples the site {name!r} has shape "
                 f"{list(second['value'].shape)}, and only its first axis may count them. "

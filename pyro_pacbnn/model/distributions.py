@@ -118,6 +118,10 @@ def moved(thing: Any, device: torch.device, dtype: torch.dtype) -> Any:
     return thing if all(map(in_place_already, tensors_in(thing))) else _map_tensors(thing, move)
 
 
+def copy_of(distribution: Any) -> Any:
+    return _map_tensors(distribution, lambda tensor: tensor)
+
+
 def _map_tensors(thing: Any, function: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(thing, Tensor):
         return function(thing)

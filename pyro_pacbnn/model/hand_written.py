@@ -10,11 +10,12 @@ import types
 from typing import Any
 
 from pyro.nn import PyroModule, PyroSample
-from pyro.nn.module import _Context
 from torch import Tensor, nn
 
-from pyro_pacbnn.model.isolation import module_local_params
+from pyro_pacbnn.model.isolation import InertContext, keep_params_local
 from pyro_pacbnn.model.program import PriorProgram
+
+_InertContext = InertContext  # Its name in pickles of release 0.1.0.
 
 
 def declared_samples(net: nn.Module) -> list[tuple[str, str]]:
@@ -60,15 +61,6 @@ class DeclaredPriors(PriorProgram):
             }
 
 
-def keep_params_local(net: nn.Module) -> Any:
-    """Give its PyroModules one new context, which leaves Pyro's global store alone."""
-    with module_local_params():
-        context = _Context()
-    for path, module in _pyro_modules(net):
-        vars(module).update(_pyro_name=path, _pyro_context=context)
-    return context
-
-
 def is_hand_written(net: nn.Module) -> bool:
     """One without any parameter samples all of its weights inside `forward`."""
     is_bare = isinstance(net, PyroModule) and next(net.parameters(), None) is None
@@ -98,7 +90,7 @@ def silence_pyro(net: nn.Module) -> bool:
     """Make each PyroModule in `net` act as a plain module. Returns whether there are any."""
     modules = _pyro_modules(net)
     for _, module in modules:
-        vars(module)["_pyro_context"] = _InertContext()
+        vars(module)["_pyro_context"] = InertContext()
     return bool(modules)
 
 
@@ -121,15 +113,3 @@ class _ReadParameter:
 
     def __call__(self, module: nn.Module) -> Tensor | None:
         return module._parameters[self.name]
-
-
-class _InertContext(_Context):
-    def __init__(self) -> None:
-        super().__init__()
-        self.param_state: dict[str, Any] = {"params": {}, "constraints": {}}
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: Any) -> None:
-        pass

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import pyro
+from pyro.nn.module import PyroModule, _Context
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
@@ -14,6 +15,42 @@ from torch.distributions import constraints, transform_to
 def module_local_params() -> AbstractContextManager[Any]:
     """A PyroModule keeps its parameters only if this is on when it is built and at each call."""
     return pyro.settings.context(module_local_params=True)
+
+
+class _LocalContext(_Context):
+    """Pyro's own swaps the global store out and in, which breaks the parameters that it holds."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.param_state: dict[str, Any] = {"params": {}, "constraints": {}}
+
+    def __enter__(self) -> None:
+        self.active += 1
+        self.used = True
+
+    def __exit__(self, *_: Any) -> None:
+        self.active -= 1
+        if not self.active:
+            self.cache.clear()
+
+
+class InertContext(_LocalContext):
+    """Under it a PyroModule acts as a plain module."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: Any) -> None:
+        pass
+
+
+def keep_params_local(net: nn.Module) -> Any:
+    """Give its PyroModules one new context, for use under `module_local_params`."""
+    context = _LocalContext()
+    for path, module in net.named_modules():
+        if isinstance(module, PyroModule):
+            vars(module).update(_pyro_name=path, _pyro_context=context)
+    return context
 
 
 def announce_param(name: str, parameter: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """What a prior program samples, and whether any latent's prior depends on another latent."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,10 +72,13 @@ def probe_values(latents: Mapping[str, Latent], like: Tensor) -> dict[str, Tenso
     return values
 
 
-def fixed_priors(program: PriorProgram, latents: Mapping[str, Latent]) -> dict[str, Any] | None:
-    """Each latent's prior, if none of them depends on a latent's value; otherwise None."""
+def fixed_priors(
+    program: PriorProgram, latents: Mapping[str, Latent], without: Collection[str] = ()
+) -> dict[str, Any] | None:
+    """The priors of all other latents, if none of them depends on any latent's value."""
     priors, follower = followed_priors(program, latents, latents)
-    return None if priors is None or follower.marks([*priors.values()]) else priors
+    kept = {name: prior for name, prior in (priors or {}).items() if name not in without}
+    return None if priors is None or follower.marks([*kept.values()]) else kept
 
 
 def followed_priors(

@@ -5,21 +5,21 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import pyro
 import torch
 from pyro import poutine
-from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor
 
 from pyro_pacbnn._random import seeded
+from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.model import discovery
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.latents import latent_sites
-from pyro_pacbnn.model.likelihoods.base import as_value_of
+from pyro_pacbnn.model.likelihoods import is_plain
 from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.observing import Observation
+from pyro_pacbnn.model.overrides import is_overridden, require_the_same_predictions
 from pyro_pacbnn.model.ownership import OnlyOwnParameters
+from pyro_pacbnn.model.tensors import alike
 
 
 def require_bnn(bnn: Any) -> None:
@@ -38,15 +38,6 @@ def require_finite(outputs: Tensor) -> None:
         )
 
 
-def alike(first: Tensor, second: Tensor, share: float = 1e-5) -> bool:
-    """Equal to within a share of each value, or of a typical one: never of the largest."""
-    if first.shape != second.shape:
-        return False
-    sizes = second.abs()
-    typical = float(sizes[sizes > 0].median().nan_to_num(0, 0))
-    return torch.allclose(first, second, share, share * typical, equal_nan=True)
-
-
 @torch.no_grad()
 def trial_outputs(bnn: BNN, x: Tensor) -> Tensor:
     """The outputs at the centre of the posterior. Call it in evaluation mode."""
@@ -61,6 +52,26 @@ def trial_outputs(bnn: BNN, x: Tensor) -> Tensor:
     return outputs
 
 
+def made_up_inputs(bnn: BNN) -> Tensor:
+    assert bnn.input_form is not None
+    fill = bnn.observer.fill if bnn.observer else None
+    return bnn.place(discovery.made_up_inputs(bnn.input_form, 2, fill))
+
+
+def require_untransformed(bnn: BNN, examples: Examples) -> None:
+    """Scores compare predictions with the targets as the data has them."""
+    if is_plain(bnn.likelihood) or not bnn.likelihood.overrides("targets"):
+        return
+    x, y = examples.take(slice(256))
+    with evaluating(bnn):
+        changed = bnn.likelihood.targets(trial_outputs(bnn, x), y).cpu().flatten()
+    if len(changed) != y.numel() or not alike(changed.float(), y.cpu().flatten().float()):
+        raise DataError(
+            "the likelihood's `targets` changes their values, so its predictions are not about "
+            "the data's targets. Transform the data beforehand"
+        )
+
+
 def prepare(bnn: BNN, x: Tensor) -> None:
     """What must come before any use of a model's latents or of its `reader`."""
     require_bnn(bnn)
@@ -68,7 +79,7 @@ def prepare(bnn: BNN, x: Tensor) -> None:
         bnn.set_up(x)
     if is_overridden(bnn):
         with torch.no_grad(), poutine.block(), evaluating(bnn):
-            _require_the_same_predictions(bnn, bnn.place(x))
+            require_the_same_predictions(bnn, bnn.place(x))
 
 
 @contextmanager
@@ -84,40 +95,12 @@ def _naming_the_inputs(x: Tensor) -> Iterator[None]:
         ) from error
 
 
-def is_overridden(bnn: BNN) -> bool:
-    methods = (bnn.model, BNN.model), (bnn.guide, BNN.guide)
-    return any(getattr(found, "__func__", None) is not ours for found, ours in methods)
-
-
-def _require_the_same_predictions(bnn: BNN, x: Tensor) -> None:
-    """An override may add terms to the objective, but not draw other networks or targets."""
-
-    def draws(model: Any, guide: Any) -> dict[str, Tensor]:
-        with seeded(0, "override"):
-            guide_trace = poutine.trace(guide).get_trace(x)
-            trace = poutine.trace(poutine.replay(model, guide_trace)).get_trace(x)
-        return {
-            name: torch.cat([site["value"].flatten(), site["fn"].log_prob(site["value"]).flatten()])
-            for name, site in latent_sites(prune_subsample_sites(trace)).items()
-        }
-
-    theirs, ours = (
-        draws(bnn.model, bnn.guide),
-        draws(partial(BNN.model, bnn), partial(BNN.guide, bnn)),
-    )
-    if theirs.keys() != ours.keys() or not all(alike(theirs[name], ours[name]) for name in ours):
-        raise TypeError(
-            f"the model or guide of this {type(bnn).__name__} is overridden, and samples other "
-            "latents or targets than BNN's. Pass the change as prior=, likelihood= or guide="
-        )
-
-
 @torch.no_grad()
 def noise_parameters(bnn: BNN) -> list[Tensor]:
     """The trainable values outside the guide that no prediction reads, such as a noise scale."""
     if bnn.observer is None or bnn.input_form is None:
         return []
-    x, weights = bnn.place(discovery.made_up_inputs(bnn.input_form)), bnn.mean_weights()
+    x, weights = made_up_inputs(bnn), bnn.mean_weights()
     run = partial(bnn.predicting().run, weights, x)
     with evaluating(bnn), seeded(0, "trial"):
         size, unpaid = run()[0].numel(), bnn.outside_the_guide().values()
@@ -135,29 +118,3 @@ def require_targets_fit(bnn: BNN, x: Tensor, y: Tensor) -> Observation:
             priors = partial(discovery.own_latents, observer, network, bnn.likelihood, x)
             discovery.require_same_priors(priors(), priors(bnn.place(y)))
         return bnn.observe(weights, x, bnn.place(y))
-
-
-@torch.no_grad()
-def signature_outputs(bnn: BNN) -> Tensor | None:
-    """Outputs on a made-up input, which tell two networks with the same tensors apart.
-
-    None if the inputs' form is unknown, or if the network has noise or rejects that input.
-    """
-    if bnn.input_form is None:
-        return None
-    x, runs = bnn.place(discovery.made_up_inputs(bnn.input_form)), []
-    for seed in (0, 1):
-        try:
-            with seeded(seed, "signature"):
-                runs.append(_signature(bnn.observe(bnn.mean_weights(), x)).cpu())
-        except (RuntimeError, IndexError, ValueError, AssertionError):
-            return None
-    return runs[0] if torch.equal(*runs) else None
-
-
-def _signature(seen: Observation) -> Tensor:
-    if (law := seen.distribution) is None:
-        return seen.outputs
-    with pyro.validation_enabled(False):
-        density = law.log_prob(as_value_of(law, seen.outputs.new_ones(law.shape())))
-    return torch.cat([seen.prediction.flatten(), density]).nan_to_num(0.0, 0.0, 0.0)

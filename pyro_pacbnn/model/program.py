@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from pyro_pacbnn.model.distributions import as_one_event, moved
 from pyro_pacbnn.model.initialisation import fan_ins, fresh_copy
-from pyro_pacbnn.model.isolation import ParamShelf, module_local_params
+from pyro_pacbnn.model.isolation import ParamShelf, keep_params_local, module_local_params
 from pyro_pacbnn.model.site import Prior, Site
 
 # Not "." or "/": AutoNormal cannot hold both `w` and `w.tau`, and ArviZ cannot hold a slash.
@@ -69,8 +69,8 @@ class PriorsOnParameters(PriorProgram):
     def __init__(self, net: nn.Module, priors: Mapping[str, Prior], seed: int) -> None:
         super().__init__(next(net.parameters()))
         fan_in = fan_ins(net)
-        with module_local_params():
-            self.sites = _Sites()
+        self.sites = _Sites()
+        keep_params_local(self.sites)
         for name, prior in priors.items():
             shape = net.get_parameter(name).shape
             setattr(self.sites, name, PyroSample(_SiteModel(prior, name, shape, fan_in[name])))

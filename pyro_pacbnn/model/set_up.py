@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_pacbnn.model import discovery, provenance
+from pyro_pacbnn.model import discovery, marks, provenance
 from pyro_pacbnn.model.attributes import copy_around
 from pyro_pacbnn.model.distributions import tensors_in
-from pyro_pacbnn.model.guides.mean_field import MeanField
 from pyro_pacbnn.model.likelihoods import is_plain
 from pyro_pacbnn.model.likelihoods.base import InModel
 from pyro_pacbnn.model.observing import Network, Observer
@@ -34,7 +33,8 @@ def set_up(bnn: Any, x: Tensor) -> None:
     net, likelihood = copy_around(bnn.net, all_tensors(bnn.net)).eval(), bnn.likelihood
     weights, form = bnn.mean_weights(), discovery.form_of(x)
     network = partial(bnn.call, net, weights, None)
-    made_up = [bnn.place(discovery.made_up_inputs(form, count)) for count in (2, 3)]
+    fill = discovery.usable_fill(lambda x: network(bnn.place(x), **discovery.no_targets(net)), form)
+    made_up = [bnn.place(discovery.made_up_inputs(form, count, fill)) for count in (2, 3)]
     observer = discovery.find_observer(net, network, likelihood, x, made_up)
     if observer is not None:
         observer.to(bnn.device, bnn.dtype)
@@ -46,13 +46,16 @@ def set_up(bnn: Any, x: Tensor) -> None:
                 sites, discovery.own_latents(observer, network, spare, inputs)
             )
         values = {name: site["value"].clone() for name, site in sites.items()}
-        run = partial(observer, network, spare, values, made_up[0])
+        observer.fill, run = fill, partial(observer, network, spare, values, made_up[0])
         observer.reader = discovery.reader_for(run().distribution, likelihood)
-        observer.unread = frozenset(
-            name
-            for name in values
-            if not discovery.reaches([values[name]], lambda: run().prediction)
-        )
+
+        def is_read(tensor: Tensor) -> bool:
+            return discovery.reaches([tensor], lambda: run().prediction)
+
+        # A weight that is derived reads its latents before the model runs.
+        drawn = values | (weights if weights.keys() <= bnn.latents.keys() else {})
+        observer.unread = frozenset(name for name in drawn if not is_read(drawn[name]))
+        inherited = [name for name, tensor in all_tensors(likelihood).items() if is_read(tensor)]
         if observer.argument or observer.needs_values:
             observer.needs_values = bool(
                 values.keys() - observer.unread or observer.shelf.constraints
@@ -74,6 +77,7 @@ def set_up(bnn: Any, x: Tensor) -> None:
             before,
             digests=provenance.digests(bnn.outside_the_guide()) | before.digests,
             fingerprint=provenance.fingerprint(bnn.program, bnn.latents) | before.fingerprint,
+            seen=(*before.seen, *marks.seen_by(likelihood, inherited)),
             flaw=before.flaw or (_REPLACED if is_replaced else None),
         )
 
@@ -105,6 +109,5 @@ def _add_latents(bnn: Any, priors: torch.nn.Module, names: list[str]) -> None:
     except BaseException:
         bnn.program.own_latents, bnn.own_latents = None, ()
         raise
-    if isinstance(guide, MeanField):
-        guide.take_over(bnn.variational)
+    guide.take_over(bnn.variational)
     vars(bnn)["latents"], bnn.variational = latents, guide.train(bnn.training)

@@ -1,7 +1,8 @@
-"""A module's tensors, and hashes of their values."""
+"""A module's tensors, and ways to compare their values."""
 
 import hashlib
 
+import torch
 from torch import Tensor, nn
 
 
@@ -15,3 +16,12 @@ def digest(tensor: Tensor) -> str:
     values = tensor.detach().cpu()
     values = values.float() if values.is_floating_point() else values
     return hashlib.sha256(values.contiguous().numpy().reshape(-1).data).hexdigest()[:16]
+
+
+def alike(first: Tensor, second: Tensor, share: float = 1e-5) -> bool:
+    """Equal to within a share of each value, or of a typical one: never of the largest."""
+    if first.shape != second.shape:
+        return False
+    sizes = second.abs()
+    typical = float(sizes[sizes > 0].median().nan_to_num(0, 0))
+    return torch.allclose(first, second, share, share * typical, equal_nan=True)

@@ -20,7 +20,7 @@ from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.modes import evaluating
-from pyro_pacbnn.model.probing import prepare
+from pyro_pacbnn.model.probing import prepare, require_untransformed
 from pyro_pacbnn.sampling.draws import Values, latent_draws
 from pyro_pacbnn.uncertainty._arrays import as_array, as_floats, shaped
 from pyro_pacbnn.uncertainty.classification import class_labels
@@ -214,6 +214,7 @@ def _chosen_examples(bnn: BNN, data: Data, most: int, seed: int) -> tuple[Tensor
     rows = _subset(len(examples), most, seed, "export examples")
     x, y = examples.take(rows)
     prepare(bnn, x[:8])
+    require_untransformed(bnn, examples)
     if (unknown_label := getattr(bnn.reader, "unknown_label", None)) is not None:
         known = (y != unknown_label).reshape(len(y), -1).all(1).cpu()
         if not known.any():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -53,13 +54,18 @@ class PerExampleDraws:
 def plan_per_example(definition: Definition, *, at_any_cost: bool) -> PerExampleDraws | str:
     """Per-example draws for this network, or the reason why it can have none."""
     bnn = definition.bnn
-    normals = {name: (m.detach(), s.detach()) for name, (m, s) in bnn.weight_normals().items()}
+    normals = {
+        name: (m.detach(), s.detach())
+        for name, (m, s) in bnn.weight_normals().items()
+        if name not in bnn.unread
+    }
     if definition.is_noisy:
         return "it draws noise of its own, which the examples of a batch may share"
     if normals.keys() != bnn.latents.keys() - bnn.unread:
         return "its weights are not independent Gaussians under the guide"
     usage = probe_usage(bnn, definition.x)
-    if others := [name for name in bnn.sites if name not in usage.kinds]:
+    usage = replace(usage, kinds={n: kind for n, kind in usage.kinds.items() if n in normals})
+    if others := [name for name in normals if name not in usage.kinds]:
         return f"{others[0]!r} is not used exactly once, by a linear or convolutional layer"
     affordable = max(_ALWAYS_CHEAP_WEIGHTS, 4 * usage.multiplications / _COST_OF_A_WEIGHT)
     if not at_any_cost and _real_weights(bnn, usage) > affordable:

@@ -30,8 +30,9 @@ from pyro_pacbnn.model.likelihoods.base import InModel
 from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.ownership import keep_dropout_on, layers_with_dropout_on, owned_copy
 from pyro_pacbnn.model.patterns import some_names
-from pyro_pacbnn.model.probing import alike, prepare, signature_outputs
-from pyro_pacbnn.model.tensors import all_tensors
+from pyro_pacbnn.model.probing import prepare
+from pyro_pacbnn.model.tensors import alike, all_tensors
+from pyro_pacbnn.storage.signature import signature_outputs
 from pyro_pacbnn.storage.tensor_files import (
     plain_number,
     read_tensors,
@@ -87,7 +88,7 @@ def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
         "layers": _layer_types(bnn.net),
         "dropout_on": layers_with_dropout_on(bnn.net),
         "input_form": bnn.input_form,
-        "has_observer": bnn.observer is not None,
+        "observer": bnn.observer and {"fill": bnn.observer.fill},
         "trained_on": {name: [*map(samples.index, seen)] for name, seen in trained_on.items()},
         "provenance": record | {"seen": [*map(samples.index, record["seen"])]},
     }
@@ -160,11 +161,14 @@ def load(
     named = AutoDelta if stored["guide"] == "point" else stored["guide"]
     bnn = BNN(net, prior, likelihood, guide or named, seed=stored["seed"])
     bnn.to(getattr(torch, stored["dtype"]))
-    if stored.get("has_observer"):
-        prepare(bnn, made_up_inputs(stored["input_form"]))
+    if observer := stored.get("observer"):
+        prepare(bnn, made_up_inputs(stored["input_form"], **observer))
     _assign(folder, all_tensors(bnn), state)
     _check_signature(folder, bnn, stored, tensors.get("signature"))
     marks.add_marks(bnn.net, trained_on)
+    if observer:
+        seen = (*dict.fromkeys(chain(*trained_on.values())),)
+        marks.note_training(bnn.likelihood, all_tensors(bnn.likelihood), seen)
 
     restored = {key: tuple(record[key]) for key in ("given", "used_norms")}
     restored["seen"] = (*_seen(tensors, record["seen"]), *inherited)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.probing import is_overridden
+from pyro_pacbnn.model.overrides import is_overridden
 from pyro_pacbnn.sampling.noise import fill_with_noise
 from pyro_pacbnn.training.flat_guides import FlatGuide, Flats, flatten
 from pyro_pacbnn.training.objectives import Objective

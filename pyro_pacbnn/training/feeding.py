@@ -12,7 +12,7 @@ from pyro_pacbnn.data.examples import Batch, Data, Examples, as_batch, as_exampl
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.data.splits import Split
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.observing import require_in_support
+from pyro_pacbnn.model.predictions import require_in_support
 from pyro_pacbnn.model.probing import require_targets_fit
 
 Augmentation = Callable[[Tensor], Tensor]

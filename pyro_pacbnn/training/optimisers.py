@@ -44,6 +44,13 @@ def _half_cosine(done: float) -> float:
     return 0.5 * (1 + math.cos(math.pi * done))
 
 
+def _noise_latents(bnn: BNN) -> list[str]:
+    """Not the layers of a network that gives the noise: those are weights like any others."""
+    return [
+        n for n in bnn.unread if n in bnn.own_latents or not bnn.latents[n].is_real or "." not in n
+    ]
+
+
 def rate_for_bound(bnn: BNN, kind: str | OptimiserFactory, steps: int) -> float | None:
     """The default whitened rate of the certificate objective, where it has one of its own.
 
@@ -98,7 +105,9 @@ class Optimiser(PyroOptim):
         is_whitened = kind in ("auto", "whitened-adam")
         decayed = {id(parameter) for parameter in bnn.net.parameters()}
         noise = set(map(id, noise_parameters(bnn)))
-        means_of_noise = [f"variational.inner.locs.{name}_unconstrained" for name in bnn.unread]
+        means_of_noise = [
+            f"variational.inner.locs.{name}_unconstrained" for name in _noise_latents(bnn)
+        ]
         groups: dict[tuple[float, float, bool], list[Tensor]] = {}
         for name, parameter in bnn.named_parameters():
             if not (parameter.requires_grad and parameter.numel()):
@@ -126,7 +135,7 @@ class Optimiser(PyroOptim):
         assert isinstance(guide, MeanField)
 
         def unit(name: str) -> float:
-            if name in bnn.unread:
+            if name in _noise_latents(bnn):
                 return _NOISE_UNIT
             fallback = _PLAIN_UNIT if name in bnn.sites else 1.0
             width = spread(priors.get(name)) if bnn.latents[name].is_real else None

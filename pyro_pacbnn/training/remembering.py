@@ -12,7 +12,7 @@ from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.model import marks
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.modes import evaluating
-from pyro_pacbnn.model.probing import alike
+from pyro_pacbnn.model.tensors import alike
 from pyro_pacbnn.training.checkpoints import restore, snapshot
 
 _OUTSIDE_THE_NETWORK = (

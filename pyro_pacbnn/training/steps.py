@@ -57,9 +57,9 @@ class Step:
     def data_term(
         self, weights: Mapping[str, Tensor], spreads: Mapping[str, Tensor], x: Tensor, y: Tensor
     ) -> Tensor:
-        noise = self.estimator and self.estimator(weights, spreads, self.kinds, len(x), self.homes)
+        arguments = (weights, spreads, self.kinds, len(x), self.homes)
         try:
-            with noise or nullcontext():
+            with self.estimator(*arguments) if self.estimator else nullcontext():
                 self.seen = self.bnn.observe(weights, x, y)
         except UnplannedUseError as error:
             raise TrainingError(f'{error}: pass estimator="weights"') from error

@@ -14,8 +14,8 @@ from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import is_family, moved
 from pyro_pacbnn.model.modes import evaluating
-from pyro_pacbnn.model.observing import core_of
-from pyro_pacbnn.model.probing import prepare, require_bnn, trial_outputs
+from pyro_pacbnn.model.predictions import core_of
+from pyro_pacbnn.model.probing import prepare, require_bnn, require_untransformed, trial_outputs
 from pyro_pacbnn.sampling.draws import weight_draws
 from pyro_pacbnn.uncertainty.any_distribution import MixturePrediction, spread_of
 from pyro_pacbnn.uncertainty.classification import ClassificationPrediction
@@ -108,6 +108,7 @@ def run_labelled(
     """`run_draws`, and the targets of the same reading of the data."""
     require_count("batch_size", batch_size)
     examples, targets = as_examples(data), []
+    require_untransformed(bnn, examples)
 
     def inputs() -> Iterator[Tensor]:
         for x, y in examples.batches(batch_size):

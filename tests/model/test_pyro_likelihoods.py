@@ -210,3 +210,30 @@ def test_a_likelihood_that_is_replaced_is_honoured_and_not_certified():
 def test_what_is_no_likelihood_is_named(likelihood, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         fit(linear(likelihood), (X, Y))
+
+
+def test_a_likelihood_that_was_fitted_elsewhere_is_known(tmp_path):
+    loss, trained, by_state = pb.losses.Tolerance(1), *(linear(Shifted("parameter")) for _ in "12")
+    fit(trained, (X, Y), epochs=1)
+    pb.save(trained, tmp_path)
+    by_state.load_state_dict(trained.state_dict())
+    with pytest.raises(pb.CertificateError, match="shift"):
+        pb.certify(by_state, (X, Y), loss=loss, passes=1)
+    for source in (trained, pb.load(tmp_path, nn.Linear(2, 1), likelihood=Shifted("parameter"))):
+        with pytest.raises(pb.CertificateError, match="fitted on these examples"):
+            pb.certify(linear(source.likelihood), (X, Y), loss=loss, passes=1)
+        assert pb.certify(linear(source.likelihood), line(seed=1), loss=loss, passes=1).n == 200
+    trained.likelihood.place = "nowhere"  # It now sets the noise alone.
+    assert pb.certify(linear(trained.likelihood), (X, Y), loss=loss, passes=1).n == 200
+
+
+def test_targets_that_the_likelihood_transforms_are_trained_on_and_never_scored():
+    class InHundreds(pb.likelihoods.Gaussian):
+        def targets(self, outputs, y):
+            return super().targets(outputs, y / 100)
+
+    bnn = linear(InHundreds(0.3))
+    assert fit(bnn, (X, 100 * Y), epochs=40, lr=0.1).rmse.iloc[-1] < 0.4
+    for use in (pb.evaluate, pb.certify, pb.to_arviz):
+        with pytest.raises(pb.DataError, match="Transform the data"):
+            use(bnn, (X, 100 * Y))

@@ -8,11 +8,12 @@ import pytest
 import torch
 from pyro import poutine
 from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO
-from pyro.nn import PyroModule, PyroParam
+from pyro.infer.autoguide import AutoNormal
+from pyro.nn import PyroModule, PyroParam, PyroSample
 from torch import nn
 
 import pyro_pacbnn as pb
-from tests.support import Tutorial, bayesian_linear, blobs, built, fit, line
+from tests.support import Tutorial, bayesian_linear, blobs, built, fit, line, low_rank
 
 X, Y = DATA = line()
 MISS = pb.losses.Tolerance(0.6)
@@ -39,7 +40,14 @@ class Bare(PyroModule):
             )
 
 
+def with_pyro_sample():
+    model = Tutorial(lambda self: self.sigma)
+    model.sigma = PyroSample(dist.Uniform(0.0, 10.0))
+    return model
+
+
 MODELS = {
+    "PyroSample": with_pyro_sample,
     "gamma": Tutorial,
     "uniform": lambda: Tutorial(lambda _: pyro.sample("sigma", dist.Uniform(0.0, 10.0))),
     "hierarchical": lambda: Tutorial(hierarchical),
@@ -82,7 +90,7 @@ def test_from_training_to_a_verified_certificate(name, guide, tmp_path):
     assert exported.posterior_predictive["price"].shape == exported.prior_predictive["price"].shape
     assert ("sigma" in exported.posterior) == ("sigma" in bnn.posterior())
 
-    predictor = "draw" if name == "hierarchical" else "gibbs"
+    predictor = "draw" if guide == "auto-normal" else "gibbs"
     certificate = pb.certify(bnn, DATA, loss=MISS, predictor=predictor, passes=20)
     means = prediction.draw_means if predictor == "gibbs" else certificate.network(x)
     assert ((means - y).abs() > 0.6).float().mean() < certificate.bound < 1
@@ -105,13 +113,14 @@ def test_the_default_fit_gives_intervals_that_cover(name, noise):
 
 def test_the_kl_of_a_certificate_leaves_out_only_what_no_prediction_reads():
     def weights_kl(bnn):
-        marginals = (q for name, q in bnn.posterior().items() if name != "sigma")
+        marginals = (q for name, q in bnn.posterior().items() if name not in ("sigma", "width"))
         return sum(
             float(torch.distributions.kl_divergence(q, dist.Normal(0.0, 1.0)).sum())
             for q in marginals
         )
 
-    for bnn, method in ((pb.BNN(Tutorial()), "per-example"), (pb.BNN(Bare()), "shared-betting")):
+    for model in (Tutorial(), with_pyro_sample(), Tutorial(hierarchical), Bare()):
+        bnn, method = pb.BNN(model), "shared-betting" if isinstance(model, Bare) else "per-example"
         fit(bnn, DATA, epochs=2, objective="certificate", loss=MISS)
         certificate = pb.certify(bnn, DATA, loss=MISS, passes=1)
         assert certificate.kl == pytest.approx(weights_kl(bnn), rel=1e-5)
@@ -226,3 +235,72 @@ def test_a_plain_module_takes_a_fitted_prior():
     prior = pb.fit_prior(Plain(), DATA, epochs=30, lr=0.05, progress=False, device="cpu")
     certificate = pb.certify(pb.BNN(Plain(), prior), DATA, loss=MISS, passes=20)
     assert certificate.empirical_risk < certificate.holdout_bound < certificate.bound < 0.3
+
+
+def test_the_latents_behind_a_derived_weight_are_paid_for():
+    model = Tutorial()
+    model.z = PyroSample(dist.Normal(0.0, 1.0).expand([1, 5]).to_event(2))
+    model.out.weight = PyroSample(lambda _: 2 * model.z)
+    bnn = pb.BNN(model)
+    fit(bnn, DATA, epochs=1)
+    shares = pb.kl(bnn, draws=200).by_site
+    expected = sum(shares.values()) - shares["sigma"]
+    assert shares["z"] > 10
+    assert pb.certify(bnn, DATA, loss=MISS, passes=1).kl == pytest.approx(expected, abs=1.5)
+
+
+@pytest.mark.parametrize("guide", ["auto-normal", low_rank])
+def test_the_guide_keeps_its_parameters_when_the_noise_joins_it(guide):
+    bnn = pb.BNN(Tutorial(), guide=guide)
+    held, before = {*map(id, bnn.parameters())}, bnn.mean_weights()
+    with pytest.raises(RuntimeError) as error:
+        bnn.load_state_dict({})
+    assert "bnn(x)" in error.value.__notes__[0]
+    bnn(X)
+    assert held <= {*map(id, bnn.parameters())}
+    torch.testing.assert_close({name: bnn.mean_weights()[name] for name in before}, before)
+
+
+def test_codes_that_start_at_one_and_a_distribution_that_caches(tmp_path):
+    class Counts(PyroModule):
+        def __init__(self):
+            super().__init__()
+            self.out = bayesian_linear(3, 2)
+
+        def forward(self, x, unused=None, y=None):
+            rate, gate = self.out(nn.functional.one_hot(x - 1, 3).float()).unbind(-1)
+            pyro.sample("obs", dist.ZeroInflatedPoisson(rate.exp(), gate_logits=gate), obs=y)
+
+    bnn, data = pb.BNN(Counts()), (torch.arange(30) % 3 + 1, torch.arange(30.0) % 4)
+    fit(bnn, data, epochs=1)
+    assert Trace_ELBO().loss(bnn.model, bnn.guide, *data) > 0
+    pb.save(bnn, tmp_path)
+    pb.verify(pb.certify(bnn, data, loss=MISS, passes=1), pb.load(tmp_path, Counts()), data)
+
+
+@pytest.mark.parametrize("net", [Tutorial, Plain])
+def test_an_autoguide_of_the_users_own_trains_on_the_model(net):
+    with pyro.get_param_store().scope():
+        model = pb.BNN(net()).model
+        svi = SVI(model, AutoNormal(model), pyro.optim.Adam({"lr": 0.05}), Trace_ELBO())
+        losses = built(lambda: [svi.step(X, Y) for _ in range(40)])
+    assert losses[-1] < losses[0] / 2
+
+
+def test_a_likelihood_may_be_a_pyro_module():
+    class Noise(PyroModule):
+        def __init__(self):
+            super().__init__()
+            self.df = PyroParam(torch.tensor(5.0), POSITIVE)
+            self.scale = PyroSample(dist.LogNormal(0.0, 1.0))
+
+        def forward(self, outputs):
+            return dist.StudentT(self.df, outputs, self.scale)
+
+    given = Noise()
+    bnn = pb.BNN(nn.Linear(2, 1), pb.priors.Gaussian(1.0), given)
+    fit(bnn, DATA, epochs=50)
+    assert bnn.posterior()["scale"].mean.item() == pytest.approx(0.3, abs=0.1)
+    assert given.df.item() == pytest.approx(5) != bnn.likelihood.function.df.item()
+    assert pb.certify(bnn, DATA, loss=MISS, passes=1).n == 200
+    assert not pyro.get_param_store().keys()

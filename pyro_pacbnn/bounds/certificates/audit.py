@@ -14,13 +14,13 @@ from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model import provenance
 from pyro_pacbnn.model.attributes import changed_attributes
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.discovery import made_up_inputs, reaches
+from pyro_pacbnn.model.discovery import reaches
 from pyro_pacbnn.model.distributions import tensors_in
 from pyro_pacbnn.model.latents import latent_sites, probe_values
 from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.patterns import some_names
-from pyro_pacbnn.model.probing import alike, require_bnn
-from pyro_pacbnn.model.tensors import all_tensors, digest
+from pyro_pacbnn.model.probing import made_up_inputs, require_bnn
+from pyro_pacbnn.model.tensors import alike, all_tensors, digest
 from pyro_pacbnn.sampling.density import require_normalised_prior
 from pyro_pacbnn.sampling.draws import weight_draws
 
@@ -88,8 +88,8 @@ def _shapes_predictions(bnn: BNN, tensors: list[Any], x: Tensor) -> bool:
 
 def _check_tensors(bnn: BNN) -> None:
     changed = _changed_tensors(bnn)
-    if bnn.observer is not None and bnn.input_form:
-        x = bnn.place(made_up_inputs(bnn.input_form))
+    if bnn.observer is not None and changed:
+        x = made_up_inputs(bnn)
         changed = {
             n: t for n, t in changed.items() if t is None or _shapes_predictions(bnn, [t], x)
         }

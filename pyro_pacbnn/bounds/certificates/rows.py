@@ -10,7 +10,7 @@ from pyro_pacbnn.data.examples import Data, Examples, as_examples, packed, row_h
 from pyro_pacbnn.data.seen import Seen, target_order
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.probing import prepare, require_bnn
+from pyro_pacbnn.model.probing import prepare, require_bnn, require_untransformed
 
 
 class _UnusableDataError(CertificateError, DataError):
@@ -24,6 +24,7 @@ def bound_examples(bnn: BNN, data: Data) -> tuple[Examples, str]:
         examples = as_examples(data)
         hashes = stable_hashes(examples)
         prepare(bnn, examples.take(slice(8))[0])
+        require_untransformed(bnn, examples)
     except DataError as error:
         raise _UnusableDataError(*error.args) from error
     # In the order of their hashes, so that shuffling the data changes nothing.

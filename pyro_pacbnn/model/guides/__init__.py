@@ -1,6 +1,7 @@
 """What every guide offers: its draws, and its marginals where they are known."""
 
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from typing import Any, NamedTuple, TypeAlias
 
 import pyro.distributions as dist
@@ -57,10 +58,29 @@ class Guide(nn.Module):
         assert normals is not None
         return {n: self.latents[n].transform(loc)(loc) for n, (loc, _) in normals.items()}
 
+    def take_over(self, smaller: "Guide") -> None:
+        """Keep its parameters, grown in place, since an optimiser may hold them already."""
+        ours = dict(self.named_parameters())
+        for name, old in smaller.named_parameters():
+            if name in ours and ours[name].ndim == old.ndim:
+                grown, (path, _, leaf) = ours[name].data, name.rpartition(".")
+                shared = tuple(map(slice, map(min, old.shape, grown.shape)))
+                grown[shared] = old.data[shared]
+                old.data, old.grad = grown, None
+                self.get_submodule(path)._parameters[leaf] = old
+
     def trace(self) -> Any:
         """The trace of one draw, hidden from any handler outside."""
         with poutine.block():
             return poutine.trace(self).get_trace()
+
+
+def __getattr__(name: str) -> Any:
+    """Pickles of release 0.1.0 look for these here."""
+    homes = {"MeanField": "mean_field", "PyroGuide": "from_pyro", "_StartingModel": "from_pyro"}
+    if name not in homes:
+        raise AttributeError(name)
+    return getattr(import_module(f"{__name__}.{homes[name]}"), name)
 
 
 def marginal(latent: Latent, loc: Tensor, scale: Tensor) -> Any:

@@ -28,14 +28,6 @@ class MeanField(Guide):
             locs[name].copy_(latent.transform(like).inv(start.values[name]))
             log_scales[name].fill_(math.log(start.scales[name]))
 
-    def take_over(self, smaller: Guide) -> None:
-        """Grow its parameters in place, since an optimiser may hold them already."""
-        for name, old in smaller.named_parameters():
-            grown = self.get_parameter(name).data
-            grown[: len(old)] = old.data
-            old.data, old.grad = grown, None
-            setattr(self, name, old)
-
     def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
         """Views of a flat vector, one for each latent."""
         parts = flat.split(self.sizes) if self.sizes else ()

@@ -50,9 +50,9 @@ class Likelihood(nn.Module):
         return distribution, as_value_of(distribution, targets)
 
     def _is_reweighted(self) -> bool:
-        return self._overrides("score") or self._overrides("log_prob")
+        return self.overrides("score") or self.overrides("log_prob")
 
-    def _overrides(self, method: str) -> bool:
+    def overrides(self, method: str) -> bool:
         return not getattr(getattr(self, method), "__module__", "").startswith(f"{__package__}.")
 
     def extra_repr(self) -> str:

@@ -76,7 +76,7 @@ class Classification(Likelihood):
 
     def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
         labels, mask = self.known(targets)
-        if self._overrides("distribution"):
+        if self.overrides("distribution"):
             whole = by_example(self.distribution(outputs), len(outputs))
             picked = elementwise(whole).log_prob(as_value_of(whole, labels)).view(labels.shape)
         else:

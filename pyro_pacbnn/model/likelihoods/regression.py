@@ -72,7 +72,7 @@ class Gaussian(Likelihood):
         return shaped(y, self.mean(outputs).shape[1:], outputs).to(outputs)
 
     def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        if self._overrides("distribution") or isinstance(self, StudentT):
+        if self.overrides("distribution") or isinstance(self, StudentT):
             return super().score(outputs, targets)
         noise = self.noise(outputs)
         residual = (targets - self.mean(outputs)) / noise
