@@ -94,12 +94,13 @@ def as_one_event(distribution: Any) -> Any:
 
 def parts_of(thing: Any) -> Iterator[Any]:
     """A distribution, transform or constraint, and everything that it holds."""
-    yield thing
-    if isinstance(thing, list | tuple):
-        for item in thing:
-            yield from parts_of(item)
-    elif isinstance(thing, _CONTAINERS):
-        yield from parts_of(list(_contents(thing).values()))
+    waiting = [thing]
+    while waiting:
+        yield (part := waiting.pop())
+        if isinstance(part, (list, tuple)):
+            waiting += part[::-1]
+        elif not isinstance(part, Tensor) and isinstance(part, _CONTAINERS):
+            waiting += reversed(_contents(part).values())
 
 
 def tensors_in(thing: Any) -> Iterator[Tensor]:

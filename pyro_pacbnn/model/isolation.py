@@ -5,9 +5,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import pyro
+from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.nn.module import PyroModule, _Context
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.runtime import effectful
+from pyro.poutine.runtime import _PYRO_STACK, effectful
 from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
 
@@ -51,6 +52,11 @@ def keep_params_local(net: nn.Module) -> Any:
         if isinstance(module, PyroModule):
             vars(module).update(_pyro_name=path, _pyro_context=context)
     return context
+
+
+def initialisers() -> list[Any]:
+    """The functions that choose first values, if this run only sets up a guide or `Predictive`."""
+    return [handler.init_fn for handler in _PYRO_STACK if isinstance(handler, InitMessenger)]
 
 
 def announce_param(name: str, parameter: Tensor) -> Tensor:

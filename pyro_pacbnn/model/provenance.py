@@ -6,6 +6,7 @@ certification as it was here, however the model was trained in between.
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -84,11 +85,11 @@ def digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
 
 @torch.no_grad()
 def fingerprint(
-    program: PriorProgram, latents: Mapping[str, Latent], seed: int = 0
+    program: PriorProgram, latents: Mapping[str, Latent], seed: int = 0, probe: Any = None
 ) -> dict[str, float]:
     """Numbers that change if the prior does, or if it has randomness outside its latents."""
     with seeded(seed, "fingerprint"):
-        trace, weights = program.trace(probe_values(latents, program.anchor))
+        trace, weights = program.trace(probe or probe_values(latents, program.anchor))
     marks = {name: float(w.double().abs().sum()) for name, w in weights.items()}
     for name, site in latent_sites(trace).items():
         prior = moved(site["fn"], program.anchor.device, torch.float64)

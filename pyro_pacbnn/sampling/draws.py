@@ -12,6 +12,7 @@ from torch import Tensor
 from pyro_pacbnn._checks import require_count, require_one_of
 from pyro_pacbnn._random import derive_seed, seeded
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.isolation import initialisers
 from pyro_pacbnn.model.program import Supply
 
 Values: TypeAlias = dict[str, Tensor]
@@ -54,11 +55,16 @@ def latent_draws(
     numbers = sum(latent.shape.numel() for latent in bnn.latents.values())
     at_once = min(_DRAWS_IN_A_CHUNK, max(1, _NUMBERS_IN_A_CHUNK // max(1, numbers)))
     rows = torch.arange(count) if samples is None else _spaced_rows(bnn, count, samples)
-    # `Predictive` first runs the model to learn its shapes. These spare it drawing from the prior.
     with torch.no_grad():
         stand_ins = bnn.variational.middle() if source == "posterior" else {}
+
+    def guide() -> None:
+        # `Predictive` first makes two runs to learn the shapes. They need no random numbers.
+        with Supply(stand_ins if initialisers() else {}):
+            bnn.variational()
+
     for index, chunk in enumerate(rows.split(at_once)):
-        given: dict[str, Any] = {"guide": bnn.variational if source == "posterior" else None}
+        given: dict[str, Any] = {"guide": guide if source == "posterior" else None}
         if samples is not None:
             given = {"posterior_samples": {n: bnn.place(samples[n][chunk]) for n in bnn.latents}}
         with seeded(seed, *purpose, source, index):
@@ -70,26 +76,17 @@ def _predictive(
     bnn: BNN, count: int, stand_ins: Values, given: dict[str, Any]
 ) -> list[tuple[Values, Values]]:
     """The network itself runs later, so that one draw can serve many batches, with gradients."""
-    shapes = {name: latent.shape for name, latent in bnn.latents.items()}
-    derived = {name: shape for name, shape in bnn.sites.items() if name not in shapes}
+    runs: list[tuple[Values, Values]] = []
 
-    def model() -> None:
-        with poutine.block(hide=[*derived]), Supply(stand_ins):
+    def model() -> Tensor:
+        with poutine.trace() as tracer, Supply(stand_ins if initialisers() else {}):
             weights = bnn.program()
-        for name in derived:
-            pyro.deterministic(name, weights[name])
+        runs.append(({n: tracer.trace.nodes[n]["value"].detach() for n in bnn.latents}, weights))
+        return torch.tensor(len(runs) - 1)  # Returning the weights would copy them once more.
 
     with poutine.block(), pyro.validation_enabled(False):
-        stacks = Predictive(model, num_samples=count, return_sites=[*shapes, *derived], **given)()
-    values = [
-        {
-            name: stacks[name][index].detach().view(shape)
-            for name, shape in (shapes | derived).items()
-        }
-        for index in range(count)
-    ]
-    names = (*bnn.sites, *bnn.own_latents)
-    return [({n: draw[n] for n in shapes}, {n: draw[n] for n in names}) for draw in values]
+        returned = Predictive(model, num_samples=count, return_sites=["_RETURN"], **given)()
+    return [runs[index] for index in returned["_RETURN"].tolist()]
 
 
 def _spaced_rows(bnn: BNN, count: int, samples: Mapping[str, Tensor]) -> Tensor:

@@ -50,8 +50,9 @@ def check_model(bnn: BNN) -> None:
 
 
 def _check_prior_is_fixed(bnn: BNN) -> None:
+    probe = probe_values(bnn.latents, bnn.program.anchor)
     with seeded(0, "prior check"), torch.enable_grad():
-        trace, weights = bnn.program.trace(probe_values(bnn.latents, bnn.program.anchor))
+        trace, weights = bnn.program.trace(probe)
     read = tensors_in([[site["fn"] for site in latent_sites(trace).values()], [*weights.values()]])
     if any(t.requires_grad for t in read) or next(bnn.program.shelf.parameters(), None) is not None:
         raise CertificateError(
@@ -59,7 +60,9 @@ def _check_prior_is_fixed(bnn: BNN) -> None:
             "training fits it to the data. Make that a constant or a latent, or use fit_prior"
         )
     require_normalised_prior(bnn, trace)
-    first, second = (provenance.fingerprint(bnn.program, bnn.latents, seed) for seed in (1, 2))
+    first, second = (
+        provenance.fingerprint(bnn.program, bnn.latents, seed, probe) for seed in (1, 2)
+    )
     if first != second:
         raise CertificateError(
             "the prior has randomness that Pyro does not see, or a density that is not a number. "

@@ -9,13 +9,11 @@ import pyro.distributions as dist
 import torch
 from pyro import poutine
 from pyro.infer import autoguide
-from pyro.infer.autoguide.initialization import InitMessenger
-from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model.guides import GaussianPart, Guide, GuideFactory, Normals, marginal
-from pyro_pacbnn.model.isolation import ParamShelf, module_local_params
+from pyro_pacbnn.model.isolation import ParamShelf, initialisers, module_local_params
 from pyro_pacbnn.model.latents import Latent, latent_sites
 from pyro_pacbnn.model.program import PriorProgram, Supply
 from pyro_pacbnn.model.start import Start
@@ -177,8 +175,7 @@ class _StartingModel:
         self.program, self.start = program, start
 
     def __call__(self, *_: Any, **__: Any) -> dict[str, Tensor]:
-        initialisers = [m.init_fn for m in _PYRO_STACK if isinstance(m, InitMessenger)]
-        if not initialisers or any(chosen not in self._DEFAULTS for chosen in initialisers):
+        if not initialisers() or any(chosen not in self._DEFAULTS for chosen in initialisers()):
             return self.program()
         like = self.program.anchor
         with Supply({name: value.to(like, copy=True) for name, value in self.start.values.items()}):
