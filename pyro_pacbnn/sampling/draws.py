@@ -56,7 +56,7 @@ def latent_draws(
     at_once = min(_DRAWS_IN_A_CHUNK, max(1, _NUMBERS_IN_A_CHUNK // max(1, numbers)))
     rows = torch.arange(count) if samples is None else _spaced_rows(bnn, count, samples)
     with torch.no_grad():
-        stand_ins = bnn.variational.middle() if source == "posterior" else {}
+        stand_ins = bnn.variational.middle()
 
     def guide() -> None:
         # `Predictive` first makes two runs to learn the shapes. They need no random numbers.
