@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import pyro_pacbnn as pb
-from tests.support import blobs, fit, mlp, normalised_mlp
+from tests.support import Tutorial, blobs, fit, mlp, normalised_mlp
 
 
 @pytest.fixture
@@ -104,3 +104,39 @@ def test_a_released_unfinished_run_resumes(pacbnn, format1):
     output = pacbnn(f"run fruit.csv --target fruit {options} --out run --resume").stdout
     assert "Resuming" in output and "wrong at most 16.1%" in output
     pacbnn("verify run")
+
+
+FORMAT_2 = Path(__file__).parent / "format2"
+LINE = tuple(load_file(FORMAT_2 / "line.safetensors")[name] for name in "xy")
+
+
+def test_a_run_of_format_2_verifies_and_keeps_its_note(pacbnn, tmp_path):
+    shutil.copytree(FORMAT_2, tmp_path, dirs_exist_ok=True)
+    output = " ".join(pacbnn("verify run").stdout.split())
+    assert "the data is that of the run" in output and "written in per cent" in output
+    predictions = pd.read_csv(io.StringIO(pacbnn("predict run yields.csv").stdout))
+    assert predictions.certified_prediction.mean() == pytest.approx(0.4, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "net", "data", "kind"),
+    [
+        ("pyro-model", Tutorial(), LINE, pb.Certificate),
+        ("student-t", nn.Linear(2, 1), LINE, pb.Certificate),
+        (
+            "logistic",
+            nn.Sequential(pb.NormClip(4.0), nn.Linear(4, 3)),
+            DATA,
+            pb.LogisticCertificate,
+        ),
+    ],
+)
+def test_a_model_of_format_2_verifies_and_knows_its_rows(name, net, data, kind):
+    stored = json.loads((FORMAT_2 / name / "certificate.json").read_text())
+    certificate, bnn = kind.from_dict(stored), pb.load(FORMAT_2 / name, net)
+    assert certificate.format == 2 and certificate.to_dict() == stored
+    assert len(pb.verify(certificate, bnn, data)) == 4
+    if name == "logistic":  # Other labels, so that only the hashes of the inputs can match.
+        with pytest.raises(pb.CertificateError, match="fitted on these examples"):
+            reused = pb.BNN(bnn.network(), pb.priors.Gaussian(0.1, "pretrained"))
+            pb.certify(reused, (data[0], (data[1] + 1) % 3))
