@@ -44,6 +44,13 @@ class Observation:
     score: Tensor | None = None
     sites: Mapping[str, Site] = field(default_factory=dict)
 
+    @property
+    def readable(self) -> Tensor:
+        """All that a loss can read: a shipped one takes the prediction, the user's the outputs."""
+        if self.outputs is self.prediction:
+            return self.outputs
+        return torch.cat([self.outputs.flatten(), self.prediction.flatten()])
+
 
 class Observer(nn.Module):
     """What the first batch showed about a model.
@@ -52,7 +59,7 @@ class Observer(nn.Module):
         site: The name of the observed site.
         argument: That of `forward`'s argument for the targets, if it observes them itself.
         reader: The plain likelihood that reads the predictions.
-        unread: The latents that no prediction depends on, such as a noise scale.
+        unread: The latents that neither outputs nor prediction depend on, such as a noise scale.
         needs_values: Whether the network alone would compute something else, outside a BNN.
         fill: That of the made-up inputs that it accepts.
         shelf: What it asks for with `pyro.param`.

@@ -101,11 +101,11 @@ def noise_parameters(bnn: BNN) -> list[Tensor]:
     if bnn.observer is None or bnn.input_form is None:
         return []
     x, weights = made_up_inputs(bnn), bnn.mean_weights()
-    run = partial(bnn.predicting().run, weights, x)
+    run = partial(bnn.observe, weights, x)
     with evaluating(bnn), seeded(0, "trial"):
-        size, unpaid = run()[0].numel(), bnn.outside_the_guide().values()
+        size, unpaid = run().prediction[0].numel(), bnn.outside_the_guide().values()
         small = [tensor for tensor in unpaid if tensor.requires_grad and tensor.numel() <= size**2]
-        return [tensor for tensor in small if not discovery.reaches([tensor], run)]
+        return [t for t in small if not discovery.reaches([t], lambda: run().readable)]
 
 
 def require_targets_fit(bnn: BNN, x: Tensor, y: Tensor) -> Observation:

@@ -50,7 +50,7 @@ def set_up(bnn: Any, x: Tensor) -> None:
         observer.reader = discovery.reader_for(run().distribution, likelihood)
 
         def is_read(tensor: Tensor) -> bool:
-            return discovery.reaches([tensor], lambda: run().prediction)
+            return discovery.reaches([tensor], lambda: run().readable)
 
         # A weight that is derived reads its latents before the model runs.
         drawn = values | (weights if weights.keys() <= bnn.latents.keys() else {})

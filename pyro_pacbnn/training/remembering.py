@@ -48,6 +48,6 @@ def remembering(bnn: BNN, seen: tuple[Seen, ...], x: Tensor) -> Iterator[None]:
 def _outputs(bnn: BNN, x: Tensor) -> Tensor:
     with evaluating(bnn), seeded(0, "remembering"):
         try:
-            return bnn.predicting().run(bnn.mean_weights(), x)
+            return bnn.observe(bnn.mean_weights(), x).readable
         except Exception:  # As built, a network may lack an attribute that it was given later.
             return x.new_empty(0)

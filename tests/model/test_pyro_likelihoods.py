@@ -237,3 +237,16 @@ def test_targets_that_the_likelihood_transforms_are_trained_on_and_never_scored(
     for use in (pb.evaluate, pb.certify, pb.to_arviz):
         with pytest.raises(pb.DataError, match="Transform the data"):
             use(bnn, (X, 100 * Y))
+
+
+def test_what_shapes_only_the_outputs_is_paid_for_since_a_loss_may_read_them():
+    def volatility(outputs):
+        return dist.Normal(torch.zeros(outputs.shape), outputs.exp())
+
+    loss = pb.losses.Bounded(lambda outputs, y: (y.abs() > outputs[:, 0].exp()).double(), 0, 1)
+    random, point = linear(volatility), pb.BNN(nn.Linear(2, 1), None, volatility)
+    for bnn in (random, point):
+        fit(bnn, (X, Y), epochs=1)
+    assert pb.certify(random, (X, Y), loss=loss, passes=1).kl == pb.kl(random).value > 5
+    with pytest.raises(pb.CertificateError, match="deterministic values"):
+        pb.certify(point, (X, Y), loss=loss, passes=1)

@@ -82,11 +82,11 @@ def _changed_tensors(bnn: BNN) -> dict[str, Tensor | None]:
 
 
 def _shapes_predictions(bnn: BNN, tensors: list[Any], x: Tensor) -> bool:
-    """Whether these, or a latent that the KL leaves out, reach the predictions on `x`."""
+    """Whether these, or a latent that the KL leaves out, reach what a loss can read on `x`."""
     weights = next(weight_draws(bnn, 1, 0, "reach"))
     unread = [weights[name] for name in bnn.unread]
     with evaluating(bnn), torch.no_grad(), seeded(0, "reach"):
-        return reaches([*tensors, *unread], lambda: bnn.predicting().run(weights, x))
+        return reaches([*tensors, *unread], lambda: bnn.observe(weights, x).readable)
 
 
 def _check_tensors(bnn: BNN) -> None:
@@ -131,9 +131,8 @@ def check_network_is_as_built(bnn: BNN, examples: Examples) -> None:
 
     def outputs(model: BNN, x: Tensor) -> Tensor:
         with evaluating(model), seeded(0, "attributes"):
-            return model.predicting().run(
-                {name: w.clone() for name, w in weights.items()}, bnn.place(x)
-            )
+            copies = {name: weight.clone() for name, weight in weights.items()}
+            return model.observe(copies, bnn.place(x)).readable
 
     # A new copy for each of several batches shows a layer that sets itself up on its first.
     for x, _ in examples.batches(min(512, math.ceil(len(examples) / 3))):
