@@ -42,16 +42,11 @@ class Seen:
         """How many of the other's examples are among these, or 0 if chance explains them."""
         for kinds in ((self.rows, other.rows), (self.inputs, other.inputs)):
             ours, theirs = map(unpacked, kinds)
-            tests = (
-                (
-                    _is_same_sample(ours, theirs),
-                    _is_drawn_on(ours, theirs),
-                    _is_drawn_on(theirs, ours),
-                )
-                if all(kinds)
-                else ()
-            )
-            if any(tests):
+            if all(kinds) and (
+                _is_same_sample(ours, theirs)
+                or _is_drawn_on(ours, theirs)
+                or _is_drawn_on(theirs, ours)
+            ):
                 return int(torch.isin(theirs, ours).sum())
         return 0
 

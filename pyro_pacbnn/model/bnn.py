@@ -12,11 +12,10 @@ import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoNormal
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.seen import Seen, Visits
-from pyro_pacbnn.model import discovery, hand_written, marks, pickles, provenance, sequences
+from pyro_pacbnn.model import discovery, hand_written, marks, pickles, provenance
 from pyro_pacbnn.model.arguments import check_arguments, check_prior, own_likelihood
 from pyro_pacbnn.model.attributes import copy_around
 from pyro_pacbnn.model.fitted_prior import FittedPrior
@@ -27,11 +26,12 @@ from pyro_pacbnn.model.initialisation import is_frozen, running_norms
 from pyro_pacbnn.model.isolation import announce_param
 from pyro_pacbnn.model.latents import Latent, find_latents, fixed_priors
 from pyro_pacbnn.model.likelihoods import Categorical, Likelihood, is_plain
-from pyro_pacbnn.model.observing import Observation, Observer, Predictor, with_rows
+from pyro_pacbnn.model.observing import Network, Observation, Observer, Predictor, with_rows
 from pyro_pacbnn.model.ownership import owned_copy
 from pyro_pacbnn.model.patterns import match_patterns
 from pyro_pacbnn.model.priors import Gaussian
 from pyro_pacbnn.model.program import PriorProgram, PriorsOnParameters
+from pyro_pacbnn.model.sequences import run_at
 from pyro_pacbnn.model.set_up import set_up
 from pyro_pacbnn.model.site import Prior
 from pyro_pacbnn.model.start import choose_start, typical_trace
@@ -357,7 +357,7 @@ class BNN(nn.Module):
     def run_layers(self, weights: Mapping[str, Tensor], x: Tensor, layers: slice | None) -> Tensor:
         """`run` for part of an `nn.Sequential`, or with None for the whole network."""
         self.set_up(x)
-        network, observer = partial(self.call, self.net, weights, layers), self.observer
+        network, observer = self.at(weights, layers), self.observer
         if observer is None:
             with Watch({}) if self.has_pyro_modules else nullcontext():
                 return with_rows(network(x), x)
@@ -373,24 +373,10 @@ class BNN(nn.Module):
         if self.observer is None:
             outputs = self.run(weights, x)
             return Observation(outputs, outputs, y)
-        network = partial(self.call, self.net, weights, None)
-        return self.observer(network, self.likelihood, self._own_values(weights), x, y)
+        return self.observer(self.at(weights), self.likelihood, self._own_values(weights), x, y)
 
-    def call(
-        self,
-        net: nn.Module,
-        weights: Mapping[str, Tensor],
-        layers: slice | None,
-        x: Tensor,
-        /,
-        **y: Any,
-    ) -> Any:
-        weights = self._blanks(weights) | dict(weights)
-        slots = {slot: weights[name] for slot, name in self.slots.items()}
-        inputs = x.clone()  # A first layer may work in place.
-        if layers is None:
-            return functional_call(net, slots, (inputs,), y, tie_weights=False)
-        return sequences.run_layers(net, layers, slots, inputs)
+    def at(self, weights: Mapping[str, Tensor], layers: slice | None = None) -> Network:
+        return partial(run_at, self.net, self.slots, self._blanks(weights) | dict(weights), layers)
 
     def _blanks(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """NaN for each missing value that no prediction should read, so that a reading shows."""

@@ -6,12 +6,12 @@ Their latents' priors are read on made-up inputs, so they cannot depend on the d
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import pyro
 import torch
 from torch import Tensor, distributions, nn
-from torch.func import functional_call
 
 from pyro_pacbnn.model.distributions import tensors_in
 from pyro_pacbnn.model.following import Follower
@@ -20,6 +20,7 @@ from pyro_pacbnn.model.likelihoods import Bernoulli, Categorical, Gaussian, Like
 from pyro_pacbnn.model.likelihoods.base import InModel
 from pyro_pacbnn.model.observing import Network, Observer
 from pyro_pacbnn.model.predictions import core_of
+from pyro_pacbnn.model.sequences import run_at
 from pyro_pacbnn.model.start import middle_of
 from pyro_pacbnn.model.watch import Site, Watch, is_unweighted, own_scale
 
@@ -206,12 +207,9 @@ class RerunPriors(nn.Module):
         return self
 
     def forward(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        def network(x: Tensor, **targets: Any) -> Any:
-            slots = {slot: weights[name] for slot, name in self.slots.items()}
-            return functional_call(self.net, slots, (x,), targets, tie_weights=False)
-
+        network = partial(run_at, self.net, self.slots, weights, None)
         observer, like = self.observer, torch.zeros(())  # The program has set torch's defaults.
-        x = self.x.to(like.device, like.dtype if self.x.is_floating_point() else None, copy=True)
+        x = self.x.to(like.device, like.dtype if self.x.is_floating_point() else None)
         watch = _Release({}, observer.shelf, observer.site)
         observer.run(network, self.likelihood, watch, x, None)
         return {name: site["value"] for name, site in watch.sites.items() if "is_released" in site}

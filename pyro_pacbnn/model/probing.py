@@ -114,7 +114,7 @@ def require_targets_fit(bnn: BNN, x: Tensor, y: Tensor) -> Observation:
     x, weights = bnn.place(x), bnn.mean_weights()
     with torch.no_grad(), seeded(0, "trial"):
         if (observer := bnn.observer) is not None and bnn.own_latents:
-            network = partial(bnn.call, bnn.net, weights, None)
+            network = bnn.at(weights)
             priors = partial(discovery.own_latents, observer, network, bnn.likelihood, x)
             discovery.require_same_priors(priors(), priors(bnn.place(y)))
         return bnn.observe(weights, x, bnn.place(y))

@@ -1,4 +1,4 @@
-"""Part of an `nn.Sequential`, so that the layers before any random weight need run only once."""
+"""Run a network at given weights, or part of an `nn.Sequential`, so fixed layers can run once."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -19,10 +19,21 @@ def fixed_depth(net: nn.Module, random_names: Iterable[str]) -> int:
     return next((depth for depth, name in enumerate(net._modules) if name in owners), 0)
 
 
-def run_layers(net: nn.Module, layers: slice, slots: Mapping[str, Tensor], x: Tensor) -> Any:
-    """All of `slots` is swapped in, as a layer may reach the weights of another."""
-    values = {f"net.{slot}": value for slot, value in slots.items()}
-    return functional_call(_Layers(net, layers), values, (x,), tie_weights=False)
+def run_at(
+    net: nn.Module,
+    slots: Mapping[str, str],
+    weights: Mapping[str, Tensor],
+    layers: slice | None,
+    x: Tensor,
+    /,
+    **targets: Any,
+) -> Any:
+    """All of `slots` is filled even for a few `layers`, as one may reach another's weights."""
+    values = {slot: weights[name] for slot, name in slots.items()}
+    if layers is not None:
+        net, values = _Layers(net, layers), {f"net.{slot}": w for slot, w in values.items()}
+    inputs = x.clone()  # A first layer may work in place.
+    return functional_call(net, values, (inputs,), targets, tie_weights=False)
 
 
 class _Layers(nn.Module):

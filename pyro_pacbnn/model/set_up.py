@@ -13,6 +13,7 @@ from pyro_pacbnn.model.distributions import tensors_in
 from pyro_pacbnn.model.likelihoods import is_plain
 from pyro_pacbnn.model.likelihoods.base import InModel
 from pyro_pacbnn.model.observing import Network, Observer
+from pyro_pacbnn.model.sequences import run_at
 from pyro_pacbnn.model.tensors import all_tensors
 
 _REPLACED = (
@@ -32,7 +33,7 @@ def set_up(bnn: Any, x: Tensor) -> None:
     # A copy, as a layer may set itself up from the first batch that it sees.
     net, likelihood = copy_around(bnn.net, all_tensors(bnn.net)).eval(), bnn.likelihood
     weights, form = bnn.mean_weights(), discovery.form_of(x)
-    network = partial(bnn.call, net, weights, None)
+    network = partial(run_at, net, bnn.slots, weights, None)
     fill = discovery.usable_fill(lambda x: network(bnn.place(x), **discovery.no_targets(net)), form)
     made_up = [bnn.place(discovery.made_up_inputs(form, count, fill)) for count in (2, 3)]
     observer = discovery.find_observer(net, network, likelihood, x, made_up)

@@ -260,9 +260,7 @@ def _layer_types(net: nn.Module) -> dict[str, str]:
 
 def _describe_likelihood(likelihood: likelihoods.Likelihood) -> dict[str, Any]:
     kind = type(likelihood).__name__
-    if _LIKELIHOODS.get(kind) is not type(likelihood) or any(
-        map(callable, vars(likelihood).values())
-    ):
+    if _LIKELIHOODS.get(kind) is not type(likelihood) or likelihoods.is_patched(likelihood):
         return {"type": _OWN_CODE}
     return json.loads(json.dumps({"type": kind, **likelihood.settings()}, default=plain_number))
 

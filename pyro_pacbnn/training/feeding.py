@@ -34,8 +34,8 @@ class Feed:
         self.n = len(everything)
         if for_bound and (split := bnn.provenance.split):
             self.examples, self.n = _bound_part(split, everything), split.n
-        keeps_loader = isinstance(data, DataLoader) and self.examples is everything
-        keeps_loader = keeps_loader and not isinstance(data.dataset, IterableDataset)  # type: ignore[union-attr]
+        is_indexed = isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
+        keeps_loader = is_indexed and self.examples is everything
         self.loader = data if keeps_loader and not everything.in_memory else None
         x, y = self.examples.take(slice(8))
         self._trial, self.probe = require_targets_fit(bnn, x, y), bnn.place(x)

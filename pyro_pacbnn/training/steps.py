@@ -45,8 +45,8 @@ class Step:
         self.kl = 0.0
         self.homes: dict[str, tuple[Tensor, Tensor]] = {}
         self.seen: Observation
-        has_noise = bool(bnn.unread or noise_parameters(bnn))
-        self.fits_noise_aside = has_noise and isinstance(objective, CertificateObjective)
+        for_bound = isinstance(objective, CertificateObjective)
+        self.fits_noise_aside = for_bound and bool(bnn.unread or noise_parameters(bnn))
 
     def __call__(self, model: Any, guide: Any, x: Tensor, targets: Tensor) -> float:
         raise NotImplementedError
@@ -136,7 +136,7 @@ class TracedStep(Step):
 class StockStep(TracedStep):
     """For a BNN whose `model` or `guide` is overridden: Pyro's own ELBO on those."""
 
-    def __call__(self, model: Any, guide: Any, x: Tensor, targets: Tensor) -> float:
+    def loss(self, guide: Any, x: Tensor, targets: Tensor) -> Tensor:
         goal = self.objective
         if type(goal) is not Objective or goal.kl_weight * goal.ramp != 1:
             raise ValueError(
@@ -144,9 +144,8 @@ class StockStep(TracedStep):
                 "objective, kl_weight and warmup at their defaults"
             )
         with torch.no_grad(), evaluating(self.bnn):
-            self.loss(self.bnn.variational, x, targets)  # For the history's figures.
+            super().loss(self.bnn.variational, x, targets)  # For the history's figures.
         with pyro.validation_enabled(False):
-            loss = Trace_ELBO().differentiable_loss(model, guide, x, targets, goal.n) / goal.n
-        value = finite(float(loss.detach()))
-        loss.backward()
-        return value
+            return (
+                Trace_ELBO().differentiable_loss(self.bnn.model, guide, x, targets, goal.n) / goal.n
+            )

@@ -1,9 +1,10 @@
 """What a regression predicts when its likelihood is not Gaussian."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import pyro
@@ -137,5 +138,5 @@ def _quantiles(laws: Sequence[Any], levels: Sequence[float]) -> Tensor:
         return torch.stack([samples.kthvalue(math.ceil(q * len(samples)), 0)[0] for q in levels])
     low, high = _samples(laws, _SAMPLES_FOR_A_BRACKET).aminmax(dim=0)
     reach, inside = 1000 * (high - low), [*_samples(laws, 1)]
-    cdf: Callable[[Tensor], Tensor] = lambda y: _cdf(laws, y, inside)  # noqa: E731
+    cdf = partial(_cdf, laws, inside=inside)
     return torch.stack([bisect(cdf, q, low - reach, high + reach) for q in levels])

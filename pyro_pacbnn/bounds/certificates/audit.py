@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -75,29 +76,27 @@ def _check_prior_is_fixed(bnn: BNN) -> None:
         )
 
 
-def _changed_tensors(bnn: BNN) -> dict[str, Tensor | None]:
-    tensors, before = bnn.outside_the_guide(), bnn.provenance.digests
-    now = provenance.digests(tensors)
-    return {name: tensors.get(name) for name in before | now if before.get(name) != now.get(name)}
-
-
-def _shapes_predictions(bnn: BNN, tensors: list[Any], x: Tensor) -> bool:
-    """Whether these, or a latent that the KL leaves out, reach what a loss can read on `x`."""
+def _is_read(bnn: BNN, tensors: list[Any], batches: Iterable[Tensor]) -> bool:
+    """Whether a loss can read these, or a latent that the KL leaves out, in any batch."""
     weights = next(weight_draws(bnn, 1, 0, "reach"))
     unread = [weights[name] for name in bnn.unread]
     with evaluating(bnn), torch.no_grad(), seeded(0, "reach"):
-        return reaches([*tensors, *unread], lambda: bnn.observe(weights, x).readable)
+        return any(
+            reaches([*tensors, *unread], lambda x=x: bnn.observe(weights, bnn.place(x)).readable)
+            for x in batches
+        )
 
 
-def _check_tensors(bnn: BNN) -> None:
-    changed = _changed_tensors(bnn)
-    if bnn.observer is not None and changed:
-        x = made_up_inputs(bnn)
-        changed = {
-            n: t for n, t in changed.items() if t is None or _shapes_predictions(bnn, [t], x)
-        }
+def _check_tensors(bnn: BNN) -> dict[str, Tensor | None]:
+    """Returns the tensors that were fitted without harm, as far as a made-up input shows."""
+    tensors, before = bnn.outside_the_guide(), bnn.provenance.digests
+    now = provenance.digests(tensors)
+    changed = fitted = {n: tensors.get(n) for n in before | now if before.get(n) != now.get(n)}
+    if bnn.observer is not None and fitted:
+        inputs = [made_up_inputs(bnn)]
+        changed = {n: t for n, t in fitted.items() if t is None or _is_read(bnn, [t], inputs)}
     if not changed:
-        return
+        return fitted
     if dict(bnn.net.named_buffers()).keys() >= set(changed):
         raise CertificateError(
             f"batch-norm statistics or other buffers were fitted on the data "
@@ -115,16 +114,15 @@ def _check_tensors(bnn: BNN) -> None:
 
 def check_network_is_as_built(bnn: BNN, examples: Examples) -> None:
     """Refuse a change to any attribute that alters an output. Caches and counters alter none."""
-    _check_tensors(bnn)
-    changed, fitted = changed_attributes(bnn.first_net, bnn.net), _changed_tensors(bnn)
+    fitted, changed = _check_tensors(bnn), changed_attributes(bnn.first_net, bnn.net)
+    inputs = (x for x, _ in examples.batches(512))
+    if (fitted or bnn.unread) and _is_read(bnn, [*fitted.values()], inputs):
+        raise CertificateError(
+            f"on some inputs the prediction reads {some_names([*fitted, *bnn.unread])}, "
+            "which is fitted and outside the KL. Use it in the same way on all inputs"
+        )
     if bnn.observer is not None and bnn.examined:
         changed += [f"likelihood.{n}" for n in changed_attributes(bnn.examined[1], bnn.likelihood)]
-        for x, _ in examples.batches(512) if fitted or bnn.unread else ():
-            if _shapes_predictions(bnn, [*fitted.values()], bnn.place(x)):
-                raise CertificateError(
-                    f"on some inputs the prediction reads {some_names([*fitted, *bnn.unread])}, "
-                    "which is fitted and outside the KL. Use it in the same way on all inputs"
-                )
     if not changed:
         return
     weights = next(weight_draws(bnn, 1, 0, "attributes"))

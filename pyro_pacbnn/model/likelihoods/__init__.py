@@ -16,5 +16,8 @@ __all__ = ["Bernoulli", "Categorical", "Gaussian", "Likelihood", "Poisson", "Stu
 
 def is_plain(likelihood: Any) -> bool:
     """Whether its methods are known to agree, so that it need not be run as a Pyro model."""
-    is_patched = any(map(callable, vars(likelihood).values()))
-    return type(likelihood) in (Categorical, Bernoulli, Gaussian) and not is_patched
+    return type(likelihood) in (Categorical, Bernoulli, Gaussian) and not is_patched(likelihood)
+
+
+def is_patched(likelihood: Any) -> bool:
+    return any(map(callable, vars(likelihood).values()))
