@@ -13,7 +13,7 @@ from torch import nn
 import pyro_pacbnn as pb
 from studies.common.data import Data, load
 from studies.common.models import on_best_device, packed, unpacked
-from studies.runner import Cell, Plot, Preset, Result, Table, cell, measured, new_figure
+from studies.runner import Cell, OwnPrior, Plot, Preset, Result, Table, cell, measured, new_figure
 
 THRESHOLD = 0.2
 NOISE = 0.1
@@ -32,18 +32,19 @@ COLUMNS = ["one-draw acc. %", "one-draw loss", "average acc. %", "average loss",
 COLUMNS += ["declined", "answered acc. %", "declined acc. %", "declined at 0.5"]
 
 
-def _build(prior: str, seed: int) -> pb.BNN:
+def _build(prior: str | OwnPrior, seed: int) -> pb.BNN:
     net = pb.nets.slides_mlp(seed=seed)
     if prior == "plain":
         return pb.baselines.maximum_likelihood(net)
     mixture = pb.priors.ScaleMixture(0.5, 1.0, math.exp(-6))
-    chosen = pb.priors.Gaussian(1.0) if prior == "gaussian" else mixture
+    named = {"gaussian": pb.priors.Gaussian(1.0), "scale-mixture": mixture}
+    chosen = prior.load() if isinstance(prior, OwnPrior) else named[prior]
     # The slides' parameter counts show that only these weights are random.
     priors = {f"{i}.weight": chosen for i, layer in enumerate(net) if isinstance(layer, nn.Linear)}
     return pb.BNN(net, prior={**priors, "*": None}, init_scale=0.05, seed=seed)
 
 
-def train_slides(*, prior: str, data: Data, epochs: int, scratch: Path) -> Result:
+def train_slides(*, prior: str | OwnPrior, data: Data, epochs: int, scratch: Path) -> Result:
     bnn = _build(prior, data.seed)
     pb.fit(
         bnn,
@@ -61,7 +62,7 @@ def train_slides(*, prior: str, data: Data, epochs: int, scratch: Path) -> Resul
     return {"state": packed(bnn)}
 
 
-def decline(*, prior: str, data: Data, trained: Result, draws: int) -> Result:
+def decline(*, prior: str | OwnPrior, data: Data, trained: Result, draws: int) -> Result:
     bnn = on_best_device(unpacked(_build(prior, data.seed), trained["state"]))
     x, y = load(data).test
     prediction = pb.predict(bnn, x, draws=1 if prior == "plain" else draws, seed=data.seed)
@@ -123,17 +124,20 @@ def cells(preset: Preset) -> dict[Any, Cell]:
     data = Data(name="mnist", stand_in=preset.name == "smoke", seed=preset.seed)
     steps = preset.pick(smoke=5, cpu=3000, paper=3000)
     planned = {"bands": cell(bands, epochs=steps, seed=preset.seed)}
-    for prior in list(SOURCE)[: preset.pick(smoke=2, cpu=None, paper=None)]:
+    for name in list(SOURCE)[: preset.pick(smoke=2, cpu=None, paper=None)]:
+        prior = preset.prior if preset.prior and name == "gaussian" else name
         trained = cell(train_slides, prior=prior, data=data, epochs=_epochs(preset))
         draws = preset.pick(smoke=2, cpu=100, paper=100)
-        planned[prior] = cell(
-            decline, stage=2, prior=prior, data=data, trained=trained, draws=draws
-        )
+        planned[name] = cell(decline, stage=2, prior=prior, data=data, trained=trained, draws=draws)
     return planned
 
 
 def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Plot]:
-    rows = [{"model": m} | measured(results.get(m), COLUMNS, SOURCE[m]) for m in SOURCE]
+    rows = [
+        {"model": "bnn" if preset.prior and m == "gaussian" else m}
+        | measured(results.get(m), COLUMNS, SOURCE[m])
+        for m in SOURCE
+    ]
     notes = [
         f"A digit is declined if no class has a median probability of {THRESHOLD} over 100 draws. "
         "We answer with the average's top class; the slides take the first class over the "

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from studies.common import protocol
+from studies.common import convergence, protocol
 from studies.common.measures import FIT_COLUMNS
 from studies.common.published import published
 from studies.runner import Cell, Plot, Preset, Result, Table, measured, new_figure
@@ -35,9 +35,12 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
     notes = [
         "The rate is a softmax model's dropout rate, or the scale of a BNN's prior.",
         protocol.training_note(preset, protocol.table5_model(preset, NAME, "bnn", 0.1)),
+        *protocol.baseline_notes(preset),
     ]
     yield Table("fit", "Table 6: loss and accuracy", fits, notes)
     yield Table("bounds", "Bounds of the BNNs", bounds, protocol.bound_notes(preset, [NAME]))
+    bnns = [label for label in SOURCE if label[0] == "bnn"]
+    yield from convergence.parts(preset, results, ["method", "rate"], bnns)
     ax.set_yticks(range(len(SOURCE)), [f"{method} ({rate})" for method, rate in SOURCE])
     ax.set(xlabel="test loss minus training loss (grey: the paper)")
     ax.invert_yaxis()

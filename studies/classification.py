@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 import pyro_pacbnn as pb
-from studies.common import protocol
+from studies.common import convergence, protocol
 from studies.common.measures import FIT_COLUMNS
 from studies.common.published import published
 from studies.runner import Cell, Plot, Preset, Result, Table, measured, new_figure
@@ -34,7 +34,7 @@ def stages(preset: Preset) -> dict[tuple[str, str, float], int]:
         label: stage
         for label in SOURCE
         if (stage := (main if label[1:] in TABLE3 else others).get(label[0]))
-    } | {WIDE: 2}
+    } | ({} if preset.is_converged else {WIDE: 2})
 
 
 def cells(preset: Preset) -> dict[Any, Cell]:
@@ -49,7 +49,8 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
     table3: list[dict[str, Any]] = []
     table7: list[dict[str, Any]] = []
     bounds = []
-    for label, source in SOURCE.items():
+    shown = {label: row for label, row in SOURCE.items() if label != WIDE or WIDE in stages(preset)}
+    for label, source in shown.items():
         start = dict(zip(("data", "method", "rate"), label, strict=True))
         columns = [*FIT_COLUMNS, "gen. acc. %", "ECE", "MCE"]
         row = start | measured(results.get((*label, "score")), columns, source)
@@ -66,6 +67,7 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
         "The paper does not say how long it trains these models, and averages 20 draws. Softmax "
         "and MC dropout share one trained network, with the weight decay of 1e-5 that the paper "
         "gives to MC dropout.",
+        *protocol.baseline_notes(preset),
     ]
     yield Table("table3", "Table 3", table3, notes)
     yield Plot("calibration", "Figure 2b: calibration of Table 3's models", _calibration(results))
@@ -74,8 +76,12 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
         "The wide BNN is ours: Table 3's, with its posterior started at 0.9 of the prior's scale, "
         "near where the paper's Figure 2a puts it."
     )
-    yield Table("table7", "Table 7: other rates", table7, [*notes, wide, misprint])
+    yield Table(
+        "table7", "Table 7: other rates", table7, [*notes, *[wide] * (WIDE in shown), misprint]
+    )
     yield Table("bounds", "Bounds of the BNNs", bounds, protocol.bound_notes(preset, list(NETS)))
+    bnns = [label for label in stages(preset) if label[1] == "bnn"]
+    yield from convergence.parts(preset, results, ["data", "method", "rate"], bnns)
     note = (
         "The paper gives widths only. Kernels (5x5 for Fashion-MNIST, 3x3 for CIFAR-10, unpadded) "
         "and the place of dropout (after hidden fully connected layers) are our choice."

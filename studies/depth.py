@@ -6,21 +6,29 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import product
-from statistics import fmean
 from typing import Any
 
 import pyro_pacbnn as pb
-from studies.common import protocol
-from studies.common.data import FOLDS, Data, load, subset
-from studies.common.measures import FIT_COLUMNS, Effort
+from studies.common import convergence, protocol
+from studies.common.data import Data, load, subset
+from studies.common.measures import FIT_COLUMNS, Effort, score
+from studies.common.models import Model, train
+from studies.common.protocol import SIGMA
 from studies.common.published import published
 from studies.runner import NOT_RUN, Cell, Plot, Preset, Result, Table, cell, measured, new_figure
 
 IMAGES = ["mnist", "fashion-mnist"]
 NAMES = [*IMAGES, "boston"]
 DEPTHS = [1, 2, 3, 4, 5]
+LENGTH_COLUMNS = ["objective", "KL", "test loss", "test acc. %"]
 WIDTHS = [50, 100, 200, 400, 800]
-SIGMA = 0.1
+# The models that are also trained for half and for twice as long.
+RETRAINED = {
+    ("mnist", 2): (0.5, 2),
+    ("mnist", 5): (0.5, 2),
+    ("fashion-mnist", 2): (0.5,),
+    ("boston", 2): (0.5, 2),
+}
 
 
 def prior_gradient(*, data: Data, depth: int, width: int, effort: Effort) -> Result:
@@ -41,13 +49,19 @@ def _map_effort(preset: Preset) -> Effort:
 def cells(preset: Preset) -> dict[Any, Cell]:
     planned: dict[Any, Cell] = {}
     for depth in preset.pick(smoke=[1, 5], cpu=DEPTHS, paper=DEPTHS):
-        for name, stage in zip(IMAGES, (1, 4), strict=True):
+        for name, stage in zip(NAMES, (1, 4, 0), strict=True):
             model = protocol.budget_mlp(preset, name, depth)
             planned |= protocol.measurements(preset, (name, depth), model, stage=stage)
-        boston = protocol.budget_mlp(preset, "boston", depth)
-        for fold in _folds(preset):
-            model = replace(boston, data=replace(boston.data, fold=fold))
-            planned |= protocol.measurements(preset, ("boston", depth, fold), model, stage=0)
+    retrained = [*RETRAINED.items()][preset.pick(smoke=-1, cpu=0, paper=0) :]
+    for (name, depth), others in retrained * preset.is_converged:
+        for times in (1, *others):
+            model, effort = (
+                _retrained(preset, name, depth, times),
+                protocol.score_effort(preset, name),
+            )
+            planned["length", name, depth, times] = cell(
+                score, stage=5, model=model, trained=cell(train, model=model), effort=effort
+            )
     data = Data(name="mnist", stand_in=preset.name == "smoke", seed=preset.seed)
     for depth, width in product(DEPTHS, preset.pick(smoke=[50], cpu=WIDTHS, paper=WIDTHS)):
         planned["map", depth, width] = cell(
@@ -56,22 +70,11 @@ def cells(preset: Preset) -> dict[Any, Cell]:
     return planned
 
 
-def _folds(preset: Preset) -> range:
-    return range(preset.pick(smoke=2, cpu=FOLDS, paper=FOLDS))
-
-
-def _with_fold_means(preset: Preset, results: Mapping[Any, Result]) -> dict[Any, Result]:
-    merged = dict(results)
-    for depth, kind in product(DEPTHS, ("score", "estimates")):
-        labels = [("boston", depth, fold, kind) for fold in _folds(preset)]
-        if all(label in results for label in labels):
-            folds = [results[label] for label in labels]
-            merged["boston", depth, kind] = {
-                column: fmean(fold[column] for fold in folds) if isinstance(value, float) else value
-                for column, value in folds[0].items()
-            }
-            merged["boston", depth, "certificate"] = {}
-    return merged
+def _retrained(preset: Preset, name: str, depth: int, times: float) -> Model:
+    model = protocol.budget_mlp(preset, name, depth)
+    seed, fold = protocol.seeds(preset, model)[0], 0 if name == "boston" else None
+    data = replace(model.data, seed=seed, fold=fold)
+    return replace(model, data=data, epochs=math.ceil(times * model.epochs))
 
 
 def _at_small_kl(estimates: Result | None) -> float | str:
@@ -82,7 +85,6 @@ def _at_small_kl(estimates: Result | None) -> float | str:
 
 
 def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Plot]:
-    results = _with_fold_means(preset, results)
     fits, bounds = [], []
     for source in published("table2"):
         name, depth = label = source["data"], int(source["depth"])
@@ -99,7 +101,8 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
     notes += [
         "The paper trains for 50 epochs and gives no widths. Ours are equal, for about 80,000 "
         "weights (MNIST), 800,000 (Fashion-MNIST) and 1,500 (Boston).",
-        "Boston: means over 5 folds. Losses and bounds are squared errors in the target's units; "
+        "Boston: a seed's figure is the mean over 5 folds. "
+        "Losses and bounds are squared errors in the target's units; "
         "training standardises the target. Its column B encodes a racial assumption, and is kept "
         "only to compare with the paper.",
     ]
@@ -111,8 +114,25 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
         "Boston has no certificate: its scaling is fitted to the training rows.",
     ]
     yield Table("bounds", "Table 2: bounds", bounds, notes)
+    yield from convergence.parts(preset, results, ["data", "depth"], [*product(NAMES, DEPTHS)])
+    if preset.is_converged:
+        yield _lengths(preset, results)
     yield from _figures(results)
     yield from _gradient_map(preset, results)
+
+
+def _lengths(preset: Preset, results: Mapping[Any, Result]) -> Table:
+    rows = [
+        {"data": name, "depth": depth, "epochs": _retrained(preset, name, depth, times).epochs}
+        | measured(results.get(("length", name, depth, times)), LENGTH_COLUMNS)
+        for (name, depth), others in RETRAINED.items()
+        for times in sorted({1, *others})
+    ]
+    note = (
+        "A falling learning rate flattens any curve, so these models are trained again for other "
+        "lengths. One seed, and Boston's first fold."
+    )
+    return Table("lengths", "Convergence: other lengths of training", rows, [note])
 
 
 def _figures(results: Mapping[Any, Result]) -> Iterator[Plot]:

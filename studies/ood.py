@@ -11,9 +11,9 @@ from studies import classification
 from studies.common import protocol
 from studies.common.data import Pair, load, subset, unfamiliar
 from studies.common.measures import Effort
-from studies.common.models import Model, restore, train
+from studies.common.models import Model, restore
 from studies.common.published import published
-from studies.runner import NOT_RUN, Cell, Plot, Preset, Result, Table, cell, measured, new_figure
+from studies.runner import NOT_RUN, Cell, Plot, Preset, Result, Table, measured, new_figure
 
 SOURCE = {
     (r["data"], r["other"], r["method"], float(r["rate"])): r for r in published("tables4and8")
@@ -58,11 +58,11 @@ def cells(preset: Preset) -> dict[Any, Cell]:
     for name, other, method, rate in SOURCE:
         if (name, method, rate) in stages and (other != "svhn" or preset.name != "cpu"):
             model = protocol.table5_model(preset, name, method, rate)
-            planned[name, other, method, rate] = cell(
+            planned[name, other, method, rate] = protocol.over_runs(
+                preset,
                 elsewhere,
-                stage=stages[name, method, rate],
-                model=model,
-                trained=cell(train, model=model),
+                model,
+                stages[name, method, rate],
                 mc_dropout=method == "mc-dropout",
                 other=other,
                 effort=_effort(preset),
@@ -74,6 +74,8 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
     table4: list[dict[str, Any]] = []
     table8: list[dict[str, Any]] = []
     for label, source in SOURCE.items():
+        if label[2] == "wide-bnn" and preset.is_converged:
+            continue
         row = dict(zip(("trained on", "shown", "method", "rate"), label, strict=True))
         row |= measured(results.get(label), [*COLUMNS, "familiar entropy", "AUROC"], source)
         in_table4 = label[0] != "mnist" and label[2:] in classification.TABLE3

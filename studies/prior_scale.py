@@ -1,9 +1,10 @@
 """Table 1 of the paper: how the prior's scale changes a five-layer network and its bound."""
 
 from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import Any
 
-from studies.common import protocol
+from studies.common import convergence, protocol
 from studies.common.measures import FIT_COLUMNS
 from studies.common.published import published
 from studies.runner import Cell, Plot, Preset, Result, Table, measured, new_figure
@@ -32,6 +33,7 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
     notes.append("The paper trains for 50 epochs. It gives no widths: ours are those of Table 2.")
     yield Table("fit", "Table 1: loss and accuracy", fits, notes)
     yield Table("bounds", "Table 1: bounds", bounds, protocol.bound_notes(preset, NAMES))
+    yield from convergence.parts(preset, results, ["data", "sigma"], [*product(NAMES, SIGMAS)])
 
     figure, axes = new_figure(1, 2)
     for ax, name in zip(axes, NAMES, strict=True):

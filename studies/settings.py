@@ -1,6 +1,7 @@
 """The paper does not give the posterior's initial scale, the weight of the KL term or the scaling
 of the inputs. This study chooses them from short runs, on a sixth of the training set held out
-for validation. The other studies use its choice for the `cpu` preset and seed 0.
+for validation, with the paper's SGD. Both arms of the other studies use its choice for the `cpu`
+preset and seed 0.
 """
 
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,7 @@ TOLERANCE = 0.1
 
 
 def _base(preset: Preset, family: str) -> Model:
+    preset = replace(preset, arm="paper-sgd")
     if family == "regression":
         return budget_mlp(preset, "boston", 3)
     if family == "dense":

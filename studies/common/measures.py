@@ -1,6 +1,8 @@
 """The cells that measure a trained model."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import pyro_pacbnn as pb
 from studies.common.data import load, subset
@@ -56,6 +58,8 @@ def score(*, model: Model, trained: Result, effort: Effort, mc_dropout: bool = F
         "gen. loss": loss("test", "average") - loss("train", "average"),
         "observed gap": loss("test", "gibbs") - loss("train", "gibbs"),
         "KL": pb.kl(bnn).value if model.sigma else None,
+        "objective": trained["history"]["objective"][-1],
+        "objective by epoch": trained["history"]["objective"],
     }
     if regression:
         return result
@@ -84,27 +88,27 @@ def estimates(*, model: Model, trained: Result, effort: Effort) -> Result:
         )
         for form in ("paper", "corrected")
     )
-    layers = [q for name, q in bnn.posterior().items() if name.endswith("weight")]
+    layers = pb.diagnostics.layers(bnn, draws=effort.draws)
+    layers = layers[layers["layer"].str.endswith("weight")]
     return {
         "printed bound": printed.gap * splits.loss_unit,
         "diverges": "yes" if printed.diverges else "no",
         "corrected estimate": corrected.gap * splits.loss_unit,
         "squared gradient": printed.gradient_norm,
         "curve": printed.curve.to_dict("list"),
-        "layer means": [q.mean.mean().item() for q in layers],
-        "layer scales": [q.stddev.mean().item() for q in layers],
+        "layer means": [*layers["mean"]],
+        "layer scales": [*layers["scale"]],
     }
 
 
 def certificate(*, model: Model, trained: Result) -> Result:
-    """A proven bound on the Gibbs 0-1 risk, from one pass over the whole training set."""
+    """A proven bound on the error rate, from one pass over the whole training set."""
+    bnn, data = restore(model, trained), load(model.data).train
+    certify = partial(pb.certify, bnn, data, choices=CHOICES, seed=model.seed)
+    if model.prior:  # Where its KL has no proven bound, one drawn network still has a certificate.
+        with suppress(pb.CertificateError):
+            return {"certificate": certify(passes=1).bound}
+        return {"certificate": certify(predictor="draw").bound}
     convolutional = model.depth is None and model.data.name in ("fashion-mnist", "cifar10")
-    proven = pb.certify(
-        restore(model, trained),
-        load(model.data).train,
-        passes=1,
-        mc_method="shared-betting" if convolutional else "per-example",
-        choices=CHOICES,
-        seed=model.seed,
-    )
-    return {"certificate": proven.bound}
+    method = "shared-betting" if convolutional else "per-example"
+    return {"certificate": certify(passes=1, mc_method=method).bound}

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 
 import pyro_pacbnn as pb
 from studies.common.data import Data, load
-from studies.runner import Result
+from studies.runner import OwnPrior, Result
+
+WHITENED_RATE, BASELINE_RATE, WARMUP_SHARE = 0.05, 3e-3, 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +23,9 @@ class Model:
     Attributes:
         depth, weights: An MLP of that depth and size. None is the data set's net in Table 5.
         sigma: The scale of the Gaussian prior. None is the softmax baseline.
+        prior: The user's own, in place of that Gaussian.
         initial_scale: The posterior's scale before training, as a share of `sigma`.
+        converged: Train with Adam on a one-cycle schedule, in place of the paper's SGD.
     """
 
     data: Data
@@ -28,12 +33,14 @@ class Model:
     depth: int | None = None
     weights: int = 0
     sigma: float | None = 0.1
+    prior: OwnPrior | None = None
     dropout: float = 0.0
     initial_scale: float = 1.0
     kl_weight: float = 1.0
     lr: float = 0.01
     weight_decay: float = 0.0
     batch_size: int = 128
+    converged: bool = False
 
     @property
     def seed(self) -> int:
@@ -41,24 +48,39 @@ class Model:
 
 
 def train(*, model: Model, scratch: Path) -> Result:
-    bnn = build(model)
+    bnn, data = build(model), load(model.data).train
+    # On a small table, writing a checkpoint takes longer than the epoch.
+    checkpoint = scratch / "checkpoint" if model.data.name != "boston" else None
     history = pb.fit(
         bnn,
-        load(model.data).train,
+        data,
         epochs=model.epochs,
         batch_size=model.batch_size,
-        estimator="weights",
         kl_weight=model.kl_weight,
-        optimizer="sgd",
-        lr=model.lr,
         weight_decay=model.weight_decay,
-        schedule="constant",
-        checkpoint=scratch / "checkpoint",
-        resume=True,
+        checkpoint=checkpoint,
+        resume=checkpoint is not None,
         seed=model.seed,
         progress=False,
+        **_optimisation(model, bnn),
     )
+    history["objective"] = history["nll"] + model.kl_weight * history["kl"] / len(data[1])
     return {"state": packed(bnn), "history": history.to_dict("list")}
+
+
+def _optimisation(model: Model, bnn: pb.BNN) -> dict[str, Any]:
+    if not model.converged:
+        return {"estimator": "weights", "optimizer": "sgd", "lr": model.lr, "schedule": "constant"}
+    if model.sigma is None:
+        return {"optimizer": "adam", "lr": BASELINE_RATE}
+    # A whitened step is a share of the prior's scale, which is too long under a vague prior.
+    scales = pb.diagnostics.layers(bnn, draws=2)["prior_scale"]
+    widest = max([0.3, *scales[scales < math.inf].round(3)])
+    return {
+        "optimizer": "whitened-adam",
+        "lr": WHITENED_RATE * 0.3 / widest,
+        "warmup": WARMUP_SHARE * model.epochs,
+    }
 
 
 def restore(model: Model, trained: Result, *, mc_dropout: bool = False) -> pb.BNN:
@@ -89,7 +111,7 @@ def build(model: Model) -> pb.BNN:
     squared_error = pb.likelihoods.Gaussian(math.sqrt(0.5))
     return pb.BNN(
         _network(model),
-        prior=pb.priors.Gaussian(model.sigma),
+        prior=model.prior.load() if model.prior else pb.priors.Gaussian(model.sigma),
         likelihood=squared_error if model.data.name == "boston" else pb.likelihoods.Categorical(),
         init_scale=model.initial_scale * model.sigma,
         seed=model.seed,

@@ -10,6 +10,19 @@ A study is a module with a docstring, which opens its page, and two functions:
 
 from studies.runner.cells import Cell, Result, cell
 from studies.runner.page import NOT_RUN, Plot, Table, measured, new_figure
-from studies.runner.presets import Preset
+from studies.runner.presets import OwnPrior, Preset
+from studies.runner.repeats import repeated
 
-__all__ = ["NOT_RUN", "Cell", "Plot", "Preset", "Result", "Table", "cell", "measured", "new_figure"]
+__all__ = [
+    "NOT_RUN",
+    "Cell",
+    "OwnPrior",
+    "Plot",
+    "Preset",
+    "Result",
+    "Table",
+    "cell",
+    "measured",
+    "new_figure",
+    "repeated",
+]

@@ -2,13 +2,16 @@
 
 import dataclasses
 import hashlib
+import inspect
 import json
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
+
+import pyro_pacbnn
 
 Result = dict[str, Any]
 
@@ -30,6 +33,12 @@ class Cell:
         digest = hashlib.sha256(json.dumps(self.description, sort_keys=True).encode())
         return f"{self.function.__name__}-{digest.hexdigest()[:16]}"
 
+    @cached_property
+    def code(self) -> str:
+        """A checksum of the code that can shape the result."""
+        own = Path(inspect.getfile(self.function)).read_bytes()
+        return hashlib.sha256(_shared_code() + own).hexdigest()[:16]
+
     @property
     def needs(self) -> dict[str, "Cell"]:
         return {name: value for name, value in self.settings.items() if isinstance(value, Cell)}
@@ -49,17 +58,31 @@ def cell(function: Callable[..., Result], /, *, stage: int = 0, **settings: Any)
     return Cell(function, settings, stage)
 
 
-class Cache:
-    """A JSON file for each finished cell, with its `bytes` values in files beside it."""
+@cache
+def _shared_code() -> bytes:
+    folders = (Path(pyro_pacbnn.__file__).parent, Path(__file__).parents[1])
+    files = (file for folder in folders for file in sorted(folder.rglob("*.py")))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder.resolve()
+
+class Cache:
+    """A JSON file for each finished cell, with its `bytes` values in files beside it.
+
+    A cell that other code computed is stale, and counts as missing unless `keep_stale` is set.
+    """
+
+    def __init__(self, folder: Path, keep_stale: bool = False) -> None:
+        self.folder, self.keep_stale = folder.resolve(), keep_stale
+
+    def is_stale(self, cell: Cell) -> bool:
+        entry = self._entry(cell)
+        return entry is not None and entry.get("code") != cell.code
 
     def __contains__(self, cell: Cell) -> bool:
         return self._entry(cell) is not None
 
     def scratch(self, cell: Cell) -> Path:
-        return self.folder / f"{cell.key}.scratch"
+        return self.folder / f"{cell.key}-{cell.code}.scratch"
 
     def seconds(self, cell: Cell) -> float:
         """The processor time that the cell took, or 0 if it has not finished."""
@@ -76,6 +99,7 @@ class Cache:
     def store(self, cell: Cell, result: Result, seconds: float) -> None:
         blobs = {name: value for name, value in result.items() if isinstance(value, bytes)}
         entry = cell.description | {
+            "code": cell.code,
             "seconds": seconds,
             "blobs": {name: len(value) for name, value in blobs.items()},
             "result": {name: value for name, value in result.items() if name not in blobs},
@@ -93,7 +117,8 @@ class Cache:
             sizes = {name: self._blob(cell, name).stat().st_size for name in entry["blobs"]}
         except (FileNotFoundError, ValueError):
             return None
-        return entry if sizes == entry["blobs"] else None
+        is_current = self.keep_stale or entry.get("code") == cell.code
+        return entry if is_current and sizes == entry["blobs"] else None
 
     def _blob(self, cell: Cell, name: str) -> Path:
         return self.folder / f"{cell.key}.{name}.bin"
