@@ -17,6 +17,7 @@ from pyro_pacbnn.errors import CertificateError as CertificateError
 from pyro_pacbnn.errors import DataError as DataError
 from pyro_pacbnn.errors import StorageError as StorageError
 from pyro_pacbnn.errors import TrainingError as TrainingError
+from pyro_pacbnn.errors import TrainingWarning as TrainingWarning
 from pyro_pacbnn.model import likelihoods as likelihoods
 from pyro_pacbnn.model import priors as priors
 from pyro_pacbnn.model.bnn import BNN as BNN

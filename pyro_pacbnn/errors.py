@@ -1,6 +1,6 @@
 """The exceptions of the package. Each message names the cause and the way out."""
 
-__all__ = ["CertificateError", "DataError", "StorageError", "TrainingError"]
+__all__ = ["CertificateError", "DataError", "StorageError", "TrainingError", "TrainingWarning"]
 
 
 class CertificateError(ValueError):
@@ -17,3 +17,7 @@ class StorageError(ValueError):
 
 class TrainingError(RuntimeError):
     """Training cannot go on. The network keeps its last good state."""
+
+
+class TrainingWarning(UserWarning):
+    """Training went on, but the model is likely to be poor."""

@@ -9,6 +9,9 @@ STUDIES = (
     "classification",
     "ood",
     "abstain",
+    "bayes-by-backprop",
+    "defaults",
+    "uci",
     "logistic",
     "coverage",
 )

@@ -37,7 +37,7 @@ def _build(prior: str | OwnPrior, seed: int) -> pb.BNN:
     if prior == "plain":
         return pb.baselines.maximum_likelihood(net)
     mixture = pb.priors.ScaleMixture(0.5, 1.0, math.exp(-6))
-    named = {"gaussian": pb.priors.Gaussian(1.0), "scale-mixture": mixture}
+    named: dict[str, Any] = {"gaussian": pb.priors.Gaussian(1.0), "scale-mixture": mixture}
     chosen = prior.load() if isinstance(prior, OwnPrior) else named[prior]
     # The slides' parameter counts show that only these weights are random.
     priors = {f"{i}.weight": chosen for i, layer in enumerate(net) if isinstance(layer, nn.Linear)}

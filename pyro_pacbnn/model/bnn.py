@@ -40,7 +40,7 @@ from pyro_pacbnn.model.watch import Watch
 
 LikelihoodSpec: TypeAlias = Likelihood | Callable[[Tensor], Any] | None
 PriorSpec: TypeAlias = Prior | Mapping[str, Prior | None] | FittedPrior | None
-DEFAULT_PRIOR = Gaussian(0.1)
+DEFAULT_PRIOR = Gaussian(3.0, fan_in=True)
 # These are built from one another, so a new value for one would make the others false.
 _SET_ONCE = ("prior", "net", "program", "sites", "latents", "provenance")
 
@@ -57,7 +57,8 @@ class BNN(nn.Module):
             stay fixed.
         prior: A prior from `priors`, a function of a `priors.Site`, the result of `fit_prior`, or
             a dict from name patterns to priors, where the first match wins. `None` leaves
-            parameters deterministic. A `PyroModule` with its own priors takes none.
+            parameters deterministic. A `PyroModule` with its own priors takes none. The
+            default is N(0, 9 / fan-in), which suits inputs and targets of unit scale.
         likelihood: From `likelihoods`, or a function from the outputs to a distribution. The
             default is the fitted prior's, or else categorical. A network that observes `y` takes
             none. Latents that either samples join the guide at the first batch of inputs.
@@ -77,6 +78,7 @@ class BNN(nn.Module):
     observer: Observer | None
     own_latents: tuple[str, ...] = ()
     gives_predictions = False
+    has_default_prior = False
     examined: tuple[Likelihood, Likelihood] | None = None
 
     def __init__(
@@ -95,6 +97,7 @@ class BNN(nn.Module):
         if self.is_hand_written and prior is not DEFAULT_PRIOR and prior is not None:
             raise ValueError("this PyroModule has PyroSample priors of its own: pass no prior")
         vars(self)["prior"] = None if self.is_hand_written else prior
+        self.has_default_prior = self.prior is DEFAULT_PRIOR
         self.guide_spec, self.init_scale, self.seed = guide, init_scale, seed
 
         self.input_form: discovery.Form | None = None

@@ -1,9 +1,11 @@
 """The result of `fit_prior`."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +15,7 @@ from pyro_pacbnn.data.splits import Split
 from pyro_pacbnn.model import marks
 from pyro_pacbnn.model.likelihoods import Likelihood
 from pyro_pacbnn.model.priors import Gaussian
+from pyro_pacbnn.model.site import Prior, Site
 from pyro_pacbnn.model.tensors import all_tensors, digest
 
 if TYPE_CHECKING:
@@ -27,15 +30,27 @@ class _SealedState(dict[str, Tensor]):
 
 
 @dataclass(frozen=True, eq=False)
+class _PosteriorOfTensor:
+    """Independent Gaussians around the network's values, each with a scale of its own."""
+
+    scale: Tensor
+
+    def __call__(self, site: Site) -> dist.Distribution:
+        return dist.Normal(site.pretrained, self.scale.to(site.pretrained))
+
+
+@dataclass(frozen=True, eq=False)
 class FittedPrior:
     """A Gaussian prior around a network that was trained on one part of the data.
 
     `dataclasses.replace` may change its `scales` and `likelihood`. The values and the rows belong
-    together, and `certify` refuses a prior in which either was exchanged or edited.
+    together, and `certify` refuses a prior in which either was exchanged or edited. So it does
+    for a scale for each weight, which could hold as much about the examples as the values.
 
     Attributes:
         state: That network's parameters and buffers, batch-norm statistics included.
-        scales: The prior's scale for each random parameter. The others stay fixed.
+        scales: The prior's scale for each random parameter: a number, or with `bayesian=True` a
+            tensor of its shape. The other parameters stay fixed.
         prior_rows: Hashes of the examples that it was trained on.
         bound_rows: Hashes of the other examples, the only ones that a certificate may count.
         given: The parameters and buffers that came from the user's network untrained.
@@ -44,7 +59,7 @@ class FittedPrior:
     """
 
     state: dict[str, Tensor] = field(repr=False)
-    scales: dict[str, float]
+    scales: Mapping[str, float | Tensor] = field(repr=False)
     prior_rows: Tensor = field(repr=False)
     bound_rows: Tensor = field(repr=False)
     given: tuple[str, ...]
@@ -64,6 +79,14 @@ class FittedPrior:
         return Split(packed(self.prior_rows), packed(self.bound_rows))
 
     @property
+    def tensor_scales(self) -> dict[str, Tensor]:
+        return {name: s for name, s in self.scales.items() if isinstance(s, Tensor)}
+
+    @property
+    def is_posterior(self) -> bool:
+        return bool(self.tensor_scales)
+
+    @property
     def is_intact(self) -> bool:
         return getattr(self.state, "seal", None) == self._seal()
 
@@ -75,10 +98,11 @@ class FittedPrior:
 
     def _seal(self) -> str:
         values = sorted((name, digest(tensor)) for name, tensor in self.state.items())
+        values += sorted((name, digest(scale)) for name, scale in self.tensor_scales.items())
         parts = (values, digest(self.prior_rows), digest(self.bound_rows), (*self.given,))
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
-    def install(self, net: nn.Module) -> dict[str, Gaussian]:
+    def install(self, net: nn.Module) -> dict[str, Prior]:
         """Put the fitted values into `net`, and return the priors centred on them."""
         state = all_tensors(net)
         for name in sorted(state.keys() | self.state.keys()):
@@ -96,4 +120,9 @@ class FittedPrior:
         marks.keep_marks(net)
         marks.add_marks(net, getattr(self.state, "marks", {}))
         marks.note_training(net, self.scales, (Seen(self.split.prior),))
-        return {name: Gaussian(scale, loc="pretrained") for name, scale in self.scales.items()}
+        return {
+            name: _PosteriorOfTensor(scale.detach().clone())
+            if isinstance(scale, Tensor)
+            else Gaussian(scale, loc="pretrained")
+            for name, scale in self.scales.items()
+        }

@@ -85,6 +85,11 @@ class PriorsOnParameters(PriorProgram):
                 return kind, values
         return None
 
+    def replace_priors(self, prior: Prior) -> None:
+        """In place, since a guide may hold this program. The latents must stay the same."""
+        for model in self.sites._pyro_samples.values():
+            model.prior = prior
+
     def seal(self) -> None:
         """From here on the prior keeps the centres that it has, and gets no others."""
         self.sites.source = None

@@ -11,7 +11,7 @@ from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from pyro_pacbnn.model.distributions import elementwise
+from pyro_pacbnn.model.distributions import elementwise, is_family
 from pyro_pacbnn.model.latents import Latent, latent_sites
 from pyro_pacbnn.model.program import SCOPE_SEPARATOR, PriorProgram
 
@@ -23,7 +23,7 @@ class Start:
     """Each latent's first value, and the guide's first scale for it."""
 
     values: dict[str, Tensor]
-    scales: dict[str, float]
+    scales: dict[str, Any]  # A number, or a tensor where the prior has one for each weight.
 
 
 def spread(prior: Any) -> float | None:
@@ -34,6 +34,12 @@ def spread(prior: Any) -> float | None:
             if 0 < value < math.inf:
                 return value
     return None
+
+
+def _varying_scale(prior: Any) -> Tensor | None:
+    base = elementwise(prior)
+    is_varying = is_family(base, "Normal") and bool(base.scale.min() != base.scale.max())
+    return base.scale.detach().clone() if is_varying else None
 
 
 def typical_trace(program: PriorProgram) -> tuple[Any, dict[str, Tensor]]:
@@ -74,7 +80,8 @@ def choose_start(
     """
     sites = latent_sites(trace)
     values = {name: site["value"] for name, site in sites.items()}
-    scales, targets = {}, dict(net_values or {})
+    scales: dict[str, Any] = {}
+    targets = dict(net_values or {})
     for name in targets:
         if centre := program.centre(name):
             targets[name] = centre[1]
@@ -84,6 +91,8 @@ def choose_start(
         has_centre = bool(program.centre(name)) or bool((middle != middle.flatten()[:1]).any())
         natural = width if has_centre and width else min(width or 1.0, DEFAULT_SCALE)
         scales[name] = init_scale or natural
+        if has_centre and not init_scale and (own := _varying_scale(sites[name]["fn"])) is not None:
+            scales[name] = own
         if has_centre or not latent.is_real:
             continue
         if name in targets:

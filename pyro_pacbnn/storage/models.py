@@ -41,7 +41,7 @@ from pyro_pacbnn.storage.tensor_files import (
     write_tensors,
 )
 
-FORMAT = 2
+FORMAT = 3
 TENSORS, DESCRIPTION = "model.safetensors", "model.json"
 _PRIORS = {name: getattr(priors, name) for name in priors.__all__ if name != "Site"}
 _LIKELIHOODS = {
@@ -65,6 +65,8 @@ def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
     record = dict(vars(bnn.provenance))
     if split := record.pop("split"):
         tensors |= with_prefix("rows", _hash_tensors(split))
+    if isinstance(bnn.prior, FittedPrior):
+        tensors |= with_prefix("scales", bnn.prior.tensor_scales)
     bnn.note_training()
     trained_on = marks.marks_on(bnn.net)
     samples = [*dict.fromkeys(chain(record["seen"], *trained_on.values()))]
@@ -151,7 +153,8 @@ def load(
     if stored["prior"]["type"] == "fitted":
         rows, fitted = (tensors["rows/prior"], tensors["rows/bound"]), stored["prior"]
         _assign(folder, all_tensors(net), net_state)
-        prior = FittedPrior(net_state, fitted["scales"], *rows, (*fitted["given"],), likelihood)
+        scales = fitted["scales"] | under_prefix("scales", tensors)
+        prior = FittedPrior(net_state, scales, *rows, (*fitted["given"],), likelihood)
         if not record["flaw"]:
             prior.sealed(trained_on)
     elif _is_own_code(stored["prior"]) and prior is None:
@@ -217,7 +220,7 @@ def _check_signature(folder: Path, bnn: BNN, stored: dict[str, Any], signature: 
 
 
 def _check_description(folder: Path, stored: dict[str, Any]) -> None:
-    if stored.get("format") not in (1, FORMAT) or "provenance" not in stored:
+    if stored.get("format") not in range(1, FORMAT + 1) or "provenance" not in stored:
         raise StorageError(
             f"{folder / TENSORS} is not a model of format 1 to {FORMAT}. If a later release wrote "
             "it, upgrade pyro-pacbnn"
@@ -275,7 +278,8 @@ def _describe_prior(prior: Any) -> dict[str, Any]:
     if prior is None:
         return {"type": "none"}
     if isinstance(prior, FittedPrior):
-        return {"type": "fitted", "scales": prior.scales, "given": prior.given}
+        scales = {**prior.scales} | dict.fromkeys(prior.tensor_scales, "for each weight")
+        return {"type": "fitted", "scales": scales, "given": prior.given}
     if isinstance(prior, Mapping):
         return {"type": "patterns", "patterns": [[k, _describe_prior(p)] for k, p in prior.items()]}
     if _PRIORS.get(type(prior).__name__) is type(prior):

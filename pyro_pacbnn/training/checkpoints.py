@@ -2,7 +2,9 @@
 
 import json
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,9 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn.errors import StorageError
+from pyro_pacbnn.model import provenance
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.priors import Gaussian
 from pyro_pacbnn.model.tensors import all_tensors
 from pyro_pacbnn.storage.tensor_files import (
     plain_number,
@@ -22,7 +26,38 @@ from pyro_pacbnn.storage.tensor_files import (
 from pyro_pacbnn.training.objectives import Objective
 from pyro_pacbnn.training.optimisers import Optimiser
 
-FORMAT = 1
+FORMAT = 2
+_DEFAULT_PRIOR_OF_FORMAT_1 = Gaussian(0.1)
+
+
+def format_of(path: Path | None) -> int:
+    """That of the checkpoint there, which a run keeps to its end, or else the present one."""
+    if path is None or not path.exists():
+        return FORMAT
+    header = read_tensors(path)[1]
+    if header.get("format") not in (1, FORMAT) or "history" not in header:
+        raise StorageError(f"{path} is not a checkpoint that this release can read")
+    return int(header["format"])
+
+
+@contextmanager
+def under_prior_of(format_: int, bnn: BNN) -> Iterator[None]:
+    """Give a model with the default prior the one of that format, unless the block fails."""
+    before = bnn.prior
+    if format_ == 1 and bnn.has_default_prior:
+        _set_prior(bnn, _DEFAULT_PRIOR_OF_FORMAT_1)
+    try:
+        yield
+    except BaseException:
+        if bnn.prior is not before:
+            _set_prior(bnn, before)
+        raise
+
+
+def _set_prior(bnn: Any, prior: Any) -> None:
+    bnn.program.replace_priors(prior)
+    marks = provenance.fingerprint(bnn.program, bnn.latents)
+    vars(bnn).update(prior=prior, provenance=replace(bnn.provenance, fingerprint=marks))
 
 
 def snapshot(bnn: BNN) -> dict[str, Tensor]:
@@ -56,6 +91,7 @@ class Checkpoint:
     """One file. `settings` describe the run, so that no other run resumes from it."""
 
     path: Path
+    format: int
     settings: dict[str, Any]
     bnn: BNN
     optimiser: Optimiser
@@ -68,7 +104,7 @@ class Checkpoint:
             | with_prefix("best", progress.best_state)
         )
         header = {
-            "format": FORMAT,
+            "format": self.format,
             "settings": self.settings,
             "history": progress.rows,
             "objective": self.objective.running,
@@ -77,8 +113,6 @@ class Checkpoint:
 
     def read(self) -> Progress:
         tensors, header = read_tensors(self.path)
-        if header.get("format") != FORMAT or "history" not in header:
-            raise StorageError(f"{self.path} is not a checkpoint that this release can read")
         stored, ours = (
             header["settings"],
             json.loads(json.dumps(self.settings, default=plain_number)),

@@ -12,6 +12,7 @@ from pyro_pacbnn.data.examples import Batch, Data, Examples, as_batch, as_exampl
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.data.splits import Split
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.predictions import require_in_support
 from pyro_pacbnn.model.probing import require_targets_fit
 
@@ -32,7 +33,9 @@ class Feed:
         self.bnn, self.augment = bnn, augment
         self.examples = everything = as_examples(data)
         self.n = len(everything)
-        if for_bound and (split := bnn.provenance.split):
+        # A posterior that serves as the prior has had its part once already.
+        is_update = isinstance(bnn.prior, FittedPrior) and bnn.prior.is_posterior
+        if (for_bound or is_update) and (split := bnn.provenance.split):
             self.examples, self.n = _bound_part(split, everything), split.n
         is_indexed = isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
         keeps_loader = is_indexed and self.examples is everything
@@ -41,7 +44,7 @@ class Feed:
         self._trial, self.probe = require_targets_fit(bnn, x, y), bnn.place(x)
         self.tensors: Batch | None = None
         if self.examples.in_memory:
-            self.tensors = self._prepared(*self.examples.tensors())
+            self.tensors = self.prepared(*self.examples.tensors())
 
         size = len(self.examples)
         self.sizes = [batch_size] * (size // batch_size) + [size % batch_size] * bool(
@@ -60,7 +63,7 @@ class Feed:
         examples = as_examples(data)
         x, y = examples.tensors() if examples.in_memory else examples.take(slice(8))
         require_targets_fit(self.bnn, x[:8], y[:8])
-        self._prepared(x[:1], y)
+        self.prepared(x[:1], y)
         return examples
 
     def seen(self) -> Seen:
@@ -69,19 +72,19 @@ class Feed:
 
     def _shuffled(self) -> Iterator[Batch]:
         if self.loader is not None:
-            yield from (self._prepared(*as_batch(batch)) for batch in self.loader)  # type: ignore[union-attr]
+            yield from (self.prepared(*as_batch(batch)) for batch in self.loader)  # type: ignore[union-attr]
             return
         order = torch.randperm(len(self.examples))
         if self.tensors is None:
             yield from (
-                self._prepared(*self.examples.take(rows)) for rows in order.split(self.sizes)
+                self.prepared(*self.examples.take(rows)) for rows in order.split(self.sizes)
             )
             return
         x, y = self.tensors
         for rows in order.to(x.device).split(self.sizes):
             yield x.index_select(0, rows), y.index_select(0, rows)
 
-    def _prepared(self, x: Tensor, y: Tensor) -> Batch:
+    def prepared(self, x: Tensor, y: Tensor) -> Batch:
         bnn, trial = self.bnn, self._trial
         targets = bnn.likelihood.targets(trial.outputs, y)
         if bnn.observer is None:

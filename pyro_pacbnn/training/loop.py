@@ -1,11 +1,12 @@
 """`fit`: stochastic variational inference for a BNN."""
 
 import hashlib
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,16 @@ from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.patterns import some_names
 from pyro_pacbnn.model.probing import noise_parameters, require_bnn
 from pyro_pacbnn.sampling.estimators import ESTIMATORS
-from pyro_pacbnn.training.checkpoints import Checkpoint, Progress, restore, snapshot
+from pyro_pacbnn.training.advice import Adviser
+from pyro_pacbnn.training.checkpoints import (
+    Checkpoint,
+    Progress,
+    format_of,
+    restore,
+    snapshot,
+    under_prior_of,
+)
+from pyro_pacbnn.training.defaults import Pace, choose_pace
 from pyro_pacbnn.training.fast_step import build_step
 from pyro_pacbnn.training.feeding import Augmentation, Feed
 from pyro_pacbnn.training.history import Meter, validation_scores
@@ -42,17 +52,18 @@ from pyro_pacbnn.training.optimisers import (
     SCHEDULES,
     Optimiser,
     OptimiserFactory,
-    rate_for_bound,
 )
 from pyro_pacbnn.training.remembering import remembering
 from pyro_pacbnn.training.steps import NonFiniteLossError, Step
+
+_STEPS_BETWEEN_CHECKPOINTS = 50
 
 
 def fit(
     bnn: BNN,
     data: Data,
     *,
-    epochs: int = 20,
+    epochs: int | None = None,
     batch_size: int = 128,
     objective: str = "elbo",
     loss: str | losses.Loss | None = None,
@@ -62,7 +73,7 @@ def fit(
     lr: float | None = None,
     weight_decay: float = 0.0,
     schedule: str = "one-cycle",
-    warmup: float = 0,
+    warmup: float | None = None,
     augment: Augmentation | None = None,
     validation: Data | None = None,
     patience: int | None = None,
@@ -78,7 +89,8 @@ def fit(
     Args:
         bnn: The model. It ends on `device`, in evaluation mode.
         data: A pair of tensors or arrays, a `Dataset` or a `DataLoader`.
-        epochs: Passes over the data.
+        epochs: Passes over the data. By default 20 to 1,000: enough for 1,500 steps, or for up to
+            6,000 where a small posterior is trained from scratch.
         batch_size: Examples in a step. A `DataLoader` keeps its own.
         objective: `"elbo"` minimises the mean NLL plus KL / n. `"bayes-by-backprop"` is the same
             with the KL sampled as log q - log p. `"certificate"` minimises the bound of
@@ -95,13 +107,15 @@ def fit(
         lr: The peak learning rate.
         weight_decay: Applies to deterministic parameters only.
         schedule: `"one-cycle"`, `"cosine"` or `"constant"`.
-        warmup: Epochs over which the KL's weight rises from zero.
+        warmup: Epochs over which the KL's weight rises from zero. By default none, or half of
+            the default length where a posterior is trained from scratch.
         augment: A function applied to each batch of inputs.
         validation: Data to score after each epoch.
         patience: Stop after this many epochs without a better validation NLL, and go back to
             the best epoch.
         callback: Called after each epoch with the model and the history's new row.
-        checkpoint: A file to write after each epoch.
+        checkpoint: A file to write after each epoch. A run of over 100 short epochs writes it
+            every 50 steps or so.
         resume: Go on from `checkpoint` if it exists. The result equals that of an unbroken run.
         device: `"auto"` is CUDA where there is one.
         seed: Seeds the order of the examples and all noise.
@@ -114,9 +128,12 @@ def fit(
 
     Raises:
         TrainingError: If the loss stops being finite. The model keeps its last good epoch.
+
+    Warns:
+        TrainingWarning: If training is likely to fail, or has ended badly.
     """
     require_bnn(bnn)
-    options = {
+    options: dict[str, Any] = {
         "epochs": epochs,
         "batch_size": batch_size,
         "objective": objective,
@@ -133,44 +150,56 @@ def fit(
     _check_options(options, loss, validation, checkpoint, resume)
     bnn.to(choose_device(device)).eval()
     for_bound = objective == "certificate"
-    with seeded(seed, "set-up"):
+    path = None if checkpoint is None else Path(checkpoint)
+    format_ = format_of(path)
+    with seeded(seed, "set-up"), under_prior_of(format_, bnn):
         feed = Feed(bnn, data, batch_size, augment, for_bound)
         held_out = None if validation is None else feed.checked(validation)
         if for_bound:
             goal = _certificate_objective(bnn, feed, loss, kl_weight)
         else:
             goal = Objective(bnn.reader, feed.n, kl_weight, objective == "bayes-by-backprop")
-        rate = rate_for_bound(bnn, optimizer, epochs * feed.steps) if for_bound else None
-        optimiser = Optimiser(bnn, optimizer, lr, weight_decay, rate)
+        pace = choose_pace(bnn, feed.steps, objective, optimizer, epochs, warmup, format_ == 1)
+        optimiser = Optimiser(bnn, optimizer, lr, weight_decay, pace.rate)
         store, done = None, Progress()
-        if checkpoint is not None:
+        if path is not None:
+            options |= {"epochs": pace.epochs, "warmup": pace.warmup}
             options |= {"loss": loss if isinstance(loss, str) else loss and loss.settings()}
             store = Checkpoint(
-                Path(checkpoint), options | _identity(bnn, feed, data), bnn, optimiser, goal
+                path, format_, options | _identity(bnn, feed, data), bnn, optimiser, goal
             )
             done = store.read() if resume and store.path.exists() else done
         # Early stopping lets the validation examples choose the weights.
         seen = (feed.seen(), Seen.of(held_out)) if held_out and patience else (feed.seen(),)
+        adviser = Adviser(bnn, feed)
+    adviser.before()
 
     with remembering(bnn, seen, feed.probe), _training_mode(bnn, for_bound), torch.enable_grad():
         step = build_step(bnn, goal, estimator, feed.probe)
-        trainer = _Trainer(bnn, feed, step, optimiser, epochs, schedule, warmup, seed)
-        total, initial = epochs * feed.steps, len(done.rows) * feed.steps
+        trainer = _Trainer(bnn, feed, step, optimiser, pace, schedule, seed)
+        total, initial = pace.epochs * feed.steps, len(done.rows) * feed.steps
+        # On a small table, writing a checkpoint takes longer than an epoch.
+        stride = math.ceil(_STEPS_BETWEEN_CHECKPOINTS / feed.steps) if pace.epochs > 100 else 1
+
+        def is_over() -> bool:
+            return len(done.rows) >= pace.epochs or done.epochs_since_best >= (patience or math.inf)
+
         with tqdm(
             total=total, initial=initial, disable=not progress, unit="step", leave=False
         ) as bar:
-            while len(done.rows) < epochs and (
-                patience is None or done.epochs_since_best < patience
-            ):
+            while not is_over():
                 row = trainer.epoch(len(done.rows), held_out, bar)
                 done.rows.append(row)
                 if patience is not None and done.epochs_since_best == 0:
                     done.best_state = snapshot(bnn)
-                if store:
+                if store and ((len(done.rows) - 1) % stride == 0 or is_over()):
                     store.write(done)
                 if callback:
                     callback(bnn, dict(row))
     restore(bnn, done.best_state)
+    # The certificate's surrogate changes as it goes, and validation has its own say on length.
+    has_trend = len(trainer.losses) == total and not for_bound and patience is None
+    adviser.after(done.rows[-1], trainer.losses if has_trend else [])
     return pd.DataFrame(done.rows)
 
 
@@ -194,10 +223,10 @@ class _Trainer:
     feed: Feed
     step: Step
     optimiser: Optimiser
-    epochs: int
+    pace: Pace
     schedule: str
-    warmup: float
     seed: int
+    losses: list[float] = field(default_factory=list)
 
     def epoch(self, index: int, validation: Examples | None, bar: Any) -> dict[str, float]:
         """Train for one epoch. If that fails or is interrupted, go back to where it began."""
@@ -226,7 +255,7 @@ class _Trainer:
         if validation is not None:
             row |= validation_scores(self.bnn, validation, self.seed)
         shown = {key: f"{row[key]:.4g}" for key in row if key not in ("epoch", "lr", "nll")}
-        bar.set_description(f"epoch {index + 1}/{self.epochs}", refresh=False)
+        bar.set_description(f"epoch {index + 1}/{self.pace.epochs}", refresh=False)
         bar.set_postfix(shown, refresh=False)
         return row | {"seconds": time.perf_counter() - began}
 
@@ -234,14 +263,17 @@ class _Trainer:
         bnn, step, goal = self.bnn, self.step, self.step.objective
         svi = SVI(bnn.model, bnn.guide, self.optimiser, loss=step, loss_and_grads=step)
         meter, total, count, rate = Meter(bnn.reader), 0.0, 0, 1.0
+        epochs, warmup = self.pace.epochs, self.pace.warmup
         step.start_epoch()
         for number, (x, targets) in enumerate(self.feed):
             elapsed = index + number / self.feed.steps
-            rate = SCHEDULES[self.schedule](elapsed / self.epochs)
+            rate = SCHEDULES[self.schedule](elapsed / epochs)
             self.optimiser.scale_rates(rate)
-            goal.done = elapsed / self.epochs
-            goal.ramp = min(1.0, elapsed / self.warmup) if self.warmup else 1.0
-            total += svi.step(x, targets) * len(x)
+            goal.done = elapsed / epochs
+            goal.ramp = min(1.0, elapsed / warmup) if warmup else 1.0
+            loss = svi.step(x, targets)
+            self.losses.append(loss + (1 - goal.ramp) * goal.kl_weight * step.kl / goal.n)
+            total += loss * len(x)
             count += len(x)
             meter.add(step.seen)
             bar.update()
@@ -307,10 +339,12 @@ def _identity(bnn: BNN, feed: Feed, data: Data) -> dict[str, Any]:
 def _check_options(
     options: dict[str, Any], loss: Any, validation: Any, checkpoint: str | Path | None, resume: bool
 ) -> None:
-    for name in ("epochs", "batch_size"):
-        require_count(name, options[name])
-    for name in ("kl_weight", "weight_decay", "warmup"):
+    require_count("batch_size", options["batch_size"])
+    if options["epochs"] is not None:
+        require_count("epochs", options["epochs"])
+    for name in ("kl_weight", "weight_decay"):
         require_non_negative(name, options[name])
+    require_non_negative("warmup", options["warmup"] or 0)
     require_one_of("objective", options["objective"], OBJECTIVES)
     require_one_of("estimator", options["estimator"], ESTIMATORS)
     require_one_of("schedule", options["schedule"], SCHEDULES)

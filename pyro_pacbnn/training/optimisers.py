@@ -51,17 +51,6 @@ def _noise_latents(bnn: BNN) -> list[str]:
     ]
 
 
-def rate_for_bound(bnn: BNN, kind: str | OptimiserFactory, steps: int) -> float | None:
-    """The default whitened rate of the certificate objective, where it has one of its own.
-
-    From an untrained prior, the means must travel several prior scales however few the steps.
-    Around a trained one they barely move, and large steps would only add KL.
-    """
-    if kind not in ("auto", "whitened-adam") or bnn.centred_on("pretrained"):
-        return None
-    return min(0.3, 5 / math.sqrt(steps))
-
-
 class Optimiser(PyroOptim):
     """Steps all of a BNN's parameters at once, whichever ones SVI saw.
 

@@ -46,6 +46,26 @@ class GaussianPenalty:
         return torch.sub(self.flats.loc, self.centre, out=self.scratch)
 
 
+class ElementwisePenalty:
+    """The exact KL to Gaussians that each have a scale of their own."""
+
+    needs_draw = False
+
+    def __init__(self, flats: Flats, scale: Tensor, centre: Tensor) -> None:
+        self.flats, self.centre, self.precision = flats, centre, scale**-2
+        self.constant = (scale.double().log() - 0.5).sum()
+
+    def value(self) -> Tensor:
+        f = self.flats
+        squares = (f.loc - self.centre).square_().addcmul_(f.scale, f.scale)
+        return 0.5 * squares.mul_(self.precision).sum(dtype=torch.float64) + self.constant
+
+    def add_gradients(self, factor: float) -> None:
+        f = self.flats
+        f.loc_grad.addcmul_(f.loc - self.centre, self.precision, value=factor)
+        f.log_scale_grad.addcmul_(f.scale.square(), self.precision, value=factor)
+
+
 class MixturePenalty:
     """The guide's exact entropy, and -log p of a scale mixture at the step's own draw."""
 
@@ -83,7 +103,7 @@ class MixturePenalty:
         return self.scratch.clamp_min_(-40)  # Far below, the sigmoid is a slow denormal.
 
 
-Penalty = GaussianPenalty | MixturePenalty
+Penalty = GaussianPenalty | ElementwisePenalty | MixturePenalty
 
 
 @dataclass(frozen=True)
@@ -107,7 +127,7 @@ def plan_penalties(bnn: BNN) -> Plan | None:
     plan, weights = Plan({}, {}), [name for name in bnn.sites if name in bnn.latents]
     for name, prior in priors.items():
         is_gaussian = is_family(prior, "Normal") or is_family(prior, "LogNormal")
-        if not follower.marks(prior) and _constants(prior):
+        if not follower.marks(prior) and (_constants(prior) or is_gaussian):
             plan.fixed[name] = prior
         elif is_gaussian and not follower.marks(prior.loc) and _is_one_number(prior.scale):
             plan.conditional[name] = prior
@@ -131,12 +151,16 @@ def build_penalties(bnn: BNN, plan: Plan, flats: Flats) -> dict[str, Penalty]:
         shapes = {name: bnn.latents[name].free_shape for name in run}
         span = flats.span(start, start := start + sum(shape.numel() for shape in shapes.values()))
         first = next(iter(shapes))
-        if first in plan.fixed and len(constants) > 1:
+        if isinstance(constants, tuple) and len(constants) > 1:
             penalties[first] = MixturePenalty(span, *constants)  # type: ignore[arg-type]
         elif first in priors:
             centre = torch.cat([priors[n].loc.expand(shapes[n]).flatten() for n in shapes])
-            scale = float(priors[first].scale.min())
-            penalties[first] = GaussianPenalty(span, scale, centre)
+            scale = priors[first].scale
+            if first in plan.fixed and constants == first:
+                scales = scale.expand(shapes[first]).flatten()
+                penalties[first] = ElementwisePenalty(span, scales, centre)
+            else:
+                penalties[first] = GaussianPenalty(span, float(scale.min()), centre)
     return penalties
 
 

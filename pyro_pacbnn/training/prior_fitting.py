@@ -3,33 +3,39 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from pyro_pacbnn._checks import require_positive
+from pyro_pacbnn._checks import require_count, require_positive
 from pyro_pacbnn._random import derive_seed, seeded
 from pyro_pacbnn.bounds.certificates.rows import check_hashes_tell_rows_apart, stable_hashes
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
 from pyro_pacbnn.data.splits import split_indices
 from pyro_pacbnn.model import marks, provenance
-from pyro_pacbnn.model.bnn import BNN, LikelihoodSpec
+from pyro_pacbnn.model.bnn import BNN, DEFAULT_PRIOR, LikelihoodSpec, PriorSpec
 from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.hand_written import is_hand_written
 from pyro_pacbnn.model.initialisation import fresh_copy
 from pyro_pacbnn.model.likelihoods import Classification
 from pyro_pacbnn.model.ownership import owned_copy
-from pyro_pacbnn.model.patterns import match_patterns
+from pyro_pacbnn.model.patterns import match_patterns, some_names
+from pyro_pacbnn.model.probing import prepare
 from pyro_pacbnn.model.tensors import all_tensors
+from pyro_pacbnn.sampling.moments import weight_moments
 from pyro_pacbnn.training.feeding import Augmentation
 from pyro_pacbnn.training.loop import fit
 from pyro_pacbnn.training.optimisers import OptimiserFactory
+from pyro_pacbnn.training.tempering import FEWEST_EXAMPLES, fit_tempered
 
 # The default scale is as wide as it can be before noise changes this share of predicted labels,
 # or adds this share to the squared error.
 _LABELS_CHANGED = 0.001
 _SQUARED_ERROR_ADDED = 0.01
 _SCALE_EXAMPLES = 2048
+_MOMENT_DRAWS = 200
 
 
 def fit_prior(
@@ -37,12 +43,15 @@ def fit_prior(
     data: Data,
     *,
     fraction: float = 0.5,
+    bayesian: bool = False,
+    prior: PriorSpec = None,
+    kl_weight: float | None = None,
     scale: float | Mapping[str, float | None] | None = None,
     epochs: int | None = None,
     likelihood: LikelihoodSpec = None,
     augment: Augmentation | None = None,
-    batch_size: int = 64,
-    optimizer: str | OptimiserFactory = "adamw",
+    batch_size: int | None = None,
+    optimizer: str | OptimiserFactory | None = None,
     lr: float | None = None,
     weight_decay: float | None = None,
     checkpoint: str | Path | None = None,
@@ -61,56 +70,123 @@ def fit_prior(
         net: A plain module. It is not changed.
         data: All the training data, without augmentation.
         fraction: The share that the prior is trained on.
-        scale: The prior's standard deviation, or a dict from name patterns to one, where `None`
-            fixes a layer at its trained values. By default each tensor gets a share of its own
-            size: the largest that barely changes the predictions on the prior's part.
-        epochs: By default 10, or on small data enough for 1,500 steps but at most 100.
+        bayesian: Train a posterior, and give each weight its mean and standard deviation. A `BNN`
+            built on the result starts as that posterior, and `fit` updates it on the other part.
+        prior: With `bayesian`, the prior of that posterior, as for `BNN`.
+        kl_weight: With `bayesian`, the weight of its KL. By default it is chosen from 0.01 to 1,
+            with a learned noise, on validation rows of the first part.
+        scale: Without `bayesian`, the prior's standard deviation, or a dict from name patterns to
+            one, where `None` fixes a layer at its trained values. By default each tensor gets the
+            largest share of its own size that barely changes the predictions on the prior's part.
+        epochs: By default 10, or on small data enough for 1,500 steps but at most 100. With
+            `bayesian`, as in `fit`, and the stages of the choice share about that many.
         likelihood: Categorical by default.
         augment: A function applied to each batch of inputs, such as one from `augment`.
-        batch_size: As in `fit`, like the rest of the arguments.
+        batch_size: By default 64, or with `bayesian` 128.
+        optimizer: By default `"adamw"`, or with `bayesian` `"auto"`. The rest is as in `fit`.
+        checkpoint: Stages after the first write files beside it, with their number in the name.
     """
     if isinstance(net, nn.Module) and is_hand_written(net):
         raise ValueError("this PyroModule has priors of its own: pass a plain module to fit_prior")
+    _check_kind(bayesian, prior, kl_weight, scale)
     examples = as_examples(data)
     prior_rows, bound_rows = split_indices(len(examples), fraction, seed)
     BNN(net, None, likelihood)  # Checks the arguments before any work.
     fresh = fresh_copy(owned_copy(net), derive_seed(seed, "prior"))
-    scales = _given_scales(fresh, scale)
+    scales: Mapping[str, float | Tensor] | None = _given_scales(fresh, scale)
     hashes, own = stable_hashes(examples), examples.subset(prior_rows)
 
     frozen = [name for name, p in fresh.named_parameters() if not p.requires_grad]
     kept_statistics = [f"{name}.running_*" for name in provenance.norms_with_history(fresh)]
     given = (*frozen, *kept_statistics, *provenance.other_buffers(fresh))
     marks.keep_marks(fresh, given)
-    point = BNN(fresh, None, likelihood)
-    check_hashes_tell_rows_apart(examples, hashes, point.dtype)
-    if optimizer == "adamw":
-        lr, weight_decay = lr or 3e-3, 0.05 if weight_decay is None else weight_decay
-    steps = math.ceil(len(own) / max(1, batch_size))
-    history = fit(
-        point,
-        own,
-        epochs=min(100, max(10, math.ceil(1500 / steps))) if epochs is None else epochs,
-        batch_size=batch_size,
-        optimizer=optimizer,
-        lr=lr,
-        weight_decay=weight_decay or 0.0,
-        augment=augment,
-        checkpoint=checkpoint,
-        resume=resume,
-        device=device,
-        seed=derive_seed(seed, "prior"),
-        progress=progress,
-    )
+    first_prior = (DEFAULT_PRIOR if prior is None else prior) if bayesian else None
+    bnn = BNN(fresh, first_prior, likelihood, seed=seed if bayesian else 0)
+    check_hashes_tell_rows_apart(examples, hashes, bnn.dtype)
+    options: dict[str, Any] = {
+        "epochs": epochs,
+        "batch_size": (128 if bayesian else 64) if batch_size is None else batch_size,
+        "optimizer": optimizer or ("auto" if bayesian else "adamw"),
+        "lr": lr,
+        "weight_decay": weight_decay or 0.0,
+        "augment": augment,
+        "checkpoint": checkpoint,
+        "resume": resume,
+        "device": device,
+        "seed": derive_seed(seed, "prior"),
+        "progress": progress,
+    }
+    require_count("batch_size", options["batch_size"])
+    state: dict[str, Tensor] = {}
+    if bayesian:
+        history = _fit_posterior(bnn, own, kl_weight, options)
+        state, scales = _means_and_scales(bnn, seed)
+    else:
+        history = _fit_point(bnn, own, weight_decay, options)
+        scales = _widest_harmless_scales(bnn, own, seed) if scales is None else scales
     return FittedPrior(
-        state={name: t.detach().to("cpu", copy=True) for name, t in all_tensors(point.net).items()},
-        scales=_widest_harmless_scales(point, own, seed) if scales is None else scales,
+        state={
+            n: t.detach().to("cpu", copy=True) for n, t in (all_tensors(bnn.net) | state).items()
+        },
+        scales=scales,
         prior_rows=hashes[prior_rows],
         bound_rows=hashes[bound_rows],
         given=given,
-        likelihood=point.likelihood.cpu(),
+        likelihood=bnn.likelihood.cpu(),
         history=history,
-    ).sealed(marks.marks_on(point.net))
+    ).sealed(marks.marks_on(bnn.net))
+
+
+def _check_kind(bayesian: bool, prior: PriorSpec, kl_weight: float | None, scale: Any) -> None:
+    if not bayesian and (prior is not None or kl_weight is not None):
+        raise ValueError("prior and kl_weight are those of a posterior: pass bayesian=True")
+    if bayesian and scale is not None:
+        raise ValueError(
+            "with bayesian=True the data sets the scales: pass prior in place of scale"
+        )
+    if isinstance(prior, FittedPrior):
+        raise ValueError("prior must not be a fitted one, which may have seen the bound's examples")
+
+
+def _fit_point(
+    bnn: BNN, own: Examples, weight_decay: float | None, options: dict[str, Any]
+) -> pd.DataFrame:
+    if options["optimizer"] == "adamw":
+        decay = 0.05 if weight_decay is None else weight_decay
+        options = options | {"lr": options["lr"] or 3e-3, "weight_decay": decay}
+    if options["epochs"] is None:
+        steps = math.ceil(len(own) / options["batch_size"])
+        options = options | {"epochs": min(100, max(10, math.ceil(1500 / steps)))}
+    return fit(bnn, own, **options)
+
+
+def _fit_posterior(
+    bnn: BNN, own: Examples, kl_weight: float | None, options: dict[str, Any]
+) -> pd.DataFrame:
+    prepare(bnn, own.take(slice(8))[0])
+    if not bnn.sites:
+        raise ValueError("bayesian=True needs a prior that makes some weights random")
+    if bnn.centred_on("pretrained"):
+        raise ValueError(
+            "fit_prior starts from a fresh initialisation, so the prior has no pretrained values "
+            "to be centred on. Freeze the layers that are to keep theirs"
+        )
+    if bnn.own_latents:
+        raise ValueError(
+            f"bayesian=True carries over the posterior of weights only, and would lose that of "
+            f'{some_names(bnn.own_latents)}. For a noise, use likelihoods.Gaussian("learned")'
+        )
+    if kl_weight is None and len(own) >= FEWEST_EXAMPLES:
+        return fit_tempered(bnn, own, **options)
+    kl_weight = 1.0 if kl_weight is None else kl_weight
+    return fit(bnn, own, kl_weight=kl_weight, **options).assign(stage=1, kl_weight=kl_weight)
+
+
+def _means_and_scales(bnn: BNN, seed: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    moments = weight_moments(bnn, _MOMENT_DRAWS, seed)
+    # A draw must not vanish in the rounding of its mean.
+    scales = {n: s.maximum(1e-4 * mean.abs() + 1e-8).cpu() for n, (mean, s) in moments.items()}
+    return {name: mean for name, (mean, _) in moments.items()}, scales
 
 
 def _given_scales(

@@ -145,7 +145,7 @@ def bound_columns(
     kinds = ["score", "score", *["estimates"] * 3, "score", "certificate"]
     row: dict[str, Any] = {}
     for column, kind in zip(BOUND_COLUMNS, kinds, strict=True):
-        result = {} if (label[0], kind) == ("boston", "certificate") else None
+        result: Result | None = {} if (label[0], kind) == ("boston", "certificate") else None
         row |= measured(results.get((*label, kind), result), [column], source)
     return row
 

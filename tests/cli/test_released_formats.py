@@ -98,6 +98,25 @@ def test_a_released_checkpoint_ends_where_the_unbroken_run_did(tmp_path):
     torch.testing.assert_close(bnn.mean_weights(), expected, atol=1e-4, rtol=0)
 
 
+def test_a_released_checkpoint_keeps_its_prior_through_another_stop_and_a_save(tmp_path):
+    def stop(_, row):
+        raise KeyboardInterrupt
+
+    path, bnn = shutil.copy(MORE / "unfinished.safetensors", tmp_path), pb.BNN(mlp())
+    with pytest.raises(pb.StorageError, match="another seed"):
+        fit(bnn, DATA, checkpoint=path, resume=True, seed=1)
+    assert pb.kl(bnn).value == pb.kl(pb.BNN(mlp())).value
+    with pytest.raises(KeyboardInterrupt):
+        fit(bnn, DATA, checkpoint=path, resume=True, callback=stop)
+    history = fit(bnn := pb.BNN(mlp()), DATA, checkpoint=path, resume=True)
+    explicit = pb.BNN(mlp(), pb.priors.Gaussian(0.1))
+    assert fit(explicit, DATA, checkpoint=path, resume=True).equals(history)
+    pb.save(bnn, tmp_path / "model")
+    for model in (bnn, pb.load(tmp_path / "model", mlp())):
+        assert model.prior == pb.priors.Gaussian(0.1)
+        assert pb.certify(model, DATA, passes=1).kl == pb.kl(explicit).value
+
+
 def test_a_released_unfinished_run_resumes(pacbnn, format1):
     shutil.copytree(MORE / "unfinished-run", "run")
     options = "--net mlp:8 --prior-epochs 30 --epochs 3 --passes 20 --no-reports"

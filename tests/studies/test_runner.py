@@ -10,6 +10,7 @@ from studies.runner import Preset, cell
 from studies.runner.cells import Cache
 from studies.runner.execution import compute
 from studies.runner.main import main, run
+from studies.runner.repeats import mean_of
 
 SUMS = "n,value,value (source)\n1,2,9.0\n2,5,9.0\n3,10,9.0\n"
 
@@ -75,6 +76,26 @@ def test_a_cache_file_that_was_cut_short_is_computed_again(toy, suffix):
     assert planned not in cache
     compute([planned], cache)
     assert cache.load(planned) == {"value": 10, "raw": b"\x01\x03"}
+
+
+def test_other_code_makes_a_cell_stale(toy, monkeypatch):
+    run_toy(toy)
+    (toy.HERE / "toy_study.py").write_text(read(toy, "toy_study.py") + "# An edit.")
+    stale = Cache(toy.HERE / "cache", keep_stale=True)
+    assert run({"toy": toy}, Preset("smoke"), cache=stale, out=toy.HERE / "out")
+    assert read(toy, "calls") == "1 2 3 "
+    assert "6 of the 6 cells behind them come from earlier code" in read(toy, "out/toy/README.md")
+    run_toy(toy)
+    monkeypatch.setattr("studies.runner.cells._shared_code", lambda: b"another library")
+    run_toy(toy)
+    assert read(toy, "calls") == "1 2 3 " * 3
+    assert "earlier code" not in read(toy, "out/toy/README.md")
+
+
+def test_repeats_give_the_mean_and_the_standard_deviation():
+    runs = {f"run {x}": {"x": x, "word": str(x)} for x in (1.0, 2.0, 6.0)}
+    spread = {"x": pytest.approx(7**0.5)}
+    assert mean_of(**runs) == {"x": 3.0, "word": "1.0", "runs": 3, "spread": spread}
 
 
 def test_stages_order_the_work_and_do_not_change_the_key(toy):

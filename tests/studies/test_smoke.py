@@ -1,6 +1,7 @@
 import csv
 import math
 from importlib import import_module
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from studies import STUDIES, binary, classification, depth, ood, prior_scale
 from studies.common.data import Data, load
 from studies.common.protocol import CHOSEN
 from studies.common.published import published
-from studies.runner import Preset
+from studies.runner import OwnPrior, Preset
 from studies.runner.main import main
 
 RESULTS = Path(__file__).parents[2] / "studies" / "results" / "cpu"
@@ -26,9 +27,12 @@ def rows(path):
         return list(csv.DictReader(file))
 
 
-def trainings(study, preset):
-    cells = study.cells(Preset(preset)).values()
-    return {planned.needs["trained"].key for planned in cells if planned.needs}
+def trainings(study, preset, arm="paper-sgd"):
+    def behind(planned):
+        own = {planned.key} if planned.function.__name__ == "train" else set()
+        return own.union(*map(behind, planned.needs.values()))
+
+    return set().union(*map(behind, study.cells(Preset(preset, arm=arm)).values()))
 
 
 @pytest.mark.parametrize("name", STUDIES)
@@ -69,6 +73,63 @@ def test_studies_share_their_trained_models():
     assert len(trainings(depth, "cpu") & trainings(prior_scale, "cpu")) == 2
     # Six dropout rates, each for softmax and MC dropout at once, two priors, and the wide BNN.
     assert len(trainings(classification, "paper")) == 3 * (6 + 2) + 1
+
+
+def test_the_converged_arm_has_three_seeds_on_mnist_and_boston_and_no_model_of_the_other():
+    converged = trainings(prior_scale, "cpu", "converged")
+    assert len(converged) == 4 * (3 + 1) and not converged & trainings(prior_scale, "cpu")
+    boston = depth.cells(Preset("cpu"))["boston", 2, "score"].needs.values()
+    splits = {fold.settings["model"].data for seed in boston for fold in seed.needs.values()}
+    assert {(data.seed, data.fold) for data in splits} == {*product(range(3), range(5))}
+
+
+def test_the_papers_arm_runs_and_both_arms_have_the_same_columns(cache, tmp_path):
+    options = ["--preset=smoke", "--arm=paper-sgd", f"--cache={cache}", f"--out={tmp_path}"]
+    assert main(["depth", *options]) == 0
+    assert "epochs of SGD" in (tmp_path / "depth" / "README.md").read_text(encoding="utf-8")
+    folders = (tmp_path, RESULTS, RESULTS.with_name("cpu-paper-sgd"))
+    assert len({(*rows(folder / "depth" / "bounds.csv")[0],) for folder in folders}) == 1
+
+
+PRIOR = """
+import pyro, pyro.distributions as dist
+def mine(site):
+    return dist.Normal(0.0, {})
+"""
+
+
+def test_a_users_prior_stands_beside_the_papers_and_an_edit_is_noticed(cache, tmp_path):
+    def kls(scale):
+        (tmp_path / "p.py").write_text(PRIOR.format(scale))
+        options = ["--preset=smoke", f"--cache={cache}", f"--out={tmp_path}"]
+        assert main(["binary", f"--prior={tmp_path / 'p.py'}:mine", *options]) == 0
+        table = rows(tmp_path / "binary" / "bounds.csv")
+        return {row["prior"]: row["KL"] for row in table if row["KL"] != "not run"}
+
+    wide, latent = kls("1.0"), kls('pyro.sample("scale", dist.LogNormal(-2.0, 0.5))')
+    assert wide.keys() == {"the study's", "p.py:mine"}
+    assert wide["the study's"] == latent["the study's"]
+    assert len({*wide.values(), *latent.values()}) == 3
+
+
+def test_a_users_prior_reaches_each_study_that_has_one_and_spares_the_committed_results(
+    tmp_path, capsys
+):
+    (tmp_path / "p.py").write_text(PRIOR.format(1.0))
+    spec = f"{tmp_path / 'p.py'}:mine"
+    own = Preset("cpu", prior=OwnPrior.read(spec))
+    assert own.folder == "cpu-prior-p-mine"
+    for name in {*STUDIES} - {"defaults", "logistic", "coverage"}:
+        study = import_module(f"studies.{name.replace('-', '_')}")
+        usual, changed = ({c.key for c in study.cells(p).values()} for p in (Preset("cpu"), own))
+        assert usual != changed
+    for arguments, cause in [
+        (["logistic", f"--prior={spec}"], "does not apply to logistic"),
+        (["depth", f"--prior={spec}s"], "defines no 'mines'"),
+    ]:
+        with pytest.raises(SystemExit):
+            main(arguments)
+        assert cause in capsys.readouterr().err
 
 
 def test_the_studies_use_what_the_settings_study_chose():

@@ -156,6 +156,10 @@ def log_scale(site):
     return dist.Normal(site.init, pyro.sample("log_scale", dist.Normal(-1.0, 0.5)).exp())
 
 
+def scale_for_each_weight(site):
+    return dist.Normal(site.init, torch.linspace(0.1, 1.0, site.shape.numel()).view(site.shape))
+
+
 # name: (likelihood, the network's outputs)
 LIKELIHOODS = {
     "categorical": (pb.likelihoods.Categorical(), 3),
@@ -175,6 +179,7 @@ LIKELIHOODS = {
 ALL_PRIORS = {
     "gaussian": (GAUSSIAN, True),
     "mixture": (MIXTURE, True),
+    "scale for each weight": (scale_for_each_weight, True),
     "laplace": (pb.priors.Laplace(0.5), False),
     "student": (pb.priors.StudentT(3, 0.5), False),
     "horseshoe": (pb.priors.Horseshoe(), True),

@@ -43,7 +43,9 @@ class PyroGuide(Guide):
         # Autoguides default to 0.1, which drowns the signal in a network of any width.
         has_default_scale = getattr(self.inner, "_init_scale", None) == 0.1
         if has_default_scale:
-            self.inner._init_scale = min(start.scales.values())
+            self.inner._init_scale = min(
+                float(torch.as_tensor(s, dtype=torch.float64).min()) for s in start.scales.values()
+            )
         with seeded(0, "guide set-up"), torch.no_grad():
             drawn = latent_sites(self.trace())
             if has_default_scale and type(self.inner) is autoguide.AutoNormal:
@@ -73,11 +75,11 @@ class PyroGuide(Guide):
                 "pyro.param, or make the guide an nn.Module"
             )
 
-    def _set_scales(self, scales: Mapping[str, float]) -> None:
+    def _set_scales(self, scales: Mapping[str, Any]) -> None:
         to_free = torch.distributions.transform_to(self.inner.scale_constraint).inv
         for name, scale in scales.items():
             free = self.inner.scales.get_parameter(name + "_unconstrained")
-            free.copy_(to_free(torch.full_like(free, scale)))
+            free.copy_(to_free(torch.as_tensor(scale, dtype=free.dtype)))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PyroGuide":
         # Copying an autoguide directly wipes the model of the original.

@@ -1,10 +1,10 @@
 """The default guide."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import pyro
+import torch
 from torch import Tensor, nn
 
 from pyro_pacbnn.model.distributions import as_one_event
@@ -26,7 +26,7 @@ class MeanField(Guide):
         locs, log_scales = self.unflatten(self.loc.data), self.unflatten(self.log_scale.data)
         for name, latent in latents.items():
             locs[name].copy_(latent.transform(like).inv(start.values[name]))
-            log_scales[name].fill_(math.log(start.scales[name]))
+            log_scales[name].copy_(torch.as_tensor(start.scales[name], dtype=torch.float64).log())
 
     def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
         """Views of a flat vector, one for each latent."""

@@ -1,21 +1,17 @@
 """What the posterior looks like, one weight tensor at a time."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
 import torch
-from torch import Tensor
 
 from pyro_pacbnn.bounds.kl import kl
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.program import SCOPE_SEPARATOR
-from pyro_pacbnn.sampling.draws import Values, weight_draws
+from pyro_pacbnn.sampling.moments import weight_moments
 from pyro_pacbnn.uncertainty.predicting import Samples, draw_count
-
-Moments = dict[str, tuple[Tensor, Tensor]]
 
 _SHARED = "(shared latents)"
 
@@ -40,12 +36,9 @@ def layers(
         seed: Seeds those draws.
     """
     count = draw_count(bnn, draws, samples, 100)
-    moments = bnn.weight_normals() if samples is None else {}
+    moments = weight_moments(bnn, count, seed, samples)
     if not bnn.sites:
         moments = {name: (p, torch.zeros_like(p)) for name, p in bnn.net.named_parameters()}
-    elif moments.keys() != bnn.sites.keys():
-        drawn = weight_draws(bnn, count, seed, "layers", samples=samples)
-        moments = _sample_moments(drawn) | moments
     priors = bnn.fixed_priors() or {}
     shares = _kl_by_layer(bnn, count, seed) if samples is None else {}
 
@@ -70,21 +63,6 @@ def layers(
     table = pd.DataFrame(rows)
     total = table["kl"].sum()
     return table.assign(kl_share=table["kl"] / total if total > 0 else math.nan)
-
-
-def _sample_moments(draws: Iterable[Values]) -> Moments:
-    """Welford's running mean and standard deviation, so that no draw is kept."""
-    means: Values = {}
-    squares: Values = {}
-    count = 0
-    for count, weights in enumerate(draws, start=1):
-        for name, value in weights.items():
-            if count == 1:
-                means[name], squares[name] = value.clone(), torch.zeros_like(value)
-            step = value - means[name]
-            means[name] += step / count
-            squares[name] += step * (value - means[name])
-    return {name: (means[name], (squares[name] / max(1, count - 1)).sqrt()) for name in means}
 
 
 def _mean_scale(prior: Any) -> float:

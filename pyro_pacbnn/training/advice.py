@@ -1,0 +1,148 @@
+"""Warnings that say why training goes badly, and what to change."""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean, variance
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_pacbnn._random import seeded
+from pyro_pacbnn.errors import TrainingWarning
+from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.initialisation import running_norms
+from pyro_pacbnn.model.likelihoods import Classification, Gaussian
+from pyro_pacbnn.training.feeding import Feed
+
+_EXAMPLES_READ = 1024
+_FAR = 20.0  # A scale is far from 1 beyond this factor.
+_NEAR_A_CONSTANT = 0.97
+_FALL_THAT_MATTERS, _FALL_IN_SHARE = 0.02, 0.04
+_SQUASHES = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}
+_RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Permute", "Transpose")
+
+
+class Adviser:
+    """Looks at a model before its training, and at the figures of that training after it."""
+
+    def __init__(self, bnn: BNN, feed: Feed) -> None:
+        self.bnn = bnn
+        step = math.ceil(len(feed.examples) / _EXAMPLES_READ)
+        x, y = feed.tensors or feed.prepared(*feed.examples.take(slice(None, None, step)))
+        self.x = x[::step] if feed.tensors else x
+        weights = {name: w.requires_grad_() for name, w in bnn.mean_weights().items()}
+        with torch.enable_grad(), seeded(0, "trial"):
+            self.first = bnn.as_built().observe(weights, feed.probe).prediction
+        self.targets = bnn.reader.targets(self.first, y)
+        self.has_warned_of_scale = False
+
+    def before(self) -> None:
+        is_plain = isinstance(self.bnn.likelihood, Classification)
+        if is_plain and (squash := _last_squash(self.first.grad_fn)):
+            _warn(
+                f"the network ends in a {squash}, but the likelihood reads its outputs as logits, "
+                f"so the probabilities will be wrong. Remove the {squash}"
+            )
+        # Only where the first outputs show that the network does not scale them itself.
+        outputs = self.first.detach()
+        is_loud = _size(outputs) > _FAR / 4 and not running_norms(self.bnn.net)
+        causes = [*self._input_scale()] if is_loud and not self._predicts_far() else []
+        causes += [] if self._predicts_far() and not causes else [*self._target_scale()]
+        for cause in causes:
+            self.has_warned_of_scale = True
+            _warn(f"training is likely to fail: {cause}")
+
+    def after(self, last: Mapping[str, float], losses: Sequence[float]) -> None:
+        """`last` is the history's last row, and `losses` are those of the steps, at full KL."""
+        causes = [] if self.has_warned_of_scale else [*self._input_scale(), *self._target_scale()]
+        hint = "".join(f". Also, {cause}" for cause in causes)
+        if self._is_like_a_constant(last):
+            lighter = "; lower kl_weight or widen the prior, if the KL outweighs the data"
+            _warn(
+                "on its own training data the model is little or no better than a constant answer. "
+                f"Train for more epochs{lighter * bool(self.bnn.sites)}; or check that the inputs "
+                f"say anything about the targets{hint}"
+            )
+        elif _fall(losses) * self._unexplained(last) > _FALL_THAT_MATTERS:
+            _warn(f"the loss was still falling when training ended. Train for more epochs{hint}")
+
+    def _predicts_far(self) -> bool:
+        """Whether the untrained network already answers on the scale of the targets."""
+        if not isinstance(self.bnn.reader, Gaussian):
+            return False
+        size = _size(self.bnn.reader.mean(self.first.detach()))
+        wanted = _size(self.targets)
+        return wanted / 4 < size < wanted * 4
+
+    def _input_scale(self) -> Iterator[str]:
+        if not self.x.is_floating_point():
+            return
+        size = float(self.x.double().square().mean(0).max().sqrt())
+        if size > _FAR or 0 < size < 1 / _FAR:
+            yield (
+                f"the inputs are far from unit scale (the largest are about {size:.3g}). "
+                "Standardise them, unless the network does"
+            )
+
+    def _target_scale(self) -> Iterator[str]:
+        if not isinstance(self.bnn.likelihood, Gaussian) and not self._is_located():
+            return
+        targets = self.targets.double()
+        mean, spread = float(targets.mean()), float(targets.std(correction=0))
+        if _size(targets) > _FAR or 0 < spread < 1 / _FAR:
+            yield (
+                f"the targets are far from unit scale (mean {mean:.3g}, standard deviation "
+                f"{spread:.3g}). Standardise them, and undo that with the prediction's `rescaled`"
+            )
+
+    def _is_located(self) -> bool:
+        """Real targets of a user's own likelihood. Counts and rates have a link of their own."""
+        return self.bnn.reader.task == "regression" and bool((self.targets % 1).any())
+
+    def _unexplained(self, last: Mapping[str, float]) -> float:
+        """A regression's NLL falls with its noise long after that has stopped mattering."""
+        if "rmse" not in last:
+            return 1.0
+        spread = float(self.targets.double().var(0, correction=0).mean())
+        return last["rmse"] ** 2 / spread if spread else 0.0
+
+    def _is_like_a_constant(self, last: Mapping[str, float]) -> bool:
+        reader = self.bnn.reader
+        if not isinstance(reader, Classification):
+            return self._unexplained(last) >= _NEAR_A_CONSTANT**2
+        labels = self.targets.reshape(len(self.targets), -1).clamp_min(0).cpu()
+        counts = torch.zeros(int(labels.max()) + 1, labels.shape[1])
+        shares = counts.scatter_add_(0, labels, torch.ones(labels.shape)) / len(labels)
+        error, entropy = 1 - shares.amax(0).mean(), -shares.xlogy(shares).sum()
+        # A model of a rare class may never predict it, and still know much about it.
+        return bool(
+            last["error"] >= _NEAR_A_CONSTANT * error > 0
+            and last["nll"] >= _NEAR_A_CONSTANT * entropy
+        )
+
+
+def _fall(losses: Sequence[float]) -> float:
+    """From the third quarter of the steps to the last, or 0 if noise or annealing explains it."""
+    quarter = len(losses) // 4
+    if quarter < 2:
+        return losses[0] - losses[-1] if losses else 0.0
+    earlier, later = losses[-2 * quarter : -quarter], losses[-quarter:]
+    fall, noise = fmean(earlier) - fmean(later), math.sqrt(2 * variance(later) / quarter)
+    return fall if fall > max(_FALL_IN_SHARE * abs(fmean(later)), 2 * noise) else 0.0
+
+
+def _last_squash(node: Any) -> str | None:
+    """Read from autograd's graph, which shows a function as well as a layer."""
+    while node is not None and node.name().startswith(_RESHAPES):
+        node = node.next_functions[0][0]
+    return None if node is None else _SQUASHES.get(node.name())
+
+
+def _size(values: Tensor) -> float:
+    return float(values.double().square().mean().sqrt())
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TrainingWarning, stacklevel=4)

@@ -1,0 +1,60 @@
+"""What `fit` chooses for the settings that its caller leaves open."""
+
+import math
+from dataclasses import dataclass
+
+from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.overrides import is_overridden
+from pyro_pacbnn.training.optimisers import OptimiserFactory
+
+_MOST_STEPS, _FEWEST_STEPS, _SMALL_NETWORK = 6000, 1500, 20_000
+_MOST_EPOCHS, _FEWEST_EPOCHS = 1000, 20
+_ELBO_RATE = 0.05
+_EPOCHS_OF_FORMAT_1 = 20
+
+
+@dataclass(frozen=True)
+class Pace:
+    """The length of training, the KL's ramp in epochs, and a rate if not the optimiser's own."""
+
+    epochs: int
+    warmup: float
+    rate: float | None
+
+
+def default_epochs(bnn: BNN, steps_in_epoch: int, is_long: bool = True) -> int:
+    """A small posterior needs many steps, and they are cheap. A large one learns in fewer."""
+    weights = sum(parameter.numel() for parameter in bnn.net.parameters())
+    long_steps = _MOST_STEPS * min(1.0, math.sqrt(_SMALL_NETWORK / weights))
+    steps = max(_FEWEST_STEPS, long_steps if is_long else 0)
+    return min(max(round(steps / steps_in_epoch), _FEWEST_EPOCHS), _MOST_EPOCHS)
+
+
+def choose_pace(
+    bnn: BNN,
+    steps_in_epoch: int,
+    objective: str,
+    optimizer: str | OptimiserFactory,
+    epochs: int | None,
+    warmup: float | None,
+    as_in_format_1: bool,
+) -> Pace:
+    """`as_in_format_1` gives the defaults that a checkpoint of that format was begun with."""
+    is_for_bound = objective == "certificate"
+    is_posterior = bool(bnn.sites) and not (is_for_bound or as_in_format_1)
+    # Around trained weights the means barely move, and long steps would only add KL.
+    must_travel = not bnn.centred_on("pretrained")
+    if epochs is None:
+        is_long = is_posterior and must_travel
+        epochs = (
+            _EPOCHS_OF_FORMAT_1 if as_in_format_1 else default_epochs(bnn, steps_in_epoch, is_long)
+        )
+        # At full weight from the start, the KL switches units off before they have learned.
+        if warmup is None and is_long and not is_overridden(bnn):
+            warmup = epochs / 2
+    rate = None
+    if must_travel and is_for_bound and optimizer in ("auto", "whitened-adam"):
+        rate = min(0.3, 5 / math.sqrt(epochs * steps_in_epoch))
+    elif must_travel and is_posterior and optimizer == "auto":
+        rate = _ELBO_RATE
+    return Pace(epochs, warmup or 0, rate)
