@@ -2,6 +2,7 @@
 from pyro_pacbnn import nets as nets
 from pyro_pacbnn.bounds import inequalities as inequalities
 from pyro_pacbnn.bounds import losses as losses
+from pyro_pacbnn.bounds.certificates import claims as claims
 from pyro_pacbnn.bounds.certificates.certificate import Certificate as Certificate
 from pyro_pacbnn.bounds.certificates.certification import certify as certify
 from pyro_pacbnn.bounds.certificates.logistic import LogisticCertificate as LogisticCertificate

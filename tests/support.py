@@ -8,6 +8,7 @@ import pyro.distributions as dist
 import torch
 from pyro.infer.autoguide import AutoLowRankMultivariateNormal
 from pyro.nn import PyroModule, PyroSample
+from scipy import stats
 from torch import nn
 
 import pyro_pacbnn as pb
@@ -227,3 +228,22 @@ def with_latent_noise(outputs):
 
 def with_latent_gain(outputs):
     return dist.Categorical(logits=outputs * pyro.sample("gain", dist.LogNormal(0.0, 0.3)))
+
+
+def exact_upper(count, n, level):
+    """Clopper and Pearson's bound, from SciPy."""
+    return 1.0 if count >= n else stats.beta.isf(level, count + 1, n - count)
+
+
+def scorer(columns=1):
+    """A network whose outputs are its inputs."""
+    net = nn.Linear(columns, columns, bias=False)
+    nn.init.eye_(net.weight)
+    return net
+
+
+def scored(n=2000, share=0.2, seed=0):
+    """The logit of two classes as the one input, and the class."""
+    generator = torch.Generator().manual_seed(seed)
+    y = (torch.rand(n, generator=generator) < share).long()
+    return (torch.randn(n, generator=generator) * 2 + 4 * y - 3)[:, None], y

@@ -1,12 +1,14 @@
 """The split between the prior's examples and the bound's, and how it is recognised later."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import generator
 from pyro_pacbnn.data.examples import unpacked
+from pyro_pacbnn.data.subjects import Subjects
 from pyro_pacbnn.errors import DataError
 
 
@@ -14,11 +16,13 @@ from pyro_pacbnn.errors import DataError
 class Split:
     """Hashes of the examples that a prior has seen, and of those that a bound may count.
 
-    They are bytes, so that nothing can edit them.
+    They are bytes, so that nothing can edit them. If the split went by subject, `tagged` has a
+    hash of each of those rows with its subject, the prior's first.
     """
 
     prior: bytes
     bound: bytes
+    tagged: bytes = b""
 
     @property
     def n(self) -> int:
@@ -31,14 +35,24 @@ class Split:
         return rows, lack if missing else None
 
 
-def split_indices(n: int, fraction: float, seed: int) -> tuple[Tensor, Tensor]:
+def split_indices(n: int, fraction: float, seed: int, groups: Any = None) -> tuple[Tensor, Tensor]:
     """The prior's rows and the bound's, by a uniform permutation that ignores their content.
 
     It is the split that `fit_prior` makes of `n` examples with that `fraction` and `seed`. Fit
-    any preprocessing on the first part alone, and keep the rows in their order.
+    any preprocessing on the first part alone, and keep the rows in their order. With `groups`, the
+    subject of each row, it is the subjects that are permuted and cut.
     """
     if not 0 < fraction < 1:
         raise ValueError(f"fraction must lie strictly between 0 and 1, not {fraction}")
+    if groups is not None:
+        subjects = Subjects.of(groups, n)
+        if not 0 < round(len(subjects) * fraction) < len(subjects):
+            raise DataError(
+                f"too few subjects: a share of {fraction} of {len(subjects)} leaves one part empty"
+            )
+        is_first = torch.isin(subjects.codes, split_indices(len(subjects), fraction, seed)[0])
+        order = torch.randperm(n, generator=generator(seed, "rows of a split"))
+        return order[is_first[order]], order[~is_first[order]]
     prior_size = round(n * fraction)
     if not 0 < prior_size < n:
         raise DataError(f"too few rows: a share of {fraction} of {n} leaves one part empty")

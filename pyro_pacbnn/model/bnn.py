@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -121,6 +122,7 @@ class BNN(nn.Module):
             self.sites,
             self.centred_on("pretrained"),
             fitted,
+            self.likelihood,
         )
         self.eval()
         vars(self)["first_net"] = copy_around(self.net, all_tensors(self.net))
@@ -307,6 +309,7 @@ class BNN(nn.Module):
         if self._visits.counts:
             seen, self._visits = (*seen, self._visits.seen()), Visits()
         if seen:
+            vars(self)["provenance"] = replace(self.provenance, is_trained=True)
             trainable = [name for name, p in self.net.named_parameters() if p.requires_grad]
             before = self.provenance.digests
             moved = [name for name, b in self.net.named_buffers() if digest(b) != before.get(name)]

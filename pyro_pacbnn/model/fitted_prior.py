@@ -56,6 +56,7 @@ class FittedPrior:
         given: The parameters and buffers that came from the user's network untrained.
         likelihood: The likelihood that it was trained with, and a BNN's default.
         history: The training history, a row an epoch. It is not saved.
+        tagged_rows: If the split went by subject, a hash of each row with its subject.
     """
 
     state: dict[str, Tensor] = field(repr=False)
@@ -65,6 +66,7 @@ class FittedPrior:
     given: tuple[str, ...]
     likelihood: Likelihood
     history: "pd.DataFrame | None" = field(default=None, repr=False)
+    tagged_rows: Tensor | None = field(default=None, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"knows_seals": True}
@@ -76,7 +78,8 @@ class FittedPrior:
 
     @property
     def split(self) -> Split:
-        return Split(packed(self.prior_rows), packed(self.bound_rows))
+        tagged = b"" if self.tagged_rows is None else packed(self.tagged_rows)
+        return Split(packed(self.prior_rows), packed(self.bound_rows), tagged)
 
     @property
     def tensor_scales(self) -> dict[str, Tensor]:
@@ -99,6 +102,7 @@ class FittedPrior:
     def _seal(self) -> str:
         values = sorted((name, digest(tensor)) for name, tensor in self.state.items())
         values += sorted((name, digest(scale)) for name, scale in self.tensor_scales.items())
+        values += [] if self.tagged_rows is None else [("", digest(self.tagged_rows))]
         parts = (values, digest(self.prior_rows), digest(self.bound_rows), (*self.given,))
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 

@@ -26,7 +26,8 @@ def require_bnn(bnn: Any) -> None:
     if not isinstance(bnn, BNN):
         raise TypeError(
             f"expected a BNN, not {type(bnn).__name__}: wrap the network in BNN(net), or in "
-            "baselines.maximum_likelihood(net) to keep its weights fixed"
+            "baselines.maximum_likelihood(net) to keep its weights fixed. To certify a trained "
+            "network on data that it has not seen, pass held_out=True"
         )
 
 

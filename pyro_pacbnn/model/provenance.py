@@ -18,6 +18,7 @@ from pyro_pacbnn.model.distributions import moved
 from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.initialisation import running_norms
 from pyro_pacbnn.model.latents import Latent, latent_sites, probe_values
+from pyro_pacbnn.model.likelihoods import Gaussian, Likelihood
 from pyro_pacbnn.model.marks import seen_by
 from pyro_pacbnn.model.program import PriorProgram
 from pyro_pacbnn.model.tensors import digest
@@ -40,6 +41,8 @@ class Provenance:
         seen: The examples on which this library trained the given values.
         split: That of a fitted prior. Without one, every example counts.
         flaw: Why this model can have no certificate, if that is known already.
+        is_trained: Whether training has reached the guide since, or may have.
+        noise: A Gaussian or Student-t likelihood's scale, which later training may fit freely.
     """
 
     digests: dict[str, str]
@@ -49,6 +52,8 @@ class Provenance:
     seen: tuple[Seen, ...]
     split: Split | None
     flaw: str | None
+    is_trained: bool = True
+    noise: tuple[float, ...] | None = None
 
 
 def record(
@@ -59,6 +64,7 @@ def record(
     sites: Collection[str],
     pretrained: list[str],
     fitted: FittedPrior | None,
+    likelihood: Likelihood,
 ) -> Provenance:
     used_norms = norms_with_history(net)
     if fitted:
@@ -76,7 +82,16 @@ def record(
         seen_by(net, given),
         fitted.split if fitted else None,
         _EDITED_PRIOR if fitted and not fitted.is_intact else None,
+        is_trained=False,
+        noise=_constant_noise(likelihood),
     )
+
+
+def _constant_noise(likelihood: Likelihood) -> tuple[float, ...] | None:
+    if not isinstance(likelihood, Gaussian) or likelihood.scale == "input":
+        return None
+    is_learned = likelihood.scale == "learned"
+    return (*likelihood.log_scale.exp().tolist(),) if is_learned else (float(likelihood.scale),)
 
 
 def digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:

@@ -62,12 +62,12 @@ def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
     if (folder / TENSORS).exists() and not overwrite:
         raise StorageError(f"{folder} holds a model already: pass overwrite=True to replace it")
     tensors = with_prefix("model", all_tensors(bnn))
+    bnn.note_training()
     record = dict(vars(bnn.provenance))
     if split := record.pop("split"):
         tensors |= with_prefix("rows", _hash_tensors(split))
     if isinstance(bnn.prior, FittedPrior):
         tensors |= with_prefix("scales", bnn.prior.tensor_scales)
-    bnn.note_training()
     trained_on = marks.marks_on(bnn.net)
     samples = [*dict.fromkeys(chain(record["seen"], *trained_on.values()))]
     for index, seen in enumerate(samples):
@@ -155,6 +155,8 @@ def load(
         _assign(folder, all_tensors(net), net_state)
         scales = fitted["scales"] | under_prefix("scales", tensors)
         prior = FittedPrior(net_state, scales, *rows, (*fitted["given"],), likelihood)
+        if len(tagged := tensors.get("rows/tagged", torch.empty(0))):
+            prior = replace(prior, tagged_rows=tagged)
         if not record["flaw"]:
             prior.sealed(trained_on)
     elif _is_own_code(stored["prior"]) and prior is None:
@@ -173,7 +175,9 @@ def load(
         seen = (*dict.fromkeys(chain(*trained_on.values())),)
         marks.note_training(bnn.likelihood, all_tensors(bnn.likelihood), seen)
 
-    restored = {key: tuple(record[key]) for key in ("given", "used_norms")}
+    restored: dict[str, Any] = {key: tuple(record[key]) for key in ("given", "used_norms")}
+    restored["is_trained"] = record.get("is_trained", True)
+    restored["noise"] = record.get("noise") and tuple(record["noise"])
     restored["seen"] = (*_seen(tensors, record["seen"]), *inherited)
     vars(bnn)["provenance"] = replace(bnn.provenance, **record | restored)
     is_learnable = any(parameter.requires_grad for parameter in bnn.program.parameters())

@@ -56,7 +56,9 @@ class Adviser:
 
     def after(self, last: Mapping[str, float], losses: Sequence[float]) -> None:
         """`last` is the history's last row, and `losses` are those of the steps, at full KL."""
-        causes = [] if self.has_warned_of_scale else [*self._input_scale(), *self._target_scale()]
+        causes = [*self._input_scale()]
+        causes += [] if self._predicts_far() and not causes else [*self._target_scale()]
+        causes = [] if self.has_warned_of_scale else causes
         hint = "".join(f". Also, {cause}" for cause in causes)
         if self._is_like_a_constant(last):
             lighter = "; lower kl_weight or widen the prior, if the KL outweighs the data"
@@ -74,7 +76,7 @@ class Adviser:
             return False
         size = _size(self.bnn.reader.mean(self.first.detach()))
         wanted = _size(self.targets)
-        return wanted / 4 < size < wanted * 4
+        return wanted / 30 < size < wanted * 4
 
     def _input_scale(self) -> Iterator[str]:
         if not self.x.is_floating_point():

@@ -14,6 +14,7 @@ from pyro_pacbnn._random import derive_seed, seeded
 from pyro_pacbnn.bounds.certificates.rows import check_hashes_tell_rows_apart, stable_hashes
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
 from pyro_pacbnn.data.splits import split_indices
+from pyro_pacbnn.data.subjects import Subjects
 from pyro_pacbnn.model import marks, provenance
 from pyro_pacbnn.model.bnn import BNN, DEFAULT_PRIOR, LikelihoodSpec, PriorSpec
 from pyro_pacbnn.model.fitted_prior import FittedPrior
@@ -43,6 +44,7 @@ def fit_prior(
     data: Data,
     *,
     fraction: float = 0.5,
+    groups: Any = None,
     bayesian: bool = False,
     prior: PriorSpec = None,
     kl_weight: float | None = None,
@@ -70,6 +72,8 @@ def fit_prior(
         net: A plain module. It is not changed.
         data: All the training data, without augmentation.
         fraction: The share that the prior is trained on.
+        groups: The subject of each row, where a subject may have several. The split and any
+            validation then go by subject. Pass them to `certify` too.
         bayesian: Train a posterior, and give each weight its mean and standard deviation. A `BNN`
             built on the result starts as that posterior, and `fit` updates it on the other part.
         prior: With `bayesian`, the prior of that posterior, as for `BNN`.
@@ -90,7 +94,8 @@ def fit_prior(
         raise ValueError("this PyroModule has priors of its own: pass a plain module to fit_prior")
     _check_kind(bayesian, prior, kl_weight, scale)
     examples = as_examples(data)
-    prior_rows, bound_rows = split_indices(len(examples), fraction, seed)
+    prior_rows, bound_rows = split_indices(len(examples), fraction, seed, groups)
+    subjects = None if groups is None else Subjects.of(groups, len(examples))
     BNN(net, None, likelihood)  # Checks the arguments before any work.
     fresh = fresh_copy(owned_copy(net), derive_seed(seed, "prior"))
     scales: Mapping[str, float | Tensor] | None = _given_scales(fresh, scale)
@@ -119,7 +124,9 @@ def fit_prior(
     require_count("batch_size", options["batch_size"])
     state: dict[str, Tensor] = {}
     if bayesian:
-        history = _fit_posterior(bnn, own, kl_weight, options)
+        history = _fit_posterior(
+            bnn, own, subjects and subjects.codes[prior_rows], kl_weight, options
+        )
         state, scales = _means_and_scales(bnn, seed)
     else:
         history = _fit_point(bnn, own, weight_decay, options)
@@ -134,6 +141,9 @@ def fit_prior(
         given=given,
         likelihood=bnn.likelihood.cpu(),
         history=history,
+        tagged_rows=subjects.tagged(hashes)[torch.cat([prior_rows, bound_rows])]
+        if subjects
+        else None,
     ).sealed(marks.marks_on(bnn.net))
 
 
@@ -161,7 +171,7 @@ def _fit_point(
 
 
 def _fit_posterior(
-    bnn: BNN, own: Examples, kl_weight: float | None, options: dict[str, Any]
+    bnn: BNN, own: Examples, groups: Any, kl_weight: float | None, options: dict[str, Any]
 ) -> pd.DataFrame:
     prepare(bnn, own.take(slice(8))[0])
     if not bnn.sites:
@@ -176,8 +186,12 @@ def _fit_posterior(
             f"bayesian=True carries over the posterior of weights only, and would lose that of "
             f'{some_names(bnn.own_latents)}. For a noise, use likelihoods.Gaussian("learned")'
         )
-    if kl_weight is None and len(own) >= FEWEST_EXAMPLES:
-        return fit_tempered(bnn, own, **options)
+    if (
+        kl_weight is None
+        and len(own) >= FEWEST_EXAMPLES
+        and (groups is None or len(groups.unique()) >= 5)
+    ):
+        return fit_tempered(bnn, own, groups, **options)
     kl_weight = 1.0 if kl_weight is None else kl_weight
     return fit(bnn, own, kl_weight=kl_weight, **options).assign(stage=1, kl_weight=kl_weight)
 

@@ -33,6 +33,7 @@ _LOG_NOISE_SHIFTS = torch.linspace(-1, 4, 51).tolist()
 def fit_tempered(
     bnn: BNN,
     examples: Examples,
+    groups: Tensor | None,
     *,
     epochs: int | None,
     batch_size: int,
@@ -45,7 +46,8 @@ def fit_tempered(
     Each stage is one `fit` with a checkpoint of its own, so a resumed run retraces the choices.
     """
     share = min(_VALIDATION_SHARE, _MOST_VALIDATION_ROWS / len(examples))
-    held, kept = map(examples.subset, split_indices(len(examples), share, seed))
+    share = share if groups is None else max(share, 1 / len(groups.unique()))
+    held, kept = map(examples.subset, split_indices(len(examples), share, seed, groups))
     length = epochs or default_epochs(bnn, math.ceil(len(examples) / batch_size))
     stages: list[pd.DataFrame] = []
 

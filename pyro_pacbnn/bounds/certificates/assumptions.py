@@ -1,5 +1,6 @@
 """What a certificate rests on and the library cannot check."""
 
+from pyro_pacbnn.bounds.certificates.evidence import Terms
 from pyro_pacbnn.bounds.certificates.proven import count_in_words
 from pyro_pacbnn.bounds.certificates.risks import Risks
 from pyro_pacbnn.bounds.losses.base import SHIPPED
@@ -15,6 +16,35 @@ def of_loss(risks: Risks) -> list[str]:
         "was fitted to the bound's examples."
     )
     return listed if type(risks.loss) in SHIPPED.values() else [*listed, own]
+
+
+def of_certificate(risks: Risks, terms: Terms, has_own_claims: bool) -> list[str]:
+    listed = [*of_model(risks.bnn, terms.choices), *of_loss(risks)]
+    if terms.by_subject:
+        listed[0] = (
+            "The subjects are independent draws from the population that the network will meet, "
+            "and no subject goes by two names. Each counts once, by one random row."
+        )
+    if terms.held_out:
+        listed.append(
+            "The caller's word: the network has never seen these examples or their subjects, in "
+            "training, in early stopping, or in the choice of a model or of its preprocessing."
+        )
+    if terms.predictor == "ensemble":
+        listed.append(
+            "The claims, their targets and the number of members were fixed without looking at the "
+            "bound's examples. Nothing is proven about data from another source: declining "
+            "unfamiliar inputs is a precaution, and no guarantee."
+        )
+        if risks.bnn.provenance.noise and not terms.held_out:
+            listed.append(
+                "The noise that the BNN was built with had not seen the bound's examples."
+            )
+    if has_own_claims:
+        listed.append(
+            "The hand-written claims read nothing that was fitted to the bound's examples."
+        )
+    return listed
 
 
 def of_model(bnn: BNN, choices: int) -> list[str]:

@@ -1,11 +1,18 @@
 """The result of `certify`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+import pandas as pd
+
+from pyro_pacbnn.bounds.certificates.claims.results import ProvenClaim
 from pyro_pacbnn.bounds.certificates.evidence import Evidence, Terms
 from pyro_pacbnn.bounds.certificates.predictors import PREDICTORS
-from pyro_pacbnn.bounds.certificates.proven import Proven, count_in_words, rounded
+from pyro_pacbnn.bounds.certificates.proven import FORMAT_3, Proven, count_in_words, rounded
 from pyro_pacbnn.bounds.losses.choosing import named
+from pyro_pacbnn.errors import CertificateError
+from pyro_pacbnn.uncertainty.decisions import Rule, read_all
+from pyro_pacbnn.uncertainty.ensemble import Ensemble, Reading
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,15 +29,16 @@ class Certificate(Evidence, Terms, Proven):
         empirical_risk: The mean loss measured on the n examples. For `"vote"` it is the Gibbs
             error, for `"tandem-vote"` the rate at which two draws both err, and for the 0-1 loss
             of `"average"` the mean of 1 - p(y).
-        kl: KL(q || p) or an upper bound on it. For `"draw"`, log q - log p at the draw.
+        kl: KL(q || p) or an upper bound on it. For `"draw"` and `"ensemble"`, log q - log p at
+            the draws.
         n: The number of examples that the bound counts.
-        draws: The number of independent draws in the Monte Carlo step. For `"draw"`, the number
-            of candidates.
+        draws: The number of independent draws in the Monte Carlo step. For one fixed model, the
+            number of candidates.
         delta: The total probability of failure.
         delta_mc: The part of `delta` that the Monte Carlo step spends.
         choices: The size of the grid of priors and settings that is paid for.
-        inequality: The PAC-Bayes inequality.
-        mc_method: `"per-example"`, `"shared-betting"`, `"shared-kl"`, or `"none"` for `"draw"`.
+        inequality: The PAC-Bayes inequality, or `"binomial"` for the exact tail.
+        mc_method: `"per-example"`, `"shared-betting"`, `"shared-kl"`, or `"none"`.
         loss_range: The least and greatest loss.
         seed: The seed of the draws.
         holdout_bound: With a fitted prior, the plain hold-out bound on the prior's own network.
@@ -50,7 +58,18 @@ class Certificate(Evidence, Terms, Proven):
         several_targets: Whether an example has more than one label or target.
         note: A further sentence that the statement needs, such as one about units.
         format: The version of these fields and of their meaning.
-        network: For `"draw"`, the certified network, as a plain module.
+        network: For `"draw"` and `"ensemble"`, the certified network, as a plain module. Where a
+            target has moved a threshold, the certified prediction is that of `decide`.
+        claims: The further bounds of an ensemble, each a `claims.ProvenClaim`.
+        rule: The thresholds that `decide` applies.
+        members: The number of networks in the ensemble.
+        is_hold_out: Whether the ensemble has seen none of the n examples, and so pays nothing.
+        grid: The number of rules that `bound` pays for a choice among.
+        by_subject: Whether the n examples are one random row of each subject.
+        held_out: Whether the caller vouched that the network had not seen the data.
+        set_aside: The number of rows that shaped the rule, for want of a prior's part.
+        classes: The names of the classes, if they were given.
+        asked: The claims as they were passed. None stands for one that cannot be stored.
     """
 
     seed: int
@@ -61,13 +80,53 @@ class Certificate(Evidence, Terms, Proven):
     data_digest: str = field(repr=False)
     platform: str = field(repr=False)
     several_targets: bool = field(default=False, repr=False)
+    asked: tuple[Any, ...] = field(default=(), repr=False, hash=False, metadata=FORMAT_3)
+
+    def __post_init__(self) -> None:
+        rule: Any = self.rule
+        claims = (ProvenClaim(**c) if isinstance(c, dict) else c for c in self.claims)
+        if isinstance(rule, dict):
+            rule = replace(Rule(**rule), offsets=(*rule["offsets"],))
+        vars(self).update(claims=(*claims,), rule=rule)
+
+    def decide(self, x: Any) -> pd.DataFrame:
+        """Apply exactly the certified rule of an ensemble to some inputs.
+
+        Returns:
+            A row an example. `prediction` is always filled, and `answered` is false where the
+            model does not know. With a coverage claim there is a `set`, or `low` and `high`.
+            `confidence` is the predicted class's probability, and `novelty` the distance from the
+            training inputs, which is above 1 for 1% of those. It is NaN, and declines nothing,
+            where the data had no rows outside the bound's.
+        """
+        reading = self._read(x)
+        assert self.rule is not None
+        table = self.rule.table(reading, self.classes)
+        return table.set_axis(x.index) if isinstance(x, pd.DataFrame) else table
+
+    def _read(self, x: Any) -> Reading:
+        if self.rule is None:
+            raise CertificateError('only the certificate of predictor="ensemble" has a rule')
+        if not isinstance(self.network, Ensemble):
+            raise CertificateError(
+                "to_dict leaves the network out. Call certify again with the same arguments, "
+                "which gives the same one, or keep the whole certificate with torch.save"
+            )
+        return read_all(self.network, x)
+
+    def _population(self) -> str:
+        return "a random row of a new subject" if self.by_subject else super()._population()
+
+    def _further(self) -> list[str]:
+        return [claim.statement for claim in self.claims]
 
     @property
     def is_rate(self) -> bool:
         return named(self.loss, self.loss_settings).is_rate
 
     def _subject(self) -> str:
-        return PREDICTORS[self.predictor].subject
+        subject, is_moved = PREDICTORS[self.predictor].subject, self.grid > 1
+        return subject + ", with the thresholds that it decides by," * is_moved
 
     def _promise(self, hedge: str, risk: float, rounding: str) -> str:
         loss = named(self.loss, self.loss_settings)
@@ -78,12 +137,17 @@ class Certificate(Evidence, Terms, Proven):
         rows = super()._rows() | {
             "empirical risk": f"{self.empirical_risk:.4g}",
             PREDICTORS[self.predictor].kl_label: f"{self.kl:,.1f} nats",
-            "examples": f"{self.n:,}",
+            "subjects" if self.by_subject else "examples": f"{self.n:,}",
             "draws": f"{self.draws:,} ({self.mc_method})",
             "inequality": self.inequality,
             "delta": f"{self.delta:g}",
             "choices": count_in_words(self.choices),
         }
+        if self.members:
+            rows["draws"] = f"{self.members:,} averaged, in each of {self.draws:,} candidates"
+            rows["draws"] = rows["draws"] if self.draws > 1 else f"{self.members:,} averaged"
+        if self.is_hold_out:
+            rows["log q - log p"] = "0 (the model has not seen these examples)"
         if self.holdout_bound is not None:
             holdout = rounded(self.holdout_bound, 4)
             rows["hold-out bound"] = f"{holdout} (a separate claim, on the prior's network)"

@@ -2,38 +2,54 @@
 
 import math
 import platform
+from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from torch import nn
 
 from pyro_pacbnn import __version__
 from pyro_pacbnn._checks import require_count, require_one_of, require_probability
 from pyro_pacbnn._random import derive_seed
 from pyro_pacbnn.bounds.certificates import audit
-from pyro_pacbnn.bounds.certificates.assumptions import of_loss, of_model
+from pyro_pacbnn.bounds.certificates.assumptions import of_certificate
 from pyro_pacbnn.bounds.certificates.certificate import Certificate
+from pyro_pacbnn.bounds.certificates.claims.own import Claim
+from pyro_pacbnn.bounds.certificates.claims.rates import Asked
 from pyro_pacbnn.bounds.certificates.evidence import Effort, Terms
+from pyro_pacbnn.bounds.certificates.held_out import as_fixed_model
 from pyro_pacbnn.bounds.certificates.predictors import PREDICTORS
+from pyro_pacbnn.bounds.certificates.predictors.ensemble import guide_is_prior
 from pyro_pacbnn.bounds.certificates.predictors.gibbs import MC_METHODS
 from pyro_pacbnn.bounds.certificates.proven import FORMAT
+from pyro_pacbnn.bounds.certificates.request import as_claims, build_request, default_tolerance
 from pyro_pacbnn.bounds.certificates.risks import Risks, in_units, measuring
-from pyro_pacbnn.bounds.certificates.rows import bound_examples
-from pyro_pacbnn.bounds.inequalities import INEQUALITIES, binomial_upper
+from pyro_pacbnn.bounds.certificates.rows import divide_rows
+from pyro_pacbnn.bounds.inequalities import INEQUALITIES, binomial_upper, scalars
 from pyro_pacbnn.bounds.inequalities.monte_carlo import kl_upper
-from pyro_pacbnn.bounds.losses.base import SHIPPED, Loss
-from pyro_pacbnn.bounds.losses.choosing import as_loss, certified_name
+from pyro_pacbnn.bounds.losses.base import Loss
+from pyro_pacbnn.bounds.losses.choosing import as_loss, certified_name, is_a_count
 from pyro_pacbnn.data.examples import Data
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.probing import require_bnn
 
 DEFAULT_EVALUATIONS = 200_000
+DEFAULT_MEMBERS = 20
 
 
 def certify(
-    bnn: BNN,
+    bnn: nn.Module,
     data: Data,
     *,
-    loss: str | Loss = "zero-one",
-    predictor: str = "gibbs",
+    loss: str | Loss | None = None,
+    predictor: str | None = None,
+    claims: Sequence[Asked] = (),
+    members: int | None = None,
+    groups: Any = None,
+    classes: Sequence[Any] | None = None,
+    held_out: bool = False,
     inequality: str = "kl",
     delta: float = 0.05,
     passes: int | None = None,
@@ -50,17 +66,26 @@ def certify(
         bound = kl^-1(r, (KL + log(2 choices sqrt(n) / (delta - delta_mc))) / n)
 
     for a loss scaled to [0, 1]. It needs independent examples and a prior that has not seen
-    them. Choose every option before looking at the result.
+    them. An ensemble gets the exact binomial tail, at a level that pays for its draws. Choose
+    every option before looking at the result.
 
     Args:
-        bnn: The trained model. It is not changed.
+        bnn: The trained model. It is not changed. With `held_out`, a plain network.
         data: Its training data. With a fitted prior, only the examples held back from the prior
             are counted.
-        loss: `"zero-one"`, `"nll"`, or an object from `losses`.
-        predictor: `"gibbs"` draws fresh weights for each prediction. `"draw"` is one drawn
-            network, returned as `.network`; it works for any prior and any guide with a density.
-            `"vote"` and `"tandem-vote"` are two bounds on the majority vote, and `"average"`
-            bounds the model average.
+        loss: `"zero-one"`, `"nll"`, or an object from `losses`. The default is the first, or for
+            an ensemble's regression a `Tolerance` of half the targets' standard deviation.
+        predictor: `"ensemble"` is a fixed average of drawn networks, and `"draw"` is one of them.
+            Both come back as `.network`, and work for any prior and any guide with a density.
+            `"gibbs"` draws fresh weights for each prediction. `"vote"` and `"tandem-vote"` are
+            two bounds on the majority vote, and `"average"` bounds the model average. The default
+            is `"gibbs"`, or `"ensemble"` with any of `claims`, `members`, `classes` or `held_out`.
+        claims: Objects from `claims`, for the ensemble. They share `delta` with the loss's bound.
+        members: The ensemble's size. By default 20 if the guide is still the prior. Otherwise it
+            is 1, since each member then costs about the KL.
+        groups: The subject of each row, as `fit_prior` was given it. One random row of each counts.
+        classes: A name for each class, for claims to use and for `decide` to return.
+        held_out: Your word that the plain network `bnn` has never seen `data`.
         inequality: `"kl"`, `"mcallester"`, `"quadratic"`, `"lambda"` or `"catoni"`.
         delta: The total probability that the bound fails.
         passes: Passes over the examples. By default, enough for 200,000 evaluations.
@@ -69,23 +94,37 @@ def certify(
             cheap, and betting elsewhere.
         choices: The size of the whole grid that the prior and its settings were picked from
             with the bound's examples in view, not the number tried.
-        candidates: For `"draw"`, draw this many networks, pay for them, and keep the best.
+        candidates: For one fixed model, draw this many, pay for them, and keep the best.
         seed: Seeds the draws, in a stream that training never uses.
 
     Raises:
         CertificateError: If no valid certificate can be given. It names the way out.
     """
+    claims, classes = (
+        as_claims(claims),
+        (*np.asarray(() if classes is None else classes, object).tolist(),),
+    )
+    predictor = _choose_predictor(
+        predictor, inequality, members, bool(claims or classes or held_out)
+    )
     _check_options(predictor, inequality, delta, passes, mc_method, choices, candidates)
+    model: Any = as_fixed_model(bnn, data, loss) if held_out else bnn
+    require_bnn(model)
+    proof, is_ensemble = PREDICTORS[predictor], predictor == "ensemble"
     # The examples that count are those that the prior has not seen.
-    examples, data_digest = bound_examples(bnn, data)
+    rows = divide_rows(model, data, groups, seed, any(c.needs_reference for c in claims))
+    if loss is None and is_ensemble and model.reader.task == "regression":
+        rows = rows if len(rows.reference_rows) else divide_rows(model, data, groups, seed, True)
+        loss = default_tolerance(rows)
     # Only the guide has learned from the data, and the KL will pay for that.
-    audit.check_model(bnn)
-    proof, loss = PREDICTORS[predictor], as_loss(loss, bnn.reader)
+    audit.check_model(model)
+    loss = as_loss("zero-one" if loss is None else loss, model.reader)
     proof.require_loss(certified_name(loss))
-    model_digest = audit.model_digest(bnn)
+    examples, model_digest = rows.counted, audit.model_digest(model)
     passes = passes or math.ceil(DEFAULT_EVALUATIONS / len(examples))
 
-    with measuring(bnn, examples, loss, draw_stream(seed, model_digest)) as risks:
+    with measuring(model, examples, loss, draw_stream(seed, model_digest)) as risks:
+        is_binomial = is_ensemble and is_a_count(certified_name(loss), risks.several_targets)
         terms = Terms(
             loss=certified_name(loss),
             predictor=predictor,
@@ -93,16 +132,26 @@ def certify(
             delta=float(delta),
             delta_mc=float(delta) * proof.monte_carlo_share,
             choices=int(choices),
-            inequality=inequality,
+            inequality="binomial" if is_binomial else inequality,
             loss_range=risks.limits,
+            by_subject=groups is not None,
+            held_out=bool(held_out),
+            set_aside=rows.set_aside,
+            classes=classes,
         )
+        request = None
+        if is_ensemble:
+            members = members or (DEFAULT_MEMBERS if guide_is_prior(model) else 1)
+            request = build_request(
+                risks, rows, terms, claims, int(members) if model.latents else 1
+            )
         # The predictor measures each candidate that it pays for, and the best bound wins.
-        measured = proof.evidence(risks, Effort(int(passes), mc_method, int(candidates)))
+        measured = proof.evidence(risks, Effort(int(passes), mc_method, int(candidates), request))
         evidence = min(measured, key=lambda candidate: proof.bounds(terms, candidate)[1])
         empirical_risk_bound, bound = proof.bounds(terms, evidence)
         holdout, trivial_risk = holdout_bound(risks, terms), risks.best_constant()
         # Last, as running the network may itself have changed it.
-        audit.check_network_is_as_built(bnn, examples)
+        audit.check_network_is_as_built(model, examples)
 
     return Certificate(
         **vars(terms),
@@ -113,12 +162,16 @@ def certify(
         holdout_bound=holdout,
         trivial_risk=trivial_risk,
         several_targets=risks.several_targets,
-        assumptions=(*of_model(bnn, choices), *of_loss(risks), *proof.assumptions),
+        assumptions=(
+            *of_certificate(risks, terms, any(isinstance(c, Claim) for c in claims)),
+            *proof.assumptions,
+        ),
         loss_settings=loss.settings(),
         seed=int(seed),
         model_digest=model_digest,
-        data_digest=data_digest,
-        platform=platform_of(bnn),
+        data_digest=rows.digest,
+        platform=platform_of(model),
+        asked=tuple(claim.stored() for claim in claims),
     )
 
 
@@ -137,16 +190,31 @@ def platform_of(bnn: BNN) -> str:
 
 def holdout_bound(risks: Risks, terms: Terms) -> float | None:
     """The plain test-set bound on a fitted prior's own network."""
-    bnn, loss, n = risks.bnn, risks.loss, terms.n
+    bnn, n = risks.bnn, terms.n
+    if terms.predictor == "ensemble":  # A second figure would only invite choosing between them.
+        return None
     if bnn.provenance.split is None or risks.definition.is_noisy or {*bnn.own_latents} - bnn.unread:
         return None
     delta = math.exp(math.log(terms.delta) - math.log(terms.choices))
     if delta == 0:
         return risks.limits[1]
     risk = risks.fixed({name: bnn.net.get_parameter(name) for name in bnn.sites})
-    if terms.loss in SHIPPED and loss.is_zero_or_one(risks.several_targets):
+    if is_a_count(terms.loss, risks.several_targets):
         return binomial_upper(round(risk * n), n, delta)
     return in_units(kl_upper(risk, n, delta), risks.limits)
+
+
+def _choose_predictor(
+    predictor: str | None, inequality: str, members: int | None, needs_ensemble: bool
+) -> str:
+    needs_ensemble |= members is not None
+    predictor = ("ensemble" if needs_ensemble else "gibbs") if predictor is None else predictor
+    if needs_ensemble and predictor != "ensemble":
+        raise CertificateError('claims, members, classes and held_out need predictor="ensemble"')
+    if predictor == "ensemble" and inequality != "kl":
+        raise CertificateError("an ensemble gets the exact tail, which no inequality improves on")
+    scalars.count("members", 1 if members is None else members)
+    return predictor
 
 
 def _check_options(
@@ -169,4 +237,4 @@ def _check_options(
     except ValueError as error:
         raise CertificateError(*error.args) from None
     if candidates > 1 and not PREDICTORS[predictor].is_one_network:
-        raise CertificateError('candidates applies only to predictor="draw"')
+        raise CertificateError('candidates applies only to predictor="draw" or "ensemble"')

@@ -1,7 +1,14 @@
 """The numbers from which a bound follows: those fixed beforehand, and those measured."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from pyro_pacbnn.bounds.certificates.claims.rates import Rate
+from pyro_pacbnn.bounds.certificates.claims.results import ProvenClaim
+from pyro_pacbnn.bounds.certificates.proven import FORMAT_3
+from pyro_pacbnn.uncertainty.decisions import Rule
+from pyro_pacbnn.uncertainty.familiarity import Familiarity
 
 if TYPE_CHECKING:
     from torch import nn
@@ -19,6 +26,10 @@ class Terms:
     choices: int
     inequality: str
     loss_range: tuple[float, float]
+    by_subject: bool = field(default=False, repr=False, metadata=FORMAT_3)
+    held_out: bool = field(default=False, repr=False, metadata=FORMAT_3)
+    set_aside: int = field(default=0, repr=False, metadata=FORMAT_3)
+    classes: tuple[Any, ...] = field(default=(), repr=False, metadata=FORMAT_3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +44,23 @@ class Evidence:
     batch_size: int = field(repr=False)
     batch_risks: tuple[tuple[float, int], ...] = field(repr=False)
     network: "nn.Module | None" = field(default=None, repr=False, compare=False)
+    members: int = field(default=0, repr=False, metadata=FORMAT_3)
+    is_hold_out: bool = field(default=False, repr=False, metadata=FORMAT_3)
+    grid: int = field(default=1, repr=False, metadata=FORMAT_3)
+    claims: tuple[ProvenClaim, ...] = field(default=(), repr=False, metadata=FORMAT_3)
+    rule: Rule | None = field(default=None, repr=False, metadata=FORMAT_3)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What an ensemble is to prove and at what confidence, and the rule that it starts from."""
+
+    members: int
+    delta: float
+    choices: int
+    rates: Sequence[Rate]
+    rule: Rule
+    familiarity: Familiarity | None
 
 
 @dataclass(frozen=True)
@@ -42,3 +70,4 @@ class Effort:
     passes: int
     mc_method: str
     candidates: int
+    request: Request | None = None

@@ -12,7 +12,7 @@ from pyro_pacbnn.bounds.certificates import audit
 from pyro_pacbnn.bounds.certificates.assumptions import of_model
 from pyro_pacbnn.bounds.certificates.predictors.gibbs import Gibbs
 from pyro_pacbnn.bounds.certificates.proven import FORMAT, Proven, rounded
-from pyro_pacbnn.bounds.certificates.rows import bound_examples
+from pyro_pacbnn.bounds.certificates.rows import divide_rows
 from pyro_pacbnn.bounds.inequalities import log_partition_gap, scalars
 from pyro_pacbnn.bounds.kl import certifiable_kl
 from pyro_pacbnn.bounds.linear_head import LinearHead, linear_head
@@ -110,7 +110,8 @@ def certify_logistic(
         raise CertificateError(
             'The plain NLL of an unknown class is infinite: use certify(loss="nll").'
         )
-    examples, data_digest = bound_examples(bnn, data)
+    rows = divide_rows(bnn, data)
+    examples, data_digest = rows.counted, rows.digest
     parts = gap_parts(bnn, len(examples), delta, choices)
     with evaluating(bnn), torch.no_grad(), seeded(0, "logistic certificate"):
         definition = Definition(bnn, examples)

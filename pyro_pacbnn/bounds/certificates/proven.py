@@ -4,18 +4,20 @@ import hashlib
 import html
 import json
 import math
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, asdict, dataclass, field, fields
 from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context, Decimal
 from typing import Any, ClassVar, Self
 
 from pyro_pacbnn.errors import CertificateError
 
-FORMAT = 2
+FORMAT = 3
+FORMAT_3 = {"since": 3}
+_TOGETHER = "With the same confidence, all of these hold with it:"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Proven:
-    """A field with a default came after format 1, whose certificates leave it out."""
+    """A field with a default came with format 2, or with the one in its metadata."""
 
     bound: float
     trivial_risk: float = field(repr=False)
@@ -40,7 +42,7 @@ class Proven:
         confidence = significant_digits(100 * (1 - Decimal(repr(self.delta))), 12, ROUND_FLOOR)
         vacuous = "; this bound is vacuous, as it promises no more than learning nothing would"
         promise = self._promise("at most", self.bound, ROUND_CEILING) + vacuous * self.vacuous
-        sentence = f"With {confidence}% confidence, on new data from the same source, "
+        sentence = f"With {confidence}% confidence, on {self._population()} from the same source, "
         sentence += f"{self._subject()} {promise}."
         if self.format == 1:
             return sentence
@@ -50,7 +52,8 @@ class Proven:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for JSON. A `network` is left out."""
-        stored = json.loads(json.dumps({n: getattr(self, n) for n in self._stored(self.format)}))
+        values = {name: getattr(self, name) for name in self._stored(self.format)}
+        stored = json.loads(json.dumps(values, default=asdict))
         return stored | ({"checksum": _checksum(stored)} if self._has_checksum else {})
 
     @classmethod
@@ -78,8 +81,15 @@ class Proven:
 
     @classmethod
     def _stored(cls, version: int) -> list[str]:
-        kept = (f for f in fields(cls) if f.compare and (version > 1 or f.default is MISSING))
-        return [f.name for f in kept]
+        since = {f: f.metadata.get("since", 1 if f.default is MISSING else 2) for f in fields(cls)}
+        return [f.name for f, first in since.items() if f.compare and version >= first]
+
+    def _population(self) -> str:
+        return "new data"
+
+    def _further(self) -> list[str]:
+        """Sentences that hold together with the statement."""
+        return []
 
     def _subject(self) -> str:
         raise NotImplementedError
@@ -94,7 +104,9 @@ class Proven:
     def __str__(self) -> str:
         rows = [f"  {label:<17}{value}" for label, value in self._rows().items()]
         assumed = [f"  - {assumption}" for assumption in self.assumptions]
-        return "\n".join([f"Certificate. {self.statement}", *rows, "Assumed:", *assumed])
+        further = [f"  - {sentence}" for sentence in self._further()]
+        further = [_TOGETHER, *further] if further else []
+        return "\n".join([f"Certificate. {self.statement}", *further, *rows, "Assumed:", *assumed])
 
     def _repr_html_(self) -> str:
         escape = html.escape
@@ -102,8 +114,11 @@ class Proven:
             f"<tr><th>{k}</th><td>{escape(v)}</td></tr>" for k, v in self._rows().items()
         )
         assumed = "".join(f"<li>{escape(assumption)}</li>" for assumption in self.assumptions)
+        further = "".join(f"<li>{escape(sentence)}</li>" for sentence in self._further())
+        further = further and f"<p>{_TOGETHER}</p><ul>{further}</ul>"
         return (
-            f"<p><strong>Certificate.</strong> {escape(self.statement)}</p><table>{rows}</table>"
+            f"<p><strong>Certificate.</strong> {escape(self.statement)}</p>{further}"
+            f"<table>{rows}</table>"
             f"<details><summary>Assumed</summary><ul>{assumed}</ul></details>"
         )
 

@@ -85,6 +85,30 @@ class Risks:
         start = partial(self._whole_networks, repeat(weights))
         return min(1.0, math.fsum(self._sums(self.unit_loss, start, _FIXED_BATCH)) / len(self))
 
+    def require_no_noise(self) -> None:
+        if self.definition.is_noisy:
+            raise CertificateError(
+                "the network draws noise of its own, so fixed weights do not make it one "
+                'predictor: use predictor="gibbs"'
+            )
+
+    def judged_pass(self, run: Callable[[Tensor], Tensor], weights: Weights) -> Tensor:
+        """Call `run` on each batch, and return all the targets.
+
+        It gives the predictions of the network at `weights`, by which the definition judges it.
+        """
+        targets: list[Tensor] = []
+
+        def start(x: Tensor) -> Sampler:
+            return lambda shown: (self._rounded(run, x), [weights] * len(shown))
+
+        def keep(_: list[Tensor], y: Tensor) -> Tensor:
+            targets.append(y)
+            return y.new_zeros(())
+
+        math.fsum(self._sums(keep, start, _FIXED_BATCH))
+        return torch.cat(targets)
+
     def per_example(
         self, plan: PerExampleDraws, statistic: Statistic, passes: int, at_once: int
     ) -> float:

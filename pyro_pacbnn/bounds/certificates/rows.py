@@ -1,43 +1,116 @@
 """Which examples a bound may count."""
 
 import hashlib
+import math
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyro_pacbnn._random import seeded
+from pyro_pacbnn._random import generator, seeded
 from pyro_pacbnn.data.examples import Data, Examples, as_examples, packed, row_hashes, unpacked
 from pyro_pacbnn.data.seen import Seen, target_order
+from pyro_pacbnn.data.splits import Split, locate
+from pyro_pacbnn.data.subjects import Subjects
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.probing import prepare, require_bnn, require_untransformed
+
+_SHARE_SET_ASIDE, _MOST_SET_ASIDE = 0.2, 2000
 
 
 class _UnusableDataError(CertificateError, DataError):
     """Bad data is both: callers catch either."""
 
 
-def bound_examples(bnn: BNN, data: Data) -> tuple[Examples, str]:
-    """The examples that the bound may count, and a digest of them that ignores their order."""
+@dataclass(frozen=True)
+class Rows:
+    """The data, divided.
+
+    Attributes:
+        counted_rows: The examples of the bound.
+        reference_rows: Others, in random order, which may shape a rule: the prior's part if the
+            data has it, and otherwise any that were set aside.
+        digest: A hash of the bound's examples that ignores their order.
+        inputs: As the user passed them, if the data is a pair.
+    """
+
+    examples: Examples
+    counted_rows: Tensor
+    reference_rows: Tensor
+    set_aside: int
+    digest: str
+    inputs: Any
+
+    @property
+    def counted(self) -> Examples:
+        return self.examples.subset(self.counted_rows)
+
+    @property
+    def reference(self) -> Examples:
+        return self.examples.subset(self.reference_rows)
+
+
+def divide_rows(
+    bnn: BNN, data: Data, groups: Any = None, seed: int = 0, needs_reference: bool = False
+) -> Rows:
     require_bnn(bnn)
     try:
         examples = as_examples(data)
         hashes = stable_hashes(examples)
+        subjects = None if groups is None else Subjects.of(groups, len(examples))
         prepare(bnn, examples.take(slice(8))[0])
         require_untransformed(bnn, examples)
     except DataError as error:
         raise _UnusableDataError(*error.args) from error
-    # In the order of their hashes, so that shuffling the data changes nothing.
-    split = bnn.provenance.split
-    rows, lack = split.held_back(hashes) if split else (hashes.argsort(stable=True), None)
-    if lack:
-        raise CertificateError(
-            f"{lack}. Pass all the data that fit_prior was given, unchanged, in any order"
-        )
-    counted = examples.subset(rows)
+    keys = hashes if subjects is None else subjects.tagged(hashes)
+    # Equal rows may belong to different groups, so their places in the data must not decide.
+    order = _shuffled(torch.arange(len(keys)), seed, "equal rows")
+    parts = _parts(bnn.provenance.split, keys[order], subjects is not None)
+    rows, reference = (order[part] for part in parts)
     if bnn.provenance.seen:
         _require_unseen(bnn, examples, Seen.of(examples.subset(rows.sort().values)))
-    return counted, hashlib.sha256(packed(hashes[rows])).hexdigest()[:16]
+    if subjects is not None:
+        rows = subjects.one_row_each(rows, seed)
+    set_aside = 0
+    if needs_reference and not len(reference):
+        if len(rows) < 2:
+            raise CertificateError("these claims need rows of their own, and there is only one")
+        set_aside = min(math.ceil(_SHARE_SET_ASIDE * len(rows)), _MOST_SET_ASIDE)
+        is_aside = _shuffled(torch.arange(len(rows)), seed, "set aside") < set_aside
+        rows, reference = rows[~is_aside], rows[is_aside]
+    digest = hashlib.sha256(packed(keys[rows])).hexdigest()[:16]
+    inputs = data[0] if isinstance(data, tuple | list) else None
+    return Rows(examples, rows, _shuffled(reference, seed, "reference"), set_aside, digest, inputs)
+
+
+def _parts(split: Split | None, keys: Tensor, by_subject: bool) -> tuple[Tensor, Tensor]:
+    """The bound's rows and the prior's, each in the order of the keys, which shuffling keeps."""
+    if split is None:
+        return keys.argsort(stable=True), keys[:0]
+    if by_subject != bool(split.tagged):
+        raise CertificateError(
+            "the prior was split by rows, so subjects straddle its split and it has seen those of "
+            "the bound. Pass the same groups to fit_prior"
+            if by_subject
+            else "the prior was split by subject, whose rows are not independent: pass groups"
+        )
+    if by_subject:
+        split = Split(split.tagged[: len(split.prior)], split.tagged[len(split.prior) :])
+    rows, lack = split.held_back(keys)
+    if lack:
+        same = ", with the same groups: other subjects may straddle its split" * by_subject
+        raise CertificateError(
+            f"{lack}. Pass all the data that fit_prior was given, unchanged, in any order{same}"
+        )
+    others = torch.ones(len(keys), dtype=torch.bool).index_fill(0, rows, False).nonzero()[:, 0]
+    found, missing = locate(unpacked(split.prior), keys[others])
+    return rows, others[found[:0] if missing else found]
+
+
+def _shuffled(rows: Tensor, seed: int, purpose: str) -> Tensor:
+    return rows[torch.randperm(len(rows), generator=generator(seed, purpose))]
 
 
 def _require_unseen(bnn: BNN, examples: Examples, counted: Seen) -> None:

@@ -1,24 +1,30 @@
 """`verify`: recompute a certificate from the model, and from the data where it is at hand."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import nn
 
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.bounds.certificates import audit, certification, logistic
-from pyro_pacbnn.bounds.certificates.assumptions import of_loss, of_model
+from pyro_pacbnn.bounds.certificates.assumptions import of_certificate
 from pyro_pacbnn.bounds.certificates.certificate import Certificate
-from pyro_pacbnn.bounds.certificates.evidence import Effort
+from pyro_pacbnn.bounds.certificates.claims.kinds import STORABLE
+from pyro_pacbnn.bounds.certificates.claims.rates import Asked
+from pyro_pacbnn.bounds.certificates.evidence import Effort, Evidence, Request
+from pyro_pacbnn.bounds.certificates.held_out import as_fixed_model
 from pyro_pacbnn.bounds.certificates.logistic import LogisticCertificate
 from pyro_pacbnn.bounds.certificates.predictors import PREDICTORS
-from pyro_pacbnn.bounds.certificates.predictors.base import require_close, same_kl
+from pyro_pacbnn.bounds.certificates.predictors.base import require_close, same_kl, same_values
+from pyro_pacbnn.bounds.certificates.request import as_claims, build_request
 from pyro_pacbnn.bounds.certificates.risks import Risks, measuring
-from pyro_pacbnn.bounds.certificates.rows import bound_examples
+from pyro_pacbnn.bounds.certificates.rows import divide_rows
 from pyro_pacbnn.bounds.inequalities.monte_carlo import kl_upper
 from pyro_pacbnn.bounds.linear_head import linear_head
 from pyro_pacbnn.bounds.losses.base import SHIPPED, Loss
-from pyro_pacbnn.bounds.losses.choosing import as_loss, named
+from pyro_pacbnn.bounds.losses.choosing import as_loss, is_a_count, named
 from pyro_pacbnn.bounds.losses.classification import SmoothedNLL, class_count
 from pyro_pacbnn.data.examples import Data
 from pyro_pacbnn.errors import CertificateError
@@ -35,10 +41,12 @@ _MATCHES = "the empirical risk matches the data"
 
 def verify(
     certificate: Certificate | LogisticCertificate,
-    bnn: BNN,
+    bnn: nn.Module,
     data: Data | None = None,
     *,
     loss: Loss | None = None,
+    claims: Sequence[Asked] | None = None,
+    groups: Any = None,
 ) -> list[str]:
     """Check a certificate against its model.
 
@@ -53,6 +61,8 @@ def verify(
         bnn: The model that it was made for.
         data: The data that it was made from.
         loss: The user's own loss again, if that was certified and `data` is given.
+        claims: The claims again, with `data`, if one was a `GroupError` or your own.
+        groups: The subjects again, with `data`.
 
     Returns:
         The checks that passed, in words.
@@ -61,18 +71,27 @@ def verify(
         CertificateError: At the first mismatch, which it names.
     """
     c = certificate
-    audit.check_model(bnn)
+    model: Any = bnn
+    if isinstance(c, Certificate) and c.held_out:
+        model = as_fixed_model(bnn, data, _loss_of(c, loss) if data or c.loss in SHIPPED else None)
+    audit.check_model(model)
     names_model = c.format > 1 or isinstance(c, Certificate)
-    if names_model and audit.model_digest(bnn) != c.model_digest:
+    if names_model and audit.model_digest(model) != c.model_digest:
         raise CertificateError("the model is not the one that this certificate was made for")
-    if split := bnn.provenance.split:
-        require_close("n", c.n, split.n)
+    if split := model.provenance.split:
+        by_subject = getattr(c, "by_subject", False)
+        require_close("flag for subjects", by_subject, bool(split.tagged))
+        counted = c.n + getattr(c, "set_aside", 0)
+        require_close("n", counted, min(counted, split.n) if by_subject else split.n)
     if isinstance(c, LogisticCertificate):
-        passed = _check_logistic(c, bnn, data)
+        passed = _check_logistic(c, model, data)
     else:
-        passed = _check_parts(c, bnn) + ([] if data is None else _check_data(c, bnn, data, loss))
-    model = "the model is the certified one, and only" if names_model else "of the model, only"
-    return [f"{model} its guide was trained", *passed]
+        passed = _check_parts(c, model)
+        passed += [] if data is None else _check_data(c, model, data, loss, claims, groups)
+    if getattr(c, "held_out", False):
+        return ["the network is the certified one", *passed[1:]]
+    subject = "the model is the certified one, and only" if names_model else "of the model, only"
+    return [f"{subject} its guide was trained", *passed]
 
 
 def _check_parts(c: Certificate, bnn: BNN) -> list[str]:
@@ -85,6 +104,10 @@ def _check_parts(c: Certificate, bnn: BNN) -> list[str]:
         raise CertificateError("the certificate's empirical risk lies outside its loss range")
     require_close("delta_mc", c.delta_mc, c.delta * proof.monte_carlo_share, 1e-12)
     proof.require_loss(c.loss)
+    is_ensemble = c.predictor == "ensemble"
+    may_be_binomial = is_ensemble and is_a_count(c.loss, c.several_targets)
+    if (c.inequality == "binomial" and not may_be_binomial) or (c.claims and not is_ensemble):
+        raise CertificateError("the certificate's inequality or claims do not fit its predictor")
     if c.loss in SHIPPED:
         loss = as_loss(named(c.loss, c.loss_settings), bnn.reader)
         # Only the NLL's lower limit reads the outputs, for the number of classes.
@@ -98,40 +121,106 @@ def _check_parts(c: Certificate, bnn: BNN) -> list[str]:
     return [checked, "the bound follows from its parts"]
 
 
-def _check_data(c: Certificate, bnn: BNN, data: Data, loss: Loss | None) -> list[str]:
+def _loss_of(c: Certificate, loss: Loss | None) -> Loss:
     if c.loss in SHIPPED:
-        loss = named(c.loss, c.loss_settings)
-    elif loss is None:
+        return named(c.loss, c.loss_settings)
+    if loss is None:
         raise CertificateError(f"pass the loss {c.loss!r} again, as loss=losses.Bounded(...)")
-    examples, data_digest = bound_examples(bnn, data)
-    require_close("n", c.n, len(examples))
-    if data_digest != c.data_digest:
+    return loss
+
+
+def _claims_of(c: Certificate, claims: Sequence[Asked] | None) -> Sequence[Asked]:
+    if claims is not None:
+        return as_claims(claims)
+    if None in c.asked:
+        raise CertificateError("pass the claims again: a GroupError or one's own is not stored")
+    return [STORABLE[(s := dict(stored)).pop("type")](**s) for stored in c.asked]
+
+
+def _check_data(
+    c: Certificate,
+    bnn: BNN,
+    data: Data,
+    loss: Loss | None,
+    claims: Sequence[Asked] | None,
+    groups: Any,
+) -> list[str]:
+    loss, claims = _loss_of(c, loss), _claims_of(c, claims)
+    if c.by_subject != (groups is not None):
+        raise CertificateError("pass groups if, and only if, the certificate was made with them")
+    rows = divide_rows(bnn, data, groups, c.seed, c.set_aside > 0)
+    require_close("n", c.n, len(rows.counted_rows))
+    if rows.digest != c.data_digest:
         raise CertificateError("the data is not what this certificate was made from")
     stream = certification.draw_stream(c.seed, c.model_digest)
-    with measuring(bnn, examples, as_loss(loss, bnn.reader), stream) as risks:
+    with measuring(bnn, rows.counted, as_loss(loss, bnn.reader), stream) as risks:
         for stored, true in zip(c.loss_range, risks.limits, strict=True):
             require_close("loss range", stored, true, 1e-12)
-        passed = [_check_risk(c, risks), *_check_holdout(c, risks)]
+        request = build_request(risks, rows, c, claims, c.members) if c.members else None
+        passed = [_check_risk(c, risks, request), *_check_holdout(c, risks)]
         _check_words(c, risks)
-        audit.check_network_is_as_built(bnn, examples)
-    return passed
+        audit.check_network_is_as_built(bnn, rows.counted)
+    return [*passed, *["the claims and their thresholds match the data"] * bool(c.claims)]
 
 
-def _check_risk(c: Certificate, risks: Risks) -> str:
+def _figures(c: Certificate, evidence: Evidence) -> dict[str, float]:
+    """All that was measured, in the loss's units, so that one tolerance fits them all."""
+    shares: dict[str, float] = {}
+    for claim in evidence.claims:
+        shares[f"bound on {claim.name}"] = claim.bound
+        shares[f"share of failures of {claim.name}"] = claim.count / c.n
+        shares[f"share of examples of {claim.name}"] = claim.n / c.n
+        shares[f"best bound on {claim.name}"] = claim.alone or 0.0
+        shares[f"mean size of {claim.name}"] = 1 / (1 + (claim.mean_size or 0.0))
+    if rule := evidence.rule:
+        shares |= {f"offset of class {i}": math.atan(o) for i, o in enumerate(rule.offsets)}
+        shares |= {"least confidence": rule.confidence, "limit": 1 / (1 + (rule.limit or 0.0))}
+    risk_bound, bound = PREDICTORS[c.predictor].bounds(c, evidence)
+    first = {"empirical risk": evidence.empirical_risk, "empirical_risk_bound": risk_bound}
+    width = c.loss_range[1] - c.loss_range[0]
+    return first | {name: width * share for name, share in shares.items()} | {"bound": bound}
+
+
+def _check_request(c: Certificate, found: Evidence) -> None:
+    def form(e: Any) -> Any:
+        claims = [(k.name, k.target, k.is_lower, k.grid) for k in e.claims]
+        return (
+            e.grid,
+            claims,
+            e.rule and (len(e.rule.offsets), e.rule.top_probability, e.rule.tolerance),
+        )
+
+    if form(c) != form(found):
+        raise CertificateError(
+            "the certificate's claims, or what they pay, are not those asked for"
+        )
+    if (
+        c.members
+        and c.network
+        and found.network
+        and not same_values(c.network, found.network, 0.02)
+    ):
+        raise CertificateError("the stored network is not the one that this data gives")
+
+
+def _check_risk(c: Certificate, risks: Risks, request: Request | None) -> str:
     proof = PREDICTORS[c.predictor]
 
     def measure() -> list[float]:
         with seeded(risks.stream, "network noise"):
-            found = proof.evidence(risks, Effort(c.passes, c.mc_method, c.draws))
+            found = proof.evidence(risks, Effort(c.passes, c.mc_method, c.draws, request))
             # Rounding might pick another candidate, and any of them is paid for.
-            best = min((e for e in found if same_kl(e.kl, c.kl)), key=lambda e: e.empirical_risk)
+            alike = (e for e in found if same_kl(e.kl, c.kl))
+            best = min(alike, key=lambda e: proof.bounds(c, e)[1])
         require_close("number of draws", c.draws, best.draws)
-        return [best.empirical_risk, *proof.bounds(c, best)]
+        _check_request(c, best)
+        return [*_figures(c, best).values()]
 
-    stored, found = [c.empirical_risk, c.empirical_risk_bound], measure()
-    if _are_within(stored, found, [0.0, 0.0], c):
+    figures = _figures(c, c)
+    stored, found = [*figures.values()][:-1], measure()
+    if _are_within(stored, found, [0.0] * len(stored), c):
         return _MATCHES
-    here = f"here the risk is {found[0]:.4g} and the bound {found[2]:.4g}"
+    here = f"here the risk is {found[0]:.4g} and the bound {found[-1]:.4g}"
     is_repeatable = proof.is_one_network or _is_from_here(c, risks.bnn)
     if is_repeatable and _rounding_explains(stored, found, measure, risks, c):
         return f"{_MATCHES} but for rounding, which tips borderline predictions; {here}"
@@ -139,8 +228,10 @@ def _check_risk(c: Certificate, risks: Risks) -> str:
     lesser, greater = sorted((risk - low) / (high - low) for risk in (stored[0], found[0]))
     reach = (kl_upper(risk, c.draws, _FALSE_ALARM) for risk in (lesser, 1 - greater))
     if is_repeatable or sum(reach) < 1:
-        require_close("empirical risk", stored[0], found[0])
-        require_close("empirical_risk_bound", stored[1], found[1])
+        gaps = {
+            abs(a - b): (name, a, b) for name, a, b in zip(figures, stored, found, strict=False)
+        }
+        require_close(*gaps[max(gaps)])
     return (
         "the draws or the rounding of the certificate's platform cannot be repeated on this one, "
         f"so the empirical risk is confirmed only within Monte Carlo error; {here}"
@@ -208,7 +299,7 @@ def _check_words(c: Certificate, risks: Risks) -> None:
     slack = min(slack, _MOST_ROUNDING) if _is_from_here(c, risks.bnn) else slack
     require_close("trivial risk", c.trivial_risk, trivial, 0.0, slack * (high - low))
     # Counted, not compared: their wording may improve.
-    listed = (*of_model(risks.bnn, c.choices), *of_loss(risks), *proof.assumptions)
+    listed = (*of_certificate(risks, c, False), *proof.assumptions)
     if _is_from_here(c, risks.bnn) and len({*c.assumptions}) < len(listed):
         raise CertificateError("the certificate leaves out some of its assumptions")
 

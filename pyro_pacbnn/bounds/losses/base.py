@@ -47,9 +47,6 @@ class Loss:
     def assumptions(self, likelihood: Any) -> list[str]:
         return []
 
-    def is_zero_or_one(self, several_targets: bool) -> bool:
-        return False
-
 
 def within_limits(name: str, values: Tensor, count: int, low: float, high: float) -> Tensor:
     """One loss for each example, in the declared range. Clamping would hide a higher risk."""

@@ -31,6 +31,11 @@ def certified_name(loss: Loss) -> str:
     return f"{type(loss).__name__}, a kind of {loss.name}" if is_borrowed else loss.name
 
 
+def is_a_count(name: str, several_targets: bool) -> bool:
+    """Whether each example's loss is 0 or 1. Only a shipped loss is trusted to be."""
+    return name == "tolerance" or (name == "zero-one" and not several_targets)
+
+
 def named(name: str, settings: Mapping[str, float]) -> Loss:
     """A shipped loss, or for any other name one that can only describe itself."""
     if name not in SHIPPED:

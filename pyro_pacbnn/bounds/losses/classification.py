@@ -40,9 +40,6 @@ class ZeroOne(Loss):
             return f"is wrong on {amount} of the single labels (not of whole examples)"
         return f"is wrong {amount} of the time"
 
-    def is_zero_or_one(self, several_targets: bool) -> bool:
-        return not several_targets
-
 
 @dataclass(frozen=True)
 class SmoothedNLL(Loss):

@@ -101,9 +101,6 @@ class Tolerance(Loss):
         misses = "misses any of an example's targets" if several_targets else "misses"
         return f"{misses} by more than {self.tolerance:g} {amount} of the time"
 
-    def is_zero_or_one(self, several_targets: bool) -> bool:
-        return True
-
 
 def _squared_error(likelihood: Gaussian, outputs: Tensor, targets: Tensor) -> Tensor:
     return mean_per_example((likelihood.mean(outputs) - targets).square())

@@ -4,10 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+import torch
+
 from pyro_pacbnn.bounds.certificates.evidence import Effort, Evidence, Terms
 from pyro_pacbnn.bounds.certificates.risks import Risks
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.tensors import all_tensors
 
 
 class Predictor(ABC):
@@ -51,7 +54,7 @@ class Predictor(ABC):
         if self.losses is not None and loss not in self.losses:
             raise CertificateError(
                 f"no bound on the loss {loss!r} of the {self.name} follows from the Gibbs risk: "
-                'use predictor="gibbs" or "draw"'
+                'use predictor="gibbs", "draw" or "ensemble"'
             )
 
 
@@ -62,6 +65,20 @@ def unit_risk(terms: Terms, evidence: Evidence) -> float:
 
 def same_kl(first: float, second: float) -> bool:
     return math.isclose(first, second, rel_tol=1e-6, abs_tol=1e-3)
+
+
+def same_values(first: torch.nn.Module, second: torch.nn.Module, slack: float = 0.0) -> bool:
+    """`slack` is a share of each tensor's largest value."""
+    ours, theirs = all_tensors(first), all_tensors(second)
+    return ours.keys() == theirs.keys() and all(
+        ours[name].shape == value.shape
+        and torch.allclose(
+            ours[name].to(value),
+            value,
+            atol=1e-8 + slack * float(value.detach().abs().max() if value.numel() else 0),
+        )
+        for name, value in theirs.items()
+    )
 
 
 def require_close(

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Iterator
 
-import torch
-
 from pyro_pacbnn.bounds.certificates.evidence import Effort, Evidence, Terms
-from pyro_pacbnn.bounds.certificates.predictors.base import Predictor, same_kl, unit_risk
+from pyro_pacbnn.bounds.certificates.predictors.base import (
+    Predictor,
+    same_kl,
+    same_values,
+    unit_risk,
+)
 from pyro_pacbnn.bounds.certificates.risks import Risks, in_units
 from pyro_pacbnn.bounds.inequalities import risk_bound
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.tensors import all_tensors
 from pyro_pacbnn.sampling.density import scored_draws
 
 
@@ -22,11 +24,7 @@ class Draw(Predictor):
     kl_label = "log q - log p"
 
     def evidence(self, risks: Risks, effort: Effort) -> Iterator[Evidence]:
-        if risks.definition.is_noisy:
-            raise CertificateError(
-                "the network draws noise of its own, so fixed weights do not make it one "
-                'predictor: use predictor="gibbs"'
-            )
+        risks.require_no_noise()
         low, high = risks.limits
         for draw in scored_draws(risks.bnn, effort.candidates, risks.stream, "candidate"):
             if not math.isfinite(draw.log_ratio):
@@ -57,14 +55,6 @@ class Draw(Predictor):
             if same_kl(draw.log_ratio, evidence.kl):
                 fault, stored = "the stored network is not the certified draw", evidence.network
                 forms = (form.network(draw.weights) for form in (bnn, bnn.predicting()))
-                if stored is None or any(_same_values(stored, form) for form in forms):
+                if stored is None or any(same_values(stored, form) for form in forms):
                     return "log q - log p at the drawn network matches the model"
         raise CertificateError(fault)
-
-
-def _same_values(first: torch.nn.Module, second: torch.nn.Module) -> bool:
-    ours, theirs = all_tensors(first), all_tensors(second)
-    return ours.keys() == theirs.keys() and all(
-        ours[name].shape == value.shape and torch.allclose(ours[name].to(value), value)
-        for name, value in theirs.items()
-    )

@@ -1,0 +1,57 @@
+"""Several rows for one subject. Subjects are independent of one another, and their rows are not."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyro_pacbnn._random import generator
+from pyro_pacbnn.data.examples import unpacked
+from pyro_pacbnn.errors import DataError
+
+
+def row_labels(values: Any, rows: int, what: str) -> np.ndarray:
+    """One text for each row, the same for 7, 7.0 and "7". A missing value is the empty text."""
+    values = values.cpu() if isinstance(values, Tensor) else values
+    array = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
+    if array.shape != (rows,):
+        raise DataError(
+            f"{what} needs one entry for each of the {rows:,} rows, and has shape {[*array.shape]}"
+        )
+    codes, distinct = pd.factorize(array)
+    whole = (int(v) if isinstance(v, float) and v.is_integer() else v for v in distinct.tolist())
+    return np.array([*map(str, whole), ""], dtype=object)[codes]
+
+
+@dataclass(frozen=True, eq=False)
+class Subjects:
+    """Whose each row is. `codes` number the subjects from 0, in the order of their names."""
+
+    names: np.ndarray
+    codes: Tensor
+
+    @classmethod
+    def of(cls, groups: Any, rows: int) -> "Subjects":
+        names = row_labels(groups, rows, "groups")
+        if (nameless := np.flatnonzero(names == "")).size:
+            raise DataError(f"row {nameless[0]} has no subject: give every row one, or remove it")
+        return cls(names, torch.from_numpy(pd.factorize(names, sort=True)[0]))
+
+    def __len__(self) -> int:
+        return int(self.codes.max()) + 1
+
+    def tagged(self, row_hashes: Tensor) -> Tensor:
+        """A hash of each row with its subject. Unlike that of an id alone, it gives no id away."""
+        pairs = zip(row_hashes.tolist(), self.names, strict=True)
+        texts = (f"{row}:{name}".encode(errors="surrogatepass") for row, name in pairs)
+        return unpacked(b"".join(hashlib.sha256(text).digest()[:8] for text in texts))
+
+    def one_row_each(self, rows: Tensor, seed: int) -> Tensor:
+        """One of `rows` for each subject among them, drawn uniformly and independently."""
+        order = torch.randperm(len(rows), generator=generator(seed, "one row of each subject"))
+        firsts = np.unique(self.codes[rows[order]].numpy(), return_index=True)[1]
+        return rows[order[firsts].sort().values]

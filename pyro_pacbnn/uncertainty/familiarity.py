@@ -1,0 +1,61 @@
+"""How far an input lies from those that a model has learned from."""
+
+import torch
+from torch import Tensor, nn
+
+from pyro_pacbnn._random import seeded
+
+MOST_ROWS, FEWEST_ROWS = 4000, 20
+_RANK, _SHARE_FAMILIAR, _SHRINKAGE = 32, 0.99, 0.05
+
+
+class Familiarity(nn.Module):
+    """A Mahalanobis distance among the inputs, in units of its 99th percentile.
+
+    The covariance is that of the standardised columns along their main directions, and one
+    variance across the rest. It keeps none of the rows.
+    """
+
+    centre: Tensor
+    scale: Tensor
+    directions: Tensor
+    precisions: Tensor
+
+    def __init__(self, columns: int) -> None:
+        super().__init__()
+        rank = min(columns, _RANK)
+        shapes = {"centre": [columns], "scale": [columns], "directions": [columns, rank]}
+        for name, shape in (shapes | {"precisions": [rank + 1]}).items():
+            self.register_buffer(name, torch.zeros(shape))
+
+    @classmethod
+    def fitted(cls, x: Tensor) -> "Familiarity":
+        """Half of the rows, which must come in random order, set the percentile."""
+        self, fitting = cls(x[0].numel()), x[::2].reshape(len(x[::2]), -1).float().cpu()
+        spread = fitting.std(0)
+        # A column that is almost always the same, such as a border pixel, must not rule the rest.
+        is_sparse = (fitting == fitting.median(0).values).float().mean(0) > 0.5
+        typical = spread[spread > 0].median() if spread.any() else 1.0
+        self.centre.copy_(fitting.mean(0))
+        self.scale.copy_(spread.where(~is_sparse, spread.clamp_min(typical)))
+        standard = (fitting - self.centre) / self.scale
+        rank = min(self.directions.shape[1], len(fitting) // 2)
+        with seeded(0, "familiarity"):
+            _, lengths, directions = torch.svd_lowrank(standard, rank)
+        along = lengths.square() / len(fitting)
+        left = standard.square().mean(0).sum() - along.sum()
+        across = left.clamp_min(0) / max(1, standard.shape[1] - rank)
+        self.directions[:, :rank] = directions
+        self.precisions[:rank] = 1 / (along + _SHRINKAGE)
+        self.precisions[-1] = 1 / (across + _SHRINKAGE)
+        # Above the percentile by a margin, so that no common row lies exactly on the border.
+        limit = 1.01 * self(x[1::2].cpu()).quantile(_SHARE_FAMILIAR, interpolation="higher")
+        self.precisions /= limit.clamp_min(1e-3).square()
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        standard = (x.reshape(len(x), -1).to(self.centre) - self.centre) / self.scale
+        along = (standard @ self.directions).square()
+        across = (standard.square().sum(1) - along.sum(1)).clamp_min(0)
+        squares = along @ self.precisions[:-1] + across * self.precisions[-1]
+        return squares.nan_to_num(1e30, 1e30).sqrt()
