@@ -33,10 +33,15 @@ _PRIOR = (
     "split (the default: trained on part of the data), gaussian, zero-gaussian, scale-mixture, "
     "laplace, student-t or horseshoe, each with an optional :SCALE; or file.py:function."
 )
+_CLAIM = (
+    "Also prove recall:CLASS, precision:CLASS, answered-error or group-error:COLUMN. A target "
+    "follows =, as in recall:ill=0.9, answered-error=0.01 or coverage=0.95. Repeatable."
+)
+_PREDICTOR = "ensemble (the default), gibbs for fresh weights each time, or draw for one network."
 _SETTINGS = (
     *("net", "prior", "fraction", "test_fraction", "epochs", "prior_epochs", "batch_size", "lr"),
     *("objective", "predictor", "delta", "passes", "choices", "smoothing", "tolerance", "cap"),
-    *("target_range", "seed"),
+    *("target_range", "seed", "group"),
 )
 
 
@@ -63,6 +68,8 @@ def run(
     out: Annotated[Text, option("The run folder. Default: runs/NAME.", "DIR")] = None,
     overwrite: Annotated[bool, option("Replace the run in DIR.", None, "--overwrite")] = False,
     resume: Annotated[bool, option("Continue an unfinished run.", None, "--resume")] = False,
+    claim: Annotated[Columns, option(_CLAIM, "SPEC")] = None,
+    group: Annotated[Text, option("The subject's id, if rows share subjects.", "COLUMN")] = None,
     recipe: Annotated[Text, option("Named settings for a named data set.", "NAME")] = None,
     net: Annotated[
         Text, option("linear, mlp:100,100, cnn, bn-cnn:32 or file.py:factory.", "SPEC")
@@ -72,12 +79,12 @@ def run(
     test_fraction: Annotated[
         Number, option("The share for testing. Default: 0.2.", "SHARE")
     ] = None,
-    epochs: Annotated[Count, option("Epochs for the posterior.", "N")] = None,
-    prior_epochs: Annotated[Count, option("Epochs for a split prior.", "N")] = None,
-    batch_size: Annotated[Count, option("The posterior's batch size.", "N")] = None,
-    lr: Annotated[Number, option("The posterior's learning rate.", "RATE")] = None,
+    epochs: Annotated[Count, option("Epochs of an update on all the rows.", "N")] = None,
+    prior_epochs: Annotated[Count, option("Epochs on the first part of the rows.", "N")] = None,
+    batch_size: Annotated[Count, option("That update's batch size.", "N")] = None,
+    lr: Annotated[Number, option("That update's learning rate.", "RATE")] = None,
     objective: Annotated[Text, option("certificate (the default) or elbo.", "NAME")] = None,
-    predictor: Annotated[Text, option("gibbs, or draw to certify one network.", "NAME")] = None,
+    predictor: Annotated[Text, option(_PREDICTOR, "NAME")] = None,
     delta: Annotated[Number, option("The chance that the bound fails. Default: 0.05.", "P")] = None,
     passes: Annotated[Count, option("Monte Carlo passes over the data.", "N")] = None,
     choices: Annotated[
@@ -117,6 +124,8 @@ def run(
     changes = {name: context.params[name] for name in _SETTINGS if context.params[name] is not None}
     if nll:
         changes["further_losses"] = ("nll",)
+    if claim:
+        changes["claims"] = tuple(claim)
     if out is None:
         name = Path(data).expanduser().resolve().stem
         out = str(Path("runs", f"{name}-{recipe}" if recipe else name))
@@ -149,13 +158,15 @@ def predict(
     threshold: Annotated[
         Number,
         option(
-            'Flag "I don\'t know" below this median probability (default 0.5, or 0.75 for two '
-            "classes). For a regression, above this standard deviation (default: the target's).",
+            'Flag "I don\'t know" below this probability, or for a regression above this standard '
+            "deviation. It does not change the certified column answered.",
             "T",
         ),
     ] = None,
-    level: Annotated[float, option("Of a regression's interval. Default: 0.9.", "P")] = 0.9,
-    draws: Annotated[int, option("Networks to draw. Default: 20.", "N")] = 20,
+    level: Annotated[Number, option("Of a regression's interval. Default: 0.9.", "P")] = None,
+    draws: Annotated[
+        int, option("Networks to draw, if the run has no ensemble. Default: 20.", "N")
+    ] = 20,
     seed: Annotated[int, option("Default: 0.", "N")] = 0,
     net: shared.OwnNet = None,
     prior: shared.OwnPrior = None,
@@ -196,6 +207,8 @@ def predict(
             f"Predicted {counted(len(frame), 'example')}{f' into {out}' if out else ''}; {unsure}."
         )
         caveat = "The certificate is about the column certified_prediction, over all examples."
+        if "novelty" in frame:
+            caveat = "The certificate is about the column prediction, declined examples included."
         for sentence in (*notes, outcome, caveat):
             say(sentence, err=True)
 

@@ -71,9 +71,12 @@ def _test_lines(test: dict[str, Any], certificate: dict[str, Any]) -> list[str]:
         )
         for predictor, label in _PREDICTORS.items()
     }
-    if certificate["predictor"] == "draw" or certificate["loss"] != "zero-one":
+    if certificate["predictor"] != "gibbs" or certificate["loss"] != "zero-one":
         form = ".2%" if certificate["loss"] in ("zero-one", "tolerance") else ".4g"
-        rows["what the certificate bounds"] = f"{test['risk']:{form}}"
+        certified = {"what the certificate bounds": f"{test['risk']:{form}}"}
+        if "answered" in test:
+            certified["share answered"] = f"{test['answered']:.1%}"
+        rows = certified | rows
     heading = f"Measured on {test['examples']:,} test examples, with {test['draws']} draws:"
     return [heading, *(f"  {label:<33}{figures}" for label, figures in rows.items())]
 

@@ -18,6 +18,7 @@ from pyro_pacbnn.bounds.estimates.estimate import Estimate
 from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.report import plots
 from pyro_pacbnn.report._measurements import BINS, LEVEL, Measurements
+from pyro_pacbnn.report.plots._claims import answers
 from pyro_pacbnn.uncertainty.classification import ClassificationPrediction
 from pyro_pacbnn.uncertainty.evaluation import with_unknown_class
 from pyro_pacbnn.uncertainty.regression import RegressionPrediction
@@ -55,12 +56,30 @@ def _picture(
 def of_bounds(
     certificate: Certificate | None, estimate: Estimate | None, measured: Measurements | None
 ) -> Iterator[Picture]:
+    if certificate is not None and certificate.claims:
+        yield _picture(
+            "The claims",
+            "Each bar runs from what was measured on the certificate's examples to what is proven. "
+            "The fewer examples a claim has, the longer its bar.",
+            partial(plots.claims, certificate),
+            max(_HEIGHT, 1 + 0.22 * len(certificate.claims)),
+        )
+    if certificate is not None and measured is not None and measured.decisions is not None:
+        yield _picture(
+            "Error against the share answered",
+            "The curve and the dot are measured on the test examples. The curve answers the "
+            "surest first, and the dot is the certified rule, which also declines unfamiliar ones.",
+            partial(answers, measured.decisions, certificate),
+        )
     if certificate is not None:
         risk = None if measured is None else measured.risk
+        draws = "trying only some draws of the weights, plus a margin for " * (
+            certificate.mc_method != "none"
+        )
         yield _picture(
             "What the certificate is made of",
-            f"The loss on {certificate.n:,} training examples, plus a margin for trying only some "
-            "draws of the weights, plus a margin for seeing only some examples.",
+            f"The loss on the certificate's {certificate.n:,} examples, plus a margin for {draws}"
+            "seeing only some examples.",
             partial(plots.certificate_parts, certificate, measured=risk),
         )
     if estimate is not None:
@@ -118,11 +137,12 @@ def _of_classification(measured: Measurements) -> Iterator[Picture]:
         "ones scatter by chance.",
         partial(plots.reliability, prediction.probs, y, bins=BINS),
     )
-    yield _picture(
-        "Declining the unsure cases",
-        "The error that is left when the model answers only where it is surest.",
-        partial(plots.risk_coverage, prediction, y),
-    )
+    if measured.decisions is None:
+        yield _picture(
+            "Declining the unsure cases",
+            "The error that is left when the model answers only where it is surest.",
+            partial(plots.risk_coverage, prediction, y),
+        )
     right = prediction.labels == y
     groups = {
         f"{name} ({int(mask.sum()):,})": ClassificationPrediction(
@@ -172,7 +192,7 @@ def of_training(history: pd.DataFrame | None, fitted: FittedPrior | None) -> Ite
         stages = [
             (
                 fitted.history,
-                "First, the prior",
+                "Error in training" if history is None else "First, the prior",
                 "Trained and measured on its own part of the data.",
             ),
             (history, "Then, the posterior", "It starts from the prior, but meets new examples."),
@@ -209,6 +229,6 @@ def of_weights(layers: pd.DataFrame, fitted: FittedPrior | None) -> Iterator[Pic
             f"Each layer's share of the KL divergence, {layers['kl'].sum():,.1f} nats in all.",
         ),
     ]:
-        if (layers[statistic] > 0).any():
+        if (layers[statistic] > 0).any() and (statistic == "scale" or layers["kl"].sum() > 1e-3):
             plot = partial(plots.layers, layers, statistic=statistic)
             yield _picture(title, caption, plot, height)

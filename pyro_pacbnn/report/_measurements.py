@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_pacbnn._random import seeded
 from pyro_pacbnn.bounds.certificates.certificate import Certificate
+from pyro_pacbnn.bounds.certificates.claims.thresholds import Sample
+from pyro_pacbnn.bounds.certificates.on_test_data import fixed_model_risk
 from pyro_pacbnn.bounds.certificates.predictors import PREDICTORS
 from pyro_pacbnn.bounds.losses.base import SHIPPED
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
@@ -16,6 +18,7 @@ from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.likelihoods import Categorical, Gaussian
 from pyro_pacbnn.uncertainty.classification import default_threshold
+from pyro_pacbnn.uncertainty.ensemble import Reading
 from pyro_pacbnn.uncertainty.evaluation import Scores, score
 from pyro_pacbnn.uncertainty.predicting import BATCH_SIZE, predict_labelled
 
@@ -45,6 +48,7 @@ class Measurements:
     scores: Scores
     risk: float | None
     risk_is_rate: bool
+    decisions: pd.DataFrame | None
 
     @classmethod
     def of(
@@ -68,7 +72,8 @@ class Measurements:
         if certificate is not None:
             risk = _certified_risk(bnn, certificate, examples, prediction, y, scores)
         is_rate = certificate is not None and certificate.is_rate
-        return cls(bnn, examples, prediction, y, threshold, scores, risk, is_rate)
+        decisions = None if certificate is None else _decisions(certificate, examples, y)
+        return cls(bnn, examples, prediction, y, threshold, scores, risk, is_rate, decisions)
 
     @property
     def risk_text(self) -> str:
@@ -89,6 +94,11 @@ class Measurements:
 
     def remarks(self) -> list[str]:
         remarks = [] if self.threshold is None else [self._abstention(self.threshold)]
+        if self.decisions is not None:
+            answered = self.decisions.query("answered")
+            remarks = [f"The certified model answers {len(answered):,} of {len(self.decisions):,}."]
+            if len(answered):
+                remarks[0] += f" {_shown(answered['wrong'].mean(), True)} of the answers are wrong."
         if share := self.scores.get(("average", "unknown_label")):
             remarks.append(
                 f"{share:.1%} of the examples are of a class that the model does not know. They "
@@ -115,6 +125,19 @@ class Measurements:
         )
 
 
+def _decisions(certificate: Certificate, examples: Examples, y: Tensor) -> pd.DataFrame | None:
+    """What the certified rule does with each example, where one can be right or wrong."""
+    rule = certificate.rule
+    if rule is None or certificate.network is None or certificate.several_targets:
+        return None
+    if not (rule.offsets or rule.tolerance):
+        return None
+    reading = Reading.joined(certificate._read(x) for x, _ in examples.batches(BATCH_SIZE))
+    rows = Sample(reading, y.cpu().reshape(-1)).under(rule, "answer")
+    columns = {"wrong": rows.wrong, "answered": rows.answered, "sure": rule.chance_right(reading)}
+    return pd.DataFrame({name: values.numpy() for name, values in columns.items()})
+
+
 def _shown(value: float | None, is_rate: bool) -> str:
     if value is None or math.isnan(value):
         return ""
@@ -138,21 +161,19 @@ def _certified_risk(
         return scores[predictor, "error"]
     if certificate.loss not in SHIPPED or not (predictor or certificate.network is not None):
         return None
-    loss = SHIPPED[certificate.loss](**certificate.loss_settings)
-    likelihood: Any
-    if certificate.network is not None:
-        with seeded(certificate.seed, "report"):
-            parts = [certificate.network(bnn.place(x)) for x, _ in examples.batches(BATCH_SIZE)]
-        likelihood, by_draw = bnn.reader, torch.cat(parts)[None]
-    elif bnn.reader.task == "classification":
-        likelihood = Categorical(unknown_label=getattr(bnn.reader, "unknown_label", None))
-        averaged = predictor == "average"
-        by_draw = prediction.probs.log()[None] if averaged else prediction.draw_log_probs
-    else:
-        likelihood = Gaussian()
-        by_draw = prediction.mean[None] if predictor == "average" else prediction.draw_means
-    targets = likelihood.targets(by_draw[0], y)
     try:
+        if certificate.network is not None:
+            return fixed_model_risk(certificate, bnn, examples)
+        loss = SHIPPED[certificate.loss](**certificate.loss_settings)
+        likelihood: Any
+        if bnn.reader.task == "classification":
+            likelihood = Categorical(unknown_label=getattr(bnn.reader, "unknown_label", None))
+            averaged = predictor == "average"
+            by_draw = prediction.probs.log()[None] if averaged else prediction.draw_log_probs
+        else:
+            likelihood = Gaussian()
+            by_draw = prediction.mean[None] if predictor == "average" else prediction.draw_means
+        targets = likelihood.targets(by_draw[0], y)
         return torch.stack([loss(likelihood, out, targets) for out in by_draw]).mean().item()
     except CertificateError:  # A test target lies outside the declared range.
         return None

@@ -21,8 +21,12 @@ def before_training(inputs: Inputs, settings: Settings) -> list[str]:
         f"classification into {len(encoder.classes)} classes" if encoder.classes else "regression"
     )
     uses = [f"{len(inputs.bound_rows):,} for the certificate"]
+    if inputs.subjects is not None:
+        subjects = len({*inputs.subjects[inputs.bound_rows.numpy()]})
+        uses = [f"{subjects:,} for the certificate (one row of each {settings.group!r})"]
     if inputs.prior_size:
         purpose = "the prior" if settings.prior == "split" else "preprocessing"
+        purpose = purpose if settings.updates else "training"
         uses.insert(0, f"{inputs.prior_size:,} for {purpose}")
     if inputs.test is not None:
         uses.append(f"{len(inputs.test[1]):,} for testing")
@@ -30,6 +34,7 @@ def before_training(inputs: Inputs, settings: Settings) -> list[str]:
         f"Task: {task}, target {encoder.target!r} ({encoder.task_reason}).",
         f"Examples: {', '.join(uses)}.",
         f"Network {settings.net}, prior {settings.prior}, seed {settings.seed}.",
+        *[f"Claims: {', '.join(settings.claims)}."] * bool(settings.claims),
     ]
 
 

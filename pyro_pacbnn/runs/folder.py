@@ -13,9 +13,9 @@ from typing import Any
 
 from pyro_pacbnn._files import write_json
 from pyro_pacbnn.errors import StorageError
-from pyro_pacbnn.workflow.settings import FURTHER_LOSSES
+from pyro_pacbnn.workflow.settings import FURTHER_LOSSES, Settings
 
-FORMAT = 1
+FORMAT = 3  # Folders go from 1 to 3, to share their number with models and certificates.
 
 PLAN = "run.json"
 ENCODER = "encoder.json"
@@ -68,10 +68,15 @@ class RunFolder:
                 f"{self.path} already holds a run. Add --overwrite, or choose another --out."
             )
 
+    def stored_plan(self) -> dict[str, Any]:
+        """That of the run that `--resume` would continue."""
+        return self.read(f"{CHECKPOINTS}/{PLAN}" if self.is_interrupted else PLAN)
+
     def check_same_plan(self, plan: dict[str, Any]) -> None:
         """Refuse to resume with other data or settings. The data's location may change."""
-        stored = self.read(f"{CHECKPOINTS}/{PLAN}" if self.is_interrupted else PLAN)
-        plan = json.loads(json.dumps(plan))
+        stored = self.stored_plan()
+        stored["settings"] = Settings().to_dict() | stored.get("settings", {})
+        stored, plan = json.loads(json.dumps([stored, plan]))
         for part in ("settings", "code", "fingerprint", "encoding"):
             for name, before, now in _differences(part, stored.get(part), plan[part]):
                 detail = f"{name} was {before} and is now {now}"
@@ -124,7 +129,9 @@ class RunFolder:
                 f"{FORMAT}. Upgrade pyro-pacbnn."
             )
         sections = manifest.get("certified"), manifest.get("reports")
-        if found != FORMAT or not (isinstance(sections[0], dict) and isinstance(sections[1], dict)):
+        if found not in (1, FORMAT) or not (
+            isinstance(sections[0], dict) and isinstance(sections[1], dict)
+        ):
             raise StorageError(f"{self.path / MANIFEST} is damaged. {_RESTORE}")
         present = self._present(_CERTIFIED)
         for name in (*sections[0], PLAN, ENCODER, CERTIFICATE):

@@ -1,7 +1,9 @@
 """Predictions of a stored run for a new file, in the user's labels and units."""
 
+import json
 import math
 from pathlib import Path
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -29,12 +31,16 @@ def predict_file(
     *,
     draws: int = 20,
     threshold: float | None = None,
-    level: float = 0.9,
+    level: float | None = None,
     seed: int = 0,
 ) -> tuple[pd.DataFrame, tuple[str, ...]]:
     """A row of predictions for each example in the file, and notes on how it was read."""
     encoder = run.encoder
     _check_options(encoder, draws, threshold, level)
+    certificate = run.certificates[None]
+    if certificate.rule is not None and certificate.rule.limit is not None and level is not None:
+        raise UsageError("--level does not apply: this run has a certified coverage.")
+    level = level or 0.9
     source = files.read_unlabelled(path, encoder, options)
     encoded = encoder.encode(source)
     x = torch.from_numpy(encoded.x)
@@ -43,13 +49,19 @@ def predict_file(
     parts = []
     for chunk in x.split(size):
         chunk = apply_features(run.settings.features, chunk)
+        if certificate.rule is not None:
+            parts.append(_decided(run, chunk, threshold, level))
+            continue
         prediction = pb.predict(run.bnn, chunk, draws=draws, seed=seed)
         certified = _certified_outputs(run, chunk, seed)
         if encoder.task == "classification":
             parts.append(_classes(encoder, prediction, certified, threshold))
         else:
-            parts.append(_quantities(run, chunk, prediction, certified, threshold, level))
+            parts.append(_quantities(run, prediction, certified, threshold, level))
     frame = pd.concat(parts, ignore_index=True)
+    if certificate.network is None or getattr(certificate.network, "familiarity", None) is None:
+        # Draws can agree even where no data has been.
+        frame["dont_know"] |= (x.flatten(1).abs().amax(1) > _FAR_INPUT).numpy()
     origin = {"file" if isinstance(source.inputs, tuple) else "row": list(source.lines)}
     for position, (name, values) in enumerate([*origin.items(), *source.identifiers.items()]):
         frame.insert(position, f"input_{name}" if name in frame else name, values)
@@ -57,11 +69,11 @@ def predict_file(
 
 
 def _check_options(
-    encoder: files.Encoder, draws: int, threshold: float | None, level: float
+    encoder: files.Encoder, draws: int, threshold: float | None, level: float | None
 ) -> None:
     if draws < 1:
         raise UsageError("--draws must be at least 1.")
-    if not 0 < level < 1:
+    if level is not None and not 0 < level < 1:
         raise UsageError("--level must lie between 0 and 1.")
     if threshold is not None and not 0 <= threshold <= (1 if encoder.classes else math.inf):
         rule = "a probability, from 0 to 1" if encoder.classes else "at least 0"
@@ -74,6 +86,38 @@ def _check_digit_units(run: StoredRun, x: Tensor) -> None:
     is_digits = data["name"] == "digits" and data["path"] is None
     if is_digits and x.max() * settings.input_scale + settings.input_mean > 1.001:
         raise pb.DataError("This model takes pixels from 0 to 1. Divide scikit-learn's by 16.")
+
+
+def _decided(run: StoredRun, x: Tensor, threshold: float | None, level: float) -> pd.DataFrame:
+    """The certified rule's own table, with the columns that every run has."""
+    certificate, names = run.certificates[None], run.encoder.classes
+    reading = certificate._read(x)
+    assert certificate.rule is not None
+    table = certificate.rule.table(reading, names)
+    if names:
+        probs = reading.outputs.exp()
+        is_unsure = probs.amax(1) < (threshold or 0.0)
+        more = {
+            "entropy": torch.special.entr(probs).sum(1),
+            "mutual_information": reading.epistemic,
+        }
+        more |= {f"p({name})": probs[:, index] for index, name in enumerate(names)}
+        if "set" in table:
+            table["set"] = [json.dumps(held, ensure_ascii=False) for held in table["set"]]
+    else:
+        is_unsure = reading.spread > (math.inf if threshold is None else threshold)
+        half = NormalDist().inv_cdf((1 + level) / 2) * reading.spread
+        more = (
+            {}
+            if "low" in table
+            else {"low": reading.outputs - half, "high": reading.outputs + half}
+        )
+        more |= {"std": reading.spread, "epistemic_std": reading.epistemic}
+        if run.settings.target_range is not None:
+            table["prediction"] = table["prediction"].clip(*run.settings.target_range)
+    table.insert(1, "dont_know", ~table["answered"] | is_unsure.numpy())
+    table["certified_prediction"] = table["prediction"]
+    return table.join(pd.DataFrame({name: values.numpy() for name, values in more.items()}))
 
 
 def _certified_outputs(run: StoredRun, x: Tensor, seed: int) -> Tensor:
@@ -104,7 +148,6 @@ def _classes(
 
 def _quantities(
     run: StoredRun,
-    x: Tensor,
     prediction: Any,
     certified: Tensor,
     threshold: float | None,
@@ -112,13 +155,11 @@ def _quantities(
 ) -> pd.DataFrame:
     low, high = prediction.interval(level)
     widest = run.encoder.target_scale if threshold is None else threshold
-    # Near a trained prior the draws agree even where no data has been.
-    is_far = x.flatten(1).abs().amax(1) > _FAR_INPUT
     if run.settings.target_range is not None:
         certified = certified.clamp(*run.settings.target_range)
     columns = {
         "prediction": prediction.mean,
-        "dont_know": (prediction.std > widest) | is_far,
+        "dont_know": prediction.std > widest,
         "low": low,
         "high": high,
         "std": prediction.std,

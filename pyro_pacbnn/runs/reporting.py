@@ -15,9 +15,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import pyro_pacbnn as pb
 from pyro_pacbnn._random import generator, seeded
+from pyro_pacbnn.bounds.certificates.on_test_data import fixed_model_risk
+from pyro_pacbnn.data.examples import as_examples
 from pyro_pacbnn.runs import folder
 from pyro_pacbnn.workflow.inputs import Inputs, Pair, take
-from pyro_pacbnn.workflow.modelling import UNKNOWN_LABEL, network_outputs
+from pyro_pacbnn.workflow.modelling import UNKNOWN_LABEL
 from pyro_pacbnn.workflow.settings import Settings
 
 _BUDGET = 3e11  # Operations in the forward passes of one step: some seconds on one core.
@@ -58,7 +60,7 @@ def write_reports(
     inputs: Inputs,
     bnn: pb.BNN,
     certificate: pb.Certificate,
-    history: pd.DataFrame,
+    history: pd.DataFrame | None,
     settings: Settings,
 ) -> dict[str, Any]:
     """Write posterior.nc and report.html, and return what they add to the summary."""
@@ -121,12 +123,13 @@ def _test_figures(
     for row in pb.evaluate(bnn, test, draws=draws, seed=seed).itertuples():
         if row.predictor in figures and row.metric in _TEST_METRICS:
             figures[row.predictor][row.metric] = row.value if math.isfinite(row.value) else None
+    if certificate.rule is not None:
+        figures["answered"] = float(certificate.decide(x)["answered"].mean())
     if certificate.network is not None:
-        outputs = network_outputs(certificate.network, bnn, x)[None]
-    elif bnn.reader.task == "regression":
-        outputs = pb.predict(bnn, x, draws=draws, seed=seed).draw_means
-    else:
+        return figures | {"risk": fixed_model_risk(certificate, bnn, as_examples(test))}
+    if bnn.reader.task != "regression":
         return figures | {"risk": figures["gibbs"]["error"]}
+    outputs = pb.predict(bnn, x, draws=draws, seed=seed).draw_means
     risks = [loss(bnn.reader, drawn.double(), y).mean() for drawn in outputs]
     return figures | {"risk": float(torch.stack(risks).mean())}
 

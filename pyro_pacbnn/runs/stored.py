@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_model
+from safetensors.torch import load_file, load_model
 from torch import nn
 
 import pyro_pacbnn as pb
@@ -15,6 +15,8 @@ from pyro_pacbnn.data.files import Encoder
 from pyro_pacbnn.errors import StorageError
 from pyro_pacbnn.runs import folder
 from pyro_pacbnn.runs.folder import RunFolder
+from pyro_pacbnn.uncertainty.ensemble import Ensemble
+from pyro_pacbnn.uncertainty.familiarity import Familiarity
 from pyro_pacbnn.workflow.modelling import make_network
 from pyro_pacbnn.workflow.networks import apply_features
 from pyro_pacbnn.workflow.priors import build_prior
@@ -24,7 +26,7 @@ from pyro_pacbnn.workflow.user_code import code_checksum, is_user_code
 
 @dataclass(frozen=True, eq=False)
 class StoredRun:
-    """`certificates` has the main one under None, each with its network if it is about a draw."""
+    """`certificates` has the main one under None, with its network if it is about a fixed one."""
 
     plan: dict[str, Any]
     settings: Settings
@@ -91,12 +93,18 @@ def _certificate(source: RunFolder, further_loss: str | None, bnn: pb.BNN) -> pb
         raise StorageError(f"{source.path / name} is damaged: {error}") from error
     if not PREDICTORS[certificate.predictor].is_one_network:
         return certificate
-    return replace(certificate, network=_network(source.path / folder.NETWORK, bnn))
+    return replace(
+        certificate, network=_network(source.path / folder.NETWORK, bnn, certificate.members)
+    )
 
 
-def _network(path: Path, bnn: pb.BNN) -> nn.Module:
-    network = bnn.network()
+def _network(path: Path, bnn: pb.BNN, members: int) -> nn.Module:
     try:
+        network = bnn.network()
+        if members:
+            centre = load_file(path).get("familiarity.centre")
+            familiarity = None if centre is None else Familiarity(len(centre))
+            network = Ensemble(bnn, [bnn.mean_weights()] * members, familiarity)
         load_model(network, path)
     except (OSError, RuntimeError, SafetensorError) as error:
         raise StorageError(f"{path} is missing or does not fit the model.") from error

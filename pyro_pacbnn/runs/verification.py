@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pyro_pacbnn as pb
 from pyro_pacbnn.data.files import ReadOptions
 from pyro_pacbnn.runs import folder
 from pyro_pacbnn.runs.folder import RunFolder
 from pyro_pacbnn.runs.stored import StoredRun, open_run
-from pyro_pacbnn.workflow.inputs import Pair, open_data, prepare
+from pyro_pacbnn.workflow.certifying import make_claims
+from pyro_pacbnn.workflow.inputs import Inputs, open_data, prepare
 
 
 @dataclass(frozen=True)
@@ -36,29 +38,35 @@ def verify_run(
     source = RunFolder(path)
     checks = [f"{source.check(reports=True)} files match their checksums"]
     run = open_run(path, net=net, prior=prior)
-    train, why_not = _training_data(run, source.path, data) if use_data else (None, "--no-data")
-    if train is not None:
+    inputs, why_not = _inputs(run, source.path, data) if use_data else (None, "--no-data")
+    given: dict[str, Any] = {}
+    if inputs is not None:
+        claims = make_claims(run.settings, inputs)
+        given = {"data": inputs.train, "claims": claims, "groups": inputs.subjects}
         checks.append("the data is that of the run")
     for name, certificate in run.certificates.items():
         file = folder.certificate_file(name)
         try:
             _check_settings(certificate, run)
-            checks += [f"{file}: {check}" for check in pb.verify(certificate, run.bnn, train)]
+            checks += [f"{file}: {check}" for check in pb.verify(certificate, run.bnn, **given)]
         except pb.CertificateError as error:
             raise pb.CertificateError(f"{source.path / file} fails: {error}") from error
-    unchecked = [f"The empirical risk was not recomputed ({why_not})."] if train is None else []
-    statements = tuple(certificate.statement for certificate in run.certificates.values())
+    unchecked = [f"The empirical risk was not recomputed ({why_not})."] if inputs is None else []
+    proven: tuple[Any, ...] = (*run.certificates.values(), *run.certificates[None].claims)
+    statements = tuple(each.statement for each in proven)
     return Verified(tuple(checks), (*run.notes, *unchecked), statements)
 
 
 def _check_settings(certificate: pb.Certificate, run: StoredRun) -> None:
     for name in ("inequality", "delta", "choices", "seed"):
         claimed, planned = getattr(certificate, name), getattr(run.settings, name)
-        if claimed != planned:
+        if claimed != planned and (claimed, planned) != ("binomial", "kl"):
             raise pb.CertificateError(f"its {name} is {claimed}, and {folder.PLAN} has {planned}.")
+    if certificate.members and (*certificate.classes,) != (*run.encoder.classes,):
+        raise pb.CertificateError(f"its classes are not those of {folder.ENCODER}.")
 
 
-def _training_data(run: StoredRun, home: Path, given: str | None) -> tuple[Pair | None, str]:
+def _inputs(run: StoredRun, home: Path, given: str | None) -> tuple[Inputs | None, str]:
     recorded = run.plan["data"]
     is_named = recorded["path"] is None
     data = given or (recorded["name"] if is_named else str((home / recorded["path"]).resolve()))
@@ -76,4 +84,4 @@ def _training_data(run: StoredRun, home: Path, given: str | None) -> tuple[Pair 
             f"{data} is not the data that this run was certified on. Pass the original with "
             "--data, or check the rest with --no-data."
         )
-    return inputs.train, ""
+    return inputs, ""

@@ -19,7 +19,15 @@ from pyro_pacbnn.workflow.settings import Settings, Training, UsageError
 TUNED_CHOICES = 4**8
 
 
-def choose_settings(opened: Opened, recipe: str | None, options: Mapping[str, Any]) -> Settings:
+# Options that ask for a posterior to be trained on the bound's examples, and those that only a
+# certificate of drawn weights has a use for by default.
+_OF_AN_UPDATE = {"objective", "epochs", "lr", "batch_size"}
+_OF_DRAWN_WEIGHTS = {"passes", "further_losses"}
+
+
+def choose_settings(
+    opened: Opened, recipe: str | None, options: Mapping[str, Any], prefer_ensemble: bool = True
+) -> Settings:
     """`options` holds the command's options that were given, named as in `Settings`."""
     changes = dict(options)
     if "prior" in changes:
@@ -31,6 +39,14 @@ def choose_settings(opened: Opened, recipe: str | None, options: Mapping[str, An
     else:
         base = _recipe(opened, recipe)
         base = replace(base, choices=choices_after(base, changes))
+    is_split = changes.get("prior", base.prior) == "split"
+    updates = bool(recipe or not is_split or changes.keys() & _OF_AN_UPDATE)
+    if prefer_ensemble and not updates and not changes.keys() & _OF_DRAWN_WEIGHTS:
+        changes.setdefault("predictor", "ensemble")
+    if changes.get("predictor") == "ensemble":
+        base = replace(base, updates=updates, inequality="kl", passes=None)
+        if is_split and recipe is None and "prior_scale" not in changes:
+            base = _with_bayesian_prior(base, opened, changes)
     if changes.get("prior", base.prior) != base.prior:
         changes.setdefault("prior_scale", None)
     _refuse_unused(opened, changes.get("prior", base.prior), changes)
@@ -45,6 +61,18 @@ def choose_settings(opened: Opened, recipe: str | None, options: Mapping[str, An
         choices=base.choices * changes.pop("choices", 1),
         **changes,
     )
+
+
+def _with_bayesian_prior(base: Settings, opened: Opened, changes: Mapping[str, Any]) -> Settings:
+    base = replace(base, prior_scale=None, prior_weight_decays=())
+    if changes.get("net", base.net).partition(":")[0] == "bn-cnn":
+        # A random body would cost twenty passes for each prediction, and add no accuracy.
+        point = _defaults(opened, "split", None).prior_training
+        training = replace(point, epochs=point.epochs * 4 // 3, options={"kl_weight": 0.1})
+        return replace(base, bayesian="head", prior_training=training)
+    rows = _rows(opened)
+    epochs = round((3000 if rows < 2000 else 6000) / math.ceil(base.fraction * rows / 128))
+    return replace(base, bayesian="*", prior_training=Training(epochs=min(max(epochs, 12), 600)))
 
 
 def _refuse_unused(opened: Opened, prior: str, changes: Mapping[str, Any]) -> None:
@@ -81,6 +109,13 @@ def _defaults(opened: Opened, prior: str, net: str | None) -> Settings:
         return settings
     mean, scale = (0.5, 0.25) if x.shape[1] == 3 else (0.15, 0.3)
     return replace(settings, input_mean=mean, input_scale=scale)
+
+
+def _rows(opened: Opened) -> int:
+    if not isinstance(opened, DataSet):
+        return len(opened)
+    assert opened.train is not None
+    return len(opened.train[1])
 
 
 def _is_images(x: Any) -> bool:

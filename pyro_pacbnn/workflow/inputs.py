@@ -1,7 +1,8 @@
 """From a name or a file to tensors, with everything fitted taken from the prior's rows alone."""
 
 import hashlib
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,10 @@ from pyro_pacbnn.data.encoding.targets import quantities, unit_note
 from pyro_pacbnn.data.examples import as_examples, row_hashes
 from pyro_pacbnn.data.named import NAMES, DataSet, load_dataset
 from pyro_pacbnn.data.splits import split_indices
+from pyro_pacbnn.data.subjects import Subjects
 from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.workflow import groupings
+from pyro_pacbnn.workflow.claims import grouping_columns
 from pyro_pacbnn.workflow.networks import apply_features
 from pyro_pacbnn.workflow.settings import Settings, UsageError
 
@@ -35,6 +39,8 @@ class Inputs:
         bound_rows: The positions in `train` that the certificate counts.
         prior_size: The number of rows that shaped the prior or the preprocessing.
         unit_note: How the target's unit was read, if it is not that of the file.
+        subjects: The subject of each row of `train`, if rows share them.
+        columns: For each row of `train`, its value in each column that a claim groups by.
     """
 
     encoder: files.Encoder
@@ -45,6 +51,18 @@ class Inputs:
     notes: tuple[str, ...]
     fingerprint: str
     unit_note: str
+    subjects: np.ndarray | None
+    columns: dict[str, np.ndarray]
+
+    def only(self, rows: Tensor) -> "Inputs":
+        """With these rows of `train`, all of which count."""
+        return replace(
+            self,
+            train=take(self.train, rows),
+            bound_rows=torch.arange(len(rows)),
+            subjects=_of_rows(self.subjects, rows),
+            columns={name: values[rows.numpy()] for name, values in self.columns.items()},
+        )
 
 
 def open_data(data: str, options: files.ReadOptions) -> Opened:
@@ -63,40 +81,60 @@ def open_data(data: str, options: files.ReadOptions) -> Opened:
 
 def prepare(opened: Opened, settings: Settings, encoder: files.Encoder | None = None) -> Inputs:
     """Split and encode. Given a run's stored `encoder`, this rebuilds what that run saw."""
-    unit = ""
+    subjects = None if settings.group is None else groupings.subjects(opened, settings.group)
+    grouped = {n: groupings.column(opened, n, "--claim") for n in grouping_columns(settings.claims)}
+    unit, columns = "", {}
     if isinstance(opened, DataSet):
         encoder, train, test, is_fitted = _from_named(opened, settings, encoder)
         notes: tuple[str, ...] = ()
     else:
-        encoder, train, test, notes = _from_file(opened, settings, encoder)
+        rows, test_rows = _set_test_aside(opened, settings, subjects)
+        subjects, exact = _of_rows(subjects, rows), opened.options.exact_labels
+        columns = {n: groupings.group_names(c, exact)[rows.numpy()] for n, c in grouped.items()}
+        prior_rows = rows[split(len(rows), settings, subjects)[0]]
+        encoder = encoder or _fit_encoder(opened, prior_rows, settings.group)
+        train, test, notes = _from_file(opened, encoder, rows, test_rows)
+        notes += groupings.subject_hints(opened) if subjects is None else ()
         is_fitted = True
         if opened.target is not None and not encoder.classes and (unit := unit_note(opened.target)):
             notes += (unit,)
     fingerprint = hashlib.sha256()
     for part in train:
         fingerprint.update(part.contiguous().numpy().data)
+    for names in (*([] if subjects is None else [subjects]), *columns.values()):
+        fingerprint.update(json.dumps(names.tolist()).encode())
     size = len(train[1])
     bound_rows = torch.arange(size)
     if settings.prior == "split" or is_fitted:
-        bound_rows = split(size, settings)[1]
-    prior_size = size - len(bound_rows)
-    if settings.prior != "split" and is_fitted:
-        train, bound_rows = take(train, bound_rows), torch.arange(len(bound_rows))
+        bound_rows = split(size, settings, subjects)[1]
     train = apply_features(settings.features, train[0]), train[1]
     if test is not None:
         test = apply_features(settings.features, test[0]), test[1]
-    return Inputs(
-        encoder, train, test, bound_rows, prior_size, notes, fingerprint.hexdigest(), unit
+    digest, prior_size = fingerprint.hexdigest(), size - len(bound_rows)
+    inputs = Inputs(
+        encoder, train, test, bound_rows, prior_size, notes, digest, unit, subjects, columns
     )
+    return inputs.only(bound_rows) if settings.prior != "split" and is_fitted else inputs
 
 
 def take(pair: Pair, rows: Tensor) -> Pair:
     return pair[0][rows], pair[1][rows]
 
 
-def split(size: int, settings: Settings) -> tuple[Tensor, Tensor]:
+def split(
+    size: int, settings: Settings, subjects: np.ndarray | None = None
+) -> tuple[Tensor, Tensor]:
     """The very split that `fit_prior` makes."""
-    return split_indices(size, settings.fraction, settings.seed)
+    return split_indices(size, settings.fraction, settings.seed, subjects)
+
+
+def first_part(inputs: Inputs, settings: Settings) -> Inputs:
+    """The rows that a split prior is trained on."""
+    return inputs.only(split(len(inputs.train[1]), settings, inputs.subjects)[0])
+
+
+def _of_rows(subjects: np.ndarray | None, rows: Tensor) -> np.ndarray | None:
+    return None if subjects is None else subjects[rows.numpy()]
 
 
 def _from_named(
@@ -126,15 +164,30 @@ def _from_named(
     return encoder, ((x - mean).div_(scale), y), test, in_own_units
 
 
+def _set_test_aside(
+    source: files.Source, settings: Settings, subjects: np.ndarray | None
+) -> tuple[Tensor, Tensor | None]:
+    """The training rows and the test rows. A test subject gives one, as in the certificate."""
+    units = len(source) if subjects is None else len({*subjects})
+    if source.test is not None or round(settings.test_fraction * units) == 0:
+        return torch.arange(len(source)), None
+    seed = derive_seed(settings.seed, "test rows")
+    test_rows, train_rows = split_indices(len(source), settings.test_fraction, seed, subjects)
+    if subjects is not None:
+        test_rows = Subjects.of(subjects, len(source)).one_row_each(test_rows, seed)
+    return train_rows, test_rows
+
+
+def _fit_encoder(source: files.Source, rows: Tensor, group: str | None) -> files.Encoder:
+    """A subject's id says nothing about a new subject, so it is no input."""
+    options = source.options
+    options = options if group is None else replace(options, drop=(*options.drop, group))
+    return files.fit_encoder(replace(source, options=options), rows.numpy())
+
+
 def _from_file(
-    source: files.Source, settings: Settings, encoder: files.Encoder | None
-) -> tuple[files.Encoder, Pair, Pair | None, tuple[str, ...]]:
-    train_rows, test_rows = torch.arange(len(source)), None
-    if source.test is None and round(settings.test_fraction * len(source)) > 0:
-        seed = derive_seed(settings.seed, "test rows")
-        test_rows, train_rows = split_indices(len(source), settings.test_fraction, seed)
-    prior_rows = train_rows[split(len(train_rows), settings)[0]]
-    encoder = encoder or files.fit_encoder(source, prior_rows.numpy())
+    source: files.Source, encoder: files.Encoder, train_rows: Tensor, test_rows: Tensor | None
+) -> tuple[Pair, Pair | None, tuple[str, ...]]:
     if abs(encoder.target_mean) > _LARGEST_OFFSET * encoder.target_scale:
         raise DataError(
             f"The target varies by about {encoder.target_scale:.3g} around "
@@ -146,7 +199,7 @@ def _from_file(
     if source.test is not None:
         test, test_notes = _encode(encoder, source.test)
         notes += tuple(f"In the test data: {note}" for note in test_notes)
-    return encoder, take(everything, train_rows), test, (*source.notes, *encoder.notes, *notes)
+    return take(everything, train_rows), test, (*source.notes, *encoder.notes, *notes)
 
 
 def _repeats(examples: Pair) -> tuple[str, ...]:

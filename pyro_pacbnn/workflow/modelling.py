@@ -12,7 +12,8 @@ import pyro_pacbnn as pb
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.files import Encoder
 from pyro_pacbnn.data.splits import split_indices
-from pyro_pacbnn.workflow.inputs import Inputs, Pair, split, take
+from pyro_pacbnn.model.bnn import DEFAULT_PRIOR
+from pyro_pacbnn.workflow.inputs import Inputs, first_part, take
 from pyro_pacbnn.workflow.networks import build_network, in_target_units
 from pyro_pacbnn.workflow.settings import Settings, Training, UsageError
 
@@ -103,15 +104,19 @@ def train_prior(
         **common,
     }
     if settings.prior_weight_decays:
-        own = take(inputs.train, split(len(inputs.train[1]), settings)[0])
+        own = first_part(inputs, settings)
         keywords["weight_decay"] = min(
             settings.prior_weight_decays,
             key=lambda decay: _validation_nll(net, own, keywords | {"weight_decay": decay}),
         )
+    if settings.bayesian:
+        rest = {} if settings.bayesian == "*" else {"*": None}
+        keywords |= {"bayesian": True, "prior": {settings.bayesian: DEFAULT_PRIOR, **rest}}
     return pb.fit_prior(
         net,
         inputs.train,
         fraction=settings.fraction,
+        groups=inputs.subjects,
         scale=settings.prior_scale,
         checkpoint=checkpoints / "prior.safetensors",
         resume=True,
@@ -119,11 +124,12 @@ def train_prior(
     )
 
 
-def _validation_nll(net: nn.Module, prior_rows: Pair, keywords: dict[str, Any]) -> float:
+def _validation_nll(net: nn.Module, own: Inputs, keywords: dict[str, Any]) -> float:
     """Train on most of the prior's own rows, and score on the rest of them."""
-    share = 0.75
-    pilot = pb.BNN(net, pb.fit_prior(net, prior_rows, fraction=share, scale=1.0, **keywords))
-    x, y = take(prior_rows, split_indices(len(prior_rows[1]), share, keywords["seed"])[1])
+    share, (rows, groups) = 0.75, (own.train, own.subjects)
+    fitted = pb.fit_prior(net, rows, fraction=share, groups=groups, scale=1.0, **keywords)
+    pilot = pb.BNN(net, fitted)
+    x, y = take(rows, split_indices(len(rows[1]), share, keywords["seed"], groups)[1])
     with torch.no_grad(), seeded(keywords["seed"], "pilot"):
         outputs = network_outputs(pilot.network(), pilot, x)
         return -float(pilot.likelihood.log_prob(outputs, y).mean())

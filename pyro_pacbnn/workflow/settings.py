@@ -38,7 +38,7 @@ class Training:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The settings of a run.
+    """The settings of a run. A stored run that lacks one of them ran with its default.
 
     Attributes:
         net: A name in `networks.NETWORKS` with its sizes (`mlp:100,100`), or `file.py:name`.
@@ -54,11 +54,16 @@ class Settings:
         input_mean: A constant taken off the pixels of a named data set.
         input_scale: A constant that they are then divided by.
         prior_training: How a split prior is trained.
+        bayesian: The layers of which a split prior is the posterior, as a pattern of names. With
+            None it is a Gaussian around one trained network.
         prior_weight_decays: Candidates for its weight decay. Each is tried on the prior's rows.
+        updates: Whether a posterior is trained at all, on the bound's examples too.
         training: How the posterior is trained.
         objective: The posterior's objective.
         init_scale: The posterior's scale at the start. None keeps the default of `BNN`.
-        predictor: `gibbs` or `draw`. None is `gibbs`, unless the KL can only be sampled.
+        predictor: `ensemble`, `gibbs` or `draw`. None is `gibbs`, or `draw` for a sampled KL.
+        claims: The texts of `--claim`.
+        group: The column that names each row's subject.
         inequality: As in `certify`.
         delta: The total failure probability of each certificate.
         passes: Monte Carlo passes over the data. None keeps the default of `certify`.
@@ -80,11 +85,15 @@ class Settings:
     input_mean: float = 0.0
     input_scale: float = 1.0
     prior_training: Training = field(default_factory=lambda: Training(epochs=20))
+    bayesian: str | None = None
     prior_weight_decays: tuple[float, ...] = ()
+    updates: bool = True
     training: Training = field(default_factory=lambda: Training(epochs=10))
     objective: str = "certificate"
     init_scale: float | None = None
     predictor: str | None = None
+    claims: tuple[str, ...] = ()
+    group: str | None = None
     inequality: str = "kl"
     delta: float = 0.05
     passes: int | None = None
@@ -108,7 +117,13 @@ class Settings:
         _require(self.training.batch_size >= 1, "batch_size", "be at least 1")
         _require(self.training.lr is None or 0 < self.training.lr < math.inf, "lr", "be positive")
         _require(self.objective in ("certificate", "elbo"), "objective", "be certificate or elbo")
-        _require(self.predictor in (None, "gibbs", "draw"), "predictor", "be gibbs or draw")
+        predictors = (None, "ensemble", "gibbs", "draw")
+        _require(self.predictor in predictors, "predictor", "be ensemble, gibbs or draw")
+        if self.claims and self.predictor != "ensemble":
+            raise UsageError(
+                "--claim is about the ensemble, and your other options choose a certificate of "
+                "drawn weights. Leave them out, or give --predictor ensemble."
+            )
         _require(set(self.further_losses) <= set(FURTHER_LOSSES), "further_losses", "be nll")
         if self.target_range is not None:
             low, high = self.target_range

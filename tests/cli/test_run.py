@@ -42,13 +42,21 @@ def test_every_reading_option_has_its_flag():
 def test_digits_with_no_option_certifies_a_tenth(pacbnn):
     shown = pacbnn("run digits").stdout
     summary, certificate = read("runs/digits/summary.json"), read("runs/digits/certificate.json")
-    assert summary["test"]["gibbs"]["error"] < certificate["bound"] <= 0.10
+    assert summary["test"]["risk"] < certificate["bound"] <= 0.10
     assert (certificate["n"], certificate["delta"]) == (719, 0.05) and certificate["choices"] > 1
     assert pb.Certificate.from_dict(certificate).statement in shown
-    for words in ("Gibbs", "average", "NLL", "KL", "guarantees nothing", "independent"):
+    for words in (
+        "one fixed model",
+        "Gibbs",
+        "average",
+        "NLL",
+        "guarantees nothing",
+        "independent",
+    ):
         assert words in shown
     assert {path.name for path in Path("runs/digits").iterdir()} == {
         *("run.json", "encoder.json", "model", "certificate.json", "manifest.json"),
+        "network.safetensors",
         *("summary.json", "history.csv", "posterior.nc", "report.html"),
     }
 
@@ -56,7 +64,7 @@ def test_digits_with_no_option_certifies_a_tenth(pacbnn):
     pd.DataFrame(x.numpy(), columns=pb.load_dataset("digits").features).to_csv("new.csv")
     pacbnn("predict runs/digits new.csv --out guesses.csv")
     error = (pd.read_csv("guesses.csv")["prediction"] != y.numpy()).mean()
-    assert error == pytest.approx(summary["test"]["average"]["error"])
+    assert error == pytest.approx(summary["test"]["risk"])
     (16 * pd.read_csv("new.csv")).to_csv("raw.csv", index=False)
     assert "by 16" in pacbnn.error("predict runs/digits raw.csv")
 

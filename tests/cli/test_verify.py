@@ -73,5 +73,5 @@ def test_line_ends_may_change_and_a_later_format_asks_for_an_upgrade(pacbnn, don
     for path in done.rglob("*.json"):
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     pacbnn("verify done --no-data")
-    edit(done / "manifest.json", format=2)
+    edit(done / "manifest.json", format=99)
     assert "Upgrade" in pacbnn.error("verify done")

@@ -37,6 +37,10 @@ _TARGETS_KEPT = 2**22
 _USE_SHARED_DRAWS = 'pass mc_method="shared-betting"'
 
 
+class NoisyNetworkError(CertificateError):
+    """Only a certificate that draws anew for each prediction fits this network."""
+
+
 class Risks:
     """One model, loss and sample. All risks are scaled to [0, 1].
 
@@ -87,7 +91,7 @@ class Risks:
 
     def require_no_noise(self) -> None:
         if self.definition.is_noisy:
-            raise CertificateError(
+            raise NoisyNetworkError(
                 "the network draws noise of its own, so fixed weights do not make it one "
                 'predictor: use predictor="gibbs"'
             )

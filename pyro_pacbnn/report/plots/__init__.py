@@ -4,6 +4,7 @@ None changes matplotlib's settings, and names from the user's data are always dr
 """
 
 from pyro_pacbnn.report.plots._bounds import bound_curve, certificate_parts, training_curves
+from pyro_pacbnn.report.plots._claims import claims
 from pyro_pacbnn.report.plots._classification import (
     declined_examples,
     entropy,
@@ -20,6 +21,7 @@ from pyro_pacbnn.report.plots._weights import layers, prior_posterior
 __all__ = [
     "bound_curve",
     "certificate_parts",
+    "claims",
     "declined_examples",
     "entropy",
     "interval_coverage",

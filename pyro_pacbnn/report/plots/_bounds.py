@@ -91,13 +91,16 @@ def certificate_parts(
         (complexity, corrected, certificate.bound, GREEN),
         ("= certified bound", 0.0, certificate.bound, "0.2"),
     ]
+    if certificate.members:
+        steps[1:3] = [("+ margin", risk, certificate.bound, GREEN)]
+    total = len(steps) - 1
     if measured is not None:
         steps.append(("test data (not certified)", 0.0, measured, "0.75"))
     labels, starts, ends, colors = zip(*steps, strict=True)
     sizes = np.subtract(ends, starts)
     bars = ax.barh(labels, sizes, left=starts, color=colors, height=0.65)
     numbers = [f"{float(f'{factor * size:.3g}'):,g}" for size in sizes]
-    numbers[3] = rounded(certificate.bound, 3, times=factor)
+    numbers[total] = rounded(certificate.bound, 3, times=factor)
     ax.bar_label(bars, [number + unit for number in numbers], padding=4)
     ax.invert_yaxis()
     ax.set_xlim(min(0.0, *ends), 1.25 * max(*ends, 1e-12))

@@ -165,7 +165,7 @@ def test_the_whole_certificate_can_be_pickled(prior):
 def test_held_out_is_refused_for_data_that_this_library_trained_on():
     bnn = pb.BNN(mlp(), None)
     fit(bnn, DATA, epochs=1)
-    with pytest.raises(pb.CertificateError, match="seen|trained on"):
+    with pytest.raises(pb.CertificateError, match="fitted on these examples"):
         pb.certify(bnn.network(), DATA, held_out=True)
     assert pb.certify(bnn.network(), blobs(seed=1), held_out=True).n == 120
     with pytest.raises(pb.CertificateError, match="plain module"):

@@ -170,11 +170,7 @@ class GroupError(Asked):
         own = self.by if isinstance(self.by, str) else getattr(self.by, "name", None)
         title = self.name or own or "group"
         groups, counted = sorted({*values[scope.reference.numpy()]}), values[scope.counted.numpy()]
-        if len(groups) > _MOST_GROUPS:
-            raise CertificateError(
-                f"{title} has {len(groups):,} values, and each would get a claim. Join them into "
-                f"at most {_MOST_GROUPS} groups"
-            )
+        require_few_groups(title, len(groups))
 
         def rate(group: str) -> Rate:
             members = torch.from_numpy(counted == group)
@@ -186,6 +182,14 @@ class GroupError(Asked):
             )
 
         return [*map(rate, groups)]
+
+
+def require_few_groups(title: str, count: int) -> None:
+    if count > _MOST_GROUPS:
+        raise CertificateError(
+            f"{title} has {count:,} values, and each would get a claim. Join them into at most "
+            f"{_MOST_GROUPS} groups"
+        )
 
 
 STORABLE: dict[str, Any] = {k.__name__: k for k in (Recall, Precision, AnsweredError, Coverage)}

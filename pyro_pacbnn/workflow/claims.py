@@ -1,0 +1,78 @@
+"""From the text of `--claim` to the objects that `certify` takes."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pyro_pacbnn.bounds.certificates.claims import kinds
+from pyro_pacbnn.data.formats.wording import listed
+from pyro_pacbnn.workflow.settings import UsageError
+
+_RARE_SHARE = 0.1
+_GROUP_ERROR = "group-error:"
+# The claim, and the sign that may stand before its level in place of "=".
+_KINDS: dict[str, tuple[Any, str]] = {
+    "recall": (kinds.Recall, ">"),
+    "precision": (kinds.Precision, ">"),
+    "answered-error": (kinds.AnsweredError, "<"),
+    "coverage": (kinds.Coverage, ">"),
+}
+_FORMS = (
+    "recall:CLASS=0.9, precision:CLASS=0.9, answered-error=0.01, coverage=0.9 or group-error:COLUMN"
+)
+
+
+def grouping_columns(texts: Sequence[str]) -> list[str]:
+    return [text.removeprefix(_GROUP_ERROR) for text in texts if text.startswith(_GROUP_ERROR)]
+
+
+def for_a_rare_class(classes: Sequence[str], first_labels: np.ndarray) -> tuple[str, ...]:
+    """The error alone says little of a model whose constant answer is nearly always right."""
+    if len(classes) != 2:
+        return ()
+    rare = [name for i, name in enumerate(classes) if (first_labels == i).mean() < _RARE_SHARE]
+    return tuple(f"{kind}:{name}" for name in rare for kind in ("recall", "precision"))
+
+
+def parse_claim(text: str, classes: Sequence[str], columns: dict[str, np.ndarray]) -> Any:
+    """`columns` has the values of each column that a `group-error` names."""
+    try:
+        for name in grouping_columns([text]):
+            kinds.require_few_groups(name, len({*columns[name]}))
+            return kinds.GroupError(columns[name], name=name)
+        return _with_level(text, classes)
+    except ValueError as error:
+        raise UsageError(f"--claim {text}: {error}.") from None
+
+
+def _with_level(text: str, classes: Sequence[str]) -> Any:
+    head, sign, level = text, "", None
+    # A class may be named "<=50K", "<none>" or even "=1".
+    is_plain = _find(text.partition(":")[2], classes) is not None
+    if not is_plain and (found := re.fullmatch(r"(.*?)([<>]?)=\s*(-?[\d.e-]+)(%?)", text, re.S)):
+        head, sign, level = found[1], found[2], float(found[3]) / (100 if found[4] else 1)
+        if _find(head.partition(":")[2] + sign, classes) is not None:
+            head, sign = head + sign, ""
+    name, has_class, wanted = head.partition(":")
+    if (name := name.strip().lower()) not in _KINDS:
+        raise ValueError(f"write it as {_FORMS}")
+    kind, right_sign = _KINDS[name]
+    if sign not in ("", right_sign):
+        raise ValueError(f"a target for the {name} is written with = or {right_sign}=")
+    if kind not in (kinds.Recall, kinds.Precision):
+        if has_class:
+            raise ValueError(f"{name} takes no class")
+        return kind(level)
+    if not classes:
+        raise ValueError("the target was read as a quantity; --task classification changes that")
+    label = _find(wanted, classes)
+    if has_class and label is None:
+        raise ValueError(f"the rows that train the model have the classes {listed(classes, 20)}")
+    return kind(label, level)
+
+
+def _find(name: str, classes: Sequence[str]) -> str | None:
+    alike = [known for known in classes if known.casefold() == name.strip().casefold()]
+    return name if name in classes else alike[0] if len(alike) == 1 else None
