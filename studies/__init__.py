@@ -14,4 +14,6 @@ STUDIES = (
     "uci",
     "logistic",
     "coverage",
+    "mapie-comparison",
+    "unfamiliar",
 )

@@ -2,8 +2,9 @@
 
 Each trial draws a new training set, fits a posterior to it and certifies that. A kind is rejected
 if it fails more often than the 99.9% quantile of a binomial at its delta. PAC-Bayes bounds have
-slack that hides small faults, so the Monte Carlo step is also measured alone, and four planted
-faults show that these measurements can reject.
+slack that hides small faults, so the Monte Carlo step is also measured alone. The exact bounds of
+claims have none, and should fail at close to delta. Planted faults show that these measurements can
+reject.
 """
 
 from collections import defaultdict
@@ -13,22 +14,48 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from studies import claim_faults, claim_problems
 from studies import coverage_faults as faults
 from studies import coverage_problems as problems
 from studies.coverage_problems import DELTA, DELTA_MC, SAMPLE_SIZE
 from studies.runner import Cell, Plot, Preset, Result, Table, cell, new_figure
 
 CERTIFICATES = ("classification", "priors", "regression")
-FAULTS = ("leaked prior", "dropped KL", "examples counted as draws", "reused noise")
+CLAIMS = {
+    "claims on classes": claim_problems.of_classes,
+    "claims on intervals": claim_problems.of_intervals,
+    "claims by subject": claim_problems.of_subjects,
+    "claims of posteriors": claim_problems.of_posteriors,
+}
+FAULTS = {
+    "leaked prior": faults.leaked_prior,
+    "dropped KL": faults.dropped_kl,
+    "examples counted as draws": faults.examples_counted_as_draws,
+    "reused noise": faults.reused_noise,
+    "declining by the guide's mean": claim_faults.reading_the_guides_mean,
+    "best of five ensembles, unpaid": claim_faults.best_of_five_ensembles,
+    "declined counted as right": claim_faults.declined_counted_as_right,
+    "plain quantile": claim_faults.plain_quantile,
+    "count left by ties": claim_faults.count_left_by_ties,
+    "20 thresholds, unpaid": claim_faults.unpaid_thresholds,
+    "rows counted as subjects": claim_faults.rows_counted_as_subjects,
+    "prior split by rows": claim_faults.prior_split_by_rows,
+    "rate averaged within subjects": claim_faults.rate_averaged_within_subjects,
+}
+# The smaller a fault, the more trials it takes to show.
+_TRIALS = {
+    "Monte Carlo step": 200,
+    "claims of posteriors": 100,
+    "best of five ensembles, unpaid": 300,
+    "20 thresholds, unpaid": 200,
+    "count left by ties": 4000,
+}
 PROBLEMS: dict[str, tuple[Callable[[int], problems.Trial], float]] = {
     "classification": (problems.classification, DELTA),
     "priors": (problems.priors, DELTA),
     "regression": (problems.regression, DELTA),
     "Monte Carlo step": (problems.monte_carlo, DELTA_MC),
-    "leaked prior": (faults.leaked_prior, DELTA),
-    "dropped KL": (faults.dropped_kl, DELTA),
-    "examples counted as draws": (faults.examples_counted_as_draws, DELTA),
-    "reused noise": (faults.reused_noise, DELTA),
+    **{name: (trial, DELTA) for name, trial in (CLAIMS | FAULTS).items()},
 }
 
 
@@ -62,7 +89,7 @@ def _summary(outcomes: np.ndarray, delta: float) -> dict[str, Any]:
 
 def cells(preset: Preset) -> dict[Any, Cell]:
     def trials(problem: str) -> int:
-        cpu = 100 if problem in FAULTS else 200 if problem == "Monte Carlo step" else 250
+        cpu = _TRIALS.get(problem, 100 if problem in FAULTS else 250)
         return preset.pick(smoke=1, cpu=cpu, paper=5000)
 
     return {p: cell(coverage, problem=p, trials=trials(p), seed=preset.seed) for p in PROBLEMS}
@@ -80,6 +107,11 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
         "bound minus the truth.",
     ]
     yield Table("certificates", "Certificates, end to end", certificates, notes)
+    note = (
+        "Bound and truth are rates of failure, such as 1 - recall. Each certificate has delta for "
+        "each of its bounds. One that pays for a grid or an update has slack."
+    )
+    yield Table("claims", "Claims about one fixed model", rows(*CLAIMS), [note])
     note = "One fixed model and sample, 8 passes. The truth is the exact Gibbs empirical risk."
     yield Table("monte-carlo", "The Monte Carlo step alone", rows("Monte Carlo step"), [note])
     planted = [{"fault": fault, **row} for fault in FAULTS for row in rows(fault)]

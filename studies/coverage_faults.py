@@ -16,7 +16,7 @@ SIZE, WIDTH = 80, 200
 LIKELIHOOD = pb.likelihoods.Bernoulli()
 
 
-def _coin_flips(seed: int) -> tuple[tuple[Tensor, Tensor], Tensor]:
+def coin_flips(seed: int) -> tuple[tuple[Tensor, Tensor], Tensor]:
     """The data, and weights that fit it with a margin of 1."""
     generator = stream(seed)
     x = torch.randn(SIZE, WIDTH, generator=generator)
@@ -26,7 +26,7 @@ def _coin_flips(seed: int) -> tuple[tuple[Tensor, Tensor], Tensor]:
 
 def leaked_prior(seed: int) -> Trial:
     """The fault centres the prior on a network that has seen the bound's examples."""
-    data, fitting = _coin_flips(seed)
+    data, fitting = coin_flips(seed)
     net = linear(fitting)
     split = pb.fit_prior(
         net,
@@ -48,7 +48,7 @@ def leaked_prior(seed: int) -> Trial:
 
 
 def dropped_kl(seed: int) -> Trial:
-    data, fitting = _coin_flips(seed)
+    data, fitting = coin_flips(seed)
     bnn = pb.BNN(linear(fitting), pb.priors.Gaussian(0.04), LIKELIHOOD, init_scale=0.04)
     sound = pb.certify(bnn, data, delta=DELTA, passes=10, seed=seed)
     share = sound.delta - sound.delta_mc
@@ -66,7 +66,7 @@ def examples_counted_as_draws(seed: int) -> Trial:
 
 def reused_noise(seed: int) -> Trial:
     """Training knows a draw's noise, and moves the mean so that this one draw fits for free."""
-    data, fitting = _coin_flips(seed)
+    data, fitting = coin_flips(seed)
 
     def certify(mean: Tensor) -> pb.Certificate:
         bnn = pb.BNN(linear(mean), pb.priors.Gaussian(1.0), LIKELIHOOD, init_scale=1.0)

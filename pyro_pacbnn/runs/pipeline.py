@@ -102,12 +102,14 @@ def run(
         target.begin(plan)
 
     try:
-        with _advice_to(tell):
-            common, history = {"device": device, "progress": progress}, None
-            if bnn is None:
+        common, history = {"device": device, "progress": progress}, None
+        if bnn is None:
+            with _advice_to(tell, "--prior-epochs"):
                 prior = modelling.train_prior(net, inputs, settings, target.checkpoints, **common)
-                bnn = pb.BNN(net, prior, init_scale=settings.init_scale, seed=settings.seed)
-            if settings.updates:
+            bnn = pb.BNN(net, prior, init_scale=settings.init_scale, seed=settings.seed)
+        if settings.updates:
+            # After a split prior the update is short on purpose.
+            with _advice_to(tell, None if settings.prior == "split" else "--epochs"):
                 history = modelling.train_posterior(
                     bnn, inputs, settings, losses[None], target.checkpoints, **common
                 )
@@ -172,15 +174,15 @@ def _stand_in(inputs: Inputs) -> tuple[Any, Any]:
 
 
 @contextmanager
-def _advice_to(tell: Callable[[str], None]) -> Iterator[None]:
-    """Training's warnings become sentences of the run."""
+def _advice_to(tell: Callable[[str], None], flag: str | None) -> Iterator[None]:
+    """Training's warnings become sentences of the run, with the flag that sets its length."""
     usual = warnings.showwarning
 
     def show(message: Any, category: type, *place: Any) -> None:
-        if category is pb.TrainingWarning:
-            tell(f"Warning: {message}.")
-        else:
+        if category is not pb.TrainingWarning:
             usual(message, category, *place)
+        elif flag:
+            tell(f"Warning: {message}.".replace("more epochs", f"more epochs ({flag})"))
 
     with warnings.catch_warnings(action="default", category=pb.TrainingWarning):
         warnings.showwarning = show  # type: ignore[assignment]

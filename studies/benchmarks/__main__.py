@@ -5,7 +5,7 @@ import argparse
 import torch
 
 from studies.benchmarks.estimators import estimator_race
-from studies.benchmarks.inference import full_certificate, inference_costs
+from studies.benchmarks.inference import ensemble_costs, full_certificate, inference_costs
 from studies.benchmarks.memory import memory_growth
 from studies.benchmarks.problems import DEVICE
 from studies.benchmarks.training import step_times
@@ -14,6 +14,7 @@ PARTS = {
     "training": step_times,
     "inference": inference_costs,
     "certificate": full_certificate,
+    "ensemble": ensemble_costs,
     "memory": memory_growth,
     "estimators": estimator_race,
 }

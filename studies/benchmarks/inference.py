@@ -1,5 +1,6 @@
 """Prediction, certification and the gradient bound, in plain forward passes."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -52,6 +53,32 @@ def _tasks(bnn: pb.BNN, data: tuple[Tensor, Tensor]) -> dict[str, Callable[[int]
         "certify": lambda count: pb.certify(bnn, data, passes=count),
         "gradient_bound": lambda count: pb.gradient_bound(bnn, data, draws=count),
     }
+
+
+def ensemble_costs(rounds: int) -> Iterator[Row]:
+    """Twenty members and five claims, three with targets, against twenty forward passes."""
+    data, claims = images(EXAMPLES + EXAMPLES // 10), pb.claims
+    x = data[0][:EXAMPLES]
+    asked = [
+        *(claims.Recall(1, at_least=0.9), claims.Precision(1), claims.Coverage(0.9)),
+        *(claims.AnsweredError(at_most=0.01), claims.GroupError(torch.arange(len(data[1])) % 2)),
+    ]
+    for name, problem in PROBLEMS.items():
+        net = problem.build().to(DEVICE).eval()
+        options = {"bayesian": True, "kl_weight": 1.0, "epochs": 1, "progress": False}
+        with warnings.catch_warnings(action="ignore", category=pb.TrainingWarning):
+            bnn = pb.BNN(net, pb.fit_prior(net, data, fraction=1 / 11, **options))  # type: ignore[arg-type]
+        timers = {
+            f"forward {size}": partial(seconds, partial(forward_pass, net, x, size))
+            for size in FORWARD_BATCHES
+        }
+        timers["certify"] = partial(
+            seconds, partial(pb.certify, bnn.to(DEVICE), data, claims=asked)
+        )
+        times = interleaved(timers, rounds)
+        forward = min(times[f"forward {size}"] for size in FORWARD_BATCHES)
+        ratio = times["certify"] / (20 * forward)
+        yield {"network": name, "certify, s": times["certify"], "over 20 passes": ratio}
 
 
 def full_certificate(rounds: int) -> Iterator[Row]:

@@ -15,7 +15,7 @@ from pyro_pacbnn.bounds.certificates.claims import thresholds
 from pyro_pacbnn.bounds.certificates.rows import divide_rows
 from tests.support import blobs, exact_upper, line, scored, scorer
 
-OFFSETS, FREE_OFFSETS = len(thresholds.COARSE_OFFSETS), len(thresholds.FINE_OFFSETS)
+OFFSETS, FREE_OFFSETS = len(thresholds.COARSE_STEPS), len(thresholds.FINE_OFFSETS)
 CONFIDENCES = len(thresholds.CONFIDENCES)
 
 

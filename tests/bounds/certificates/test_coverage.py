@@ -14,11 +14,11 @@ from pyro_pacbnn._random import seeded
 from pyro_pacbnn.bounds.certificates import certification
 from pyro_pacbnn.bounds.certificates.predictors import gibbs
 from pyro_pacbnn.training import prior_fitting
-from studies.coverage import CERTIFICATES, coverage
+from studies.coverage import CERTIFICATES, CLAIMS, FAULTS, coverage
 from studies.coverage_problems import linear, stream
 
 
-@pytest.mark.parametrize("problem", CERTIFICATES)
+@pytest.mark.parametrize("problem", [*CERTIFICATES, *CLAIMS])
 def test_every_kind_of_certificate_covers_the_true_risk(problem):
     for kind, row in coverage(problem=problem, trials=4, seed=1).items():
         assert row["verdict"] == "holds", kind
@@ -27,6 +27,14 @@ def test_every_kind_of_certificate_covers_the_true_risk(problem):
 def test_the_monte_carlo_step_alone_covers_the_gibbs_empirical_risk():
     for kind, row in coverage(problem="Monte Carlo step", trials=20, seed=1).items():
         assert row["verdict"] == "holds", kind
+
+
+@pytest.mark.parametrize("fault", [*FAULTS][4:])
+def test_the_library_avoids_each_mistake_about_claims(fault):
+    rows = coverage(problem=fault, trials=8, seed=1)
+    assert rows["sound"]["verdict"] == "holds"
+    margins = {kind: row["mean bound"] - row["mean truth"] for kind, row in rows.items()}
+    assert margins["faulty"] < margins["sound"]
 
 
 def leak_the_split(monkeypatch):

@@ -27,10 +27,8 @@ from pyro_pacbnn.uncertainty.ensemble import Reading
 # Changing a grid changes every stored certificate that has a target. The shift keeps its points
 # off round scores, and the ends lie beyond every log-probability.
 _SHIFT, _END = 1e-4 * math.pi, 200.0
-_TAILS = 5.0 + 0.6 * np.arange(12)
-_PER_CENT = np.log(np.arange(1, 100) / np.arange(99, 0, -1))
 FINE_OFFSETS = [-_END, *(np.arange(-240, 241) / 20 + _SHIFT).tolist(), _END]
-COARSE_OFFSETS = np.sort(np.concatenate([-_TAILS, _PER_CENT, _TAILS]) + _SHIFT).tolist()
+COARSE_STEPS = [*(np.arange(38) / 8).tolist(), *(5 + 0.6 * np.arange(12)).tolist()]
 CONFIDENCES = [0.0, *(1 / (1 + np.exp(-_SHIFT - 0.3 * np.arange(31)))).tolist()]
 _MOST_RULES = 256
 _MARGIN, _NO_LIMIT = 1e-4, 1e30
@@ -109,7 +107,7 @@ class Search:
         classes = len(self.rule.offsets)
         moved = [1] if classes == 2 else sorted({rate.label or 0 for rate in targets})
         is_free = len(moved) == 1 and all(rate.is_monotone for rate in targets)
-        grid = _offset_grid(moved, classes, is_free)
+        grid = _offset_grid(targets, moved, classes, is_free)
         self.grid, rules = len(grid), [replace(self.rule, offsets=offsets) for offsets in grid]
         if is_free:
             self._take_freely(targets, rules, moved[0])
@@ -188,10 +186,16 @@ class Search:
         self.terms[rate.name]["mean_size"] = float(sizes.double().mean())
 
 
-def _offset_grid(moved: Sequence[int], classes: int, is_free: bool) -> list[tuple[float, ...]]:
+def _offset_grid(
+    targets: Sequence[Rate], moved: Sequence[int], classes: int, is_free: bool
+) -> list[tuple[float, ...]]:
     """For several classes, every mix of a few offsets, or if there are too many, one at a time."""
-    if len(moved) == 1:
-        choices = [(offset,) for offset in (FINE_OFFSETS if is_free else COARSE_OFFSETS)]
+    if is_free:
+        choices = [(offset,) for offset in FINE_OFFSETS]
+    elif len(moved) == 1:
+        # A recall raises its class and a precision lowers it. A side that none needs is not paid.
+        signs = {1 if rate.is_monotone == (rate.label == moved[0]) else -1 for rate in targets}
+        choices = sorted({(sign * step + _SHIFT,) for sign in signs for step in COARSE_STEPS})
     elif reach := (int(_MOST_RULES ** (1 / len(moved))) - 1) // 2:
         steps = np.arange(-reach, reach + 1) * min(1.0, 3.5 / reach)
         choices = [*product(steps.tolist(), repeat=len(moved))]
