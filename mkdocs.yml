@@ -7,6 +7,8 @@ theme:
 nav:
   - index.md
   - tutorial.md
+  - goals.md
+  - claims.md
   - priors.md
   - training.md
   - bounds.md

@@ -135,7 +135,7 @@ def of_posteriors(seed: int) -> Trial:
     prior = pb.fit_prior(
         net, data, bayesian=True, kl_weight=1.0, epochs=8, lr=0.3, likelihood=likelihood, **options
     )
-    bnn, trial = pb.BNN(net, prior), {}
+    bnn, trial = pb.BNN(net, prior), Trial()
     for case in ("posterior as prior", "updated posterior"):
         asked = [claims.Recall(1, at_least=0.8)]
         certificate = pb.certify(bnn, data, claims=asked, members=3, delta=2 * DELTA, seed=seed)

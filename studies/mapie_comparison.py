@@ -37,7 +37,9 @@ SETS = [("letter", 0.95, 500), ("letter", 0.95, 5000), ("letter", 0.99, 5000)]
 def scores(*, name: str, smoke: bool, seed: int) -> Result:
     """The ensemble's log-probabilities on the half that it has not seen, and the labels."""
     if smoke:
-        x, y = pb.load_dataset("digits").test or ()
+        digits = pb.load_dataset("digits").test
+        assert digits is not None
+        x, y = digits
         y = y % (3 if name == "letter" else 2)
     else:
         table = pd.read_csv(data_folder() / f"{name}.csv")

@@ -22,7 +22,9 @@ def default_run(*, name: str, prior_epochs: int | None, seed: int, scratch: Path
 
 def shown_others(folder: Path, name: str) -> Result:
     def test_images(data: str) -> torch.Tensor:
-        return (pb.load_dataset(data).test or ())[0]  # type: ignore[misc]
+        test = pb.load_dataset(data).test
+        assert test is not None
+        return test[0]
 
     run, own = open_run(folder), test_images(name)
     noise = torch.rand(own[:1000].shape, generator=torch.Generator().manual_seed(0))

@@ -8,10 +8,31 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from pyro_pacbnn._random import generator
 from pyro_pacbnn.data.examples import unpacked
 from pyro_pacbnn.errors import DataError
+
+
+def require_aligned(values: Any, data: Any, what: str) -> None:
+    """Entries go with rows by position, so refuse where there are signs of another order."""
+    if isinstance(values, pd.Series) and isinstance(data, tuple | list):
+        frames = [part for part in data if isinstance(part, pd.Series | pd.DataFrame)]
+        if frames and not any(values.index.equals(frame.index) for frame in frames):
+            raise DataError(
+                f"{what} has another index than the data, so its entries may belong to other rows. "
+                "Take it from the same DataFrame, or pass .to_numpy() to match by position"
+            )
+    is_in_order = not isinstance(getattr(data, "dataset", data), IterableDataset)
+    if isinstance(data, DataLoader):
+        sampler = getattr(data.batch_sampler, "sampler", None)
+        is_in_order &= type(sampler) in (SequentialSampler, RandomSampler)
+    if not is_in_order:
+        raise DataError(
+            f"{what} follows the order of a Dataset's rows, which a sampler or a stream hides. "
+            "Pass Subset(dataset, rows), and an entry for each of those rows"
+        )
 
 
 def row_labels(values: Any, rows: int, what: str) -> np.ndarray:

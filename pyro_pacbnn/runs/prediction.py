@@ -65,7 +65,10 @@ def predict_file(
     origin = {"file" if isinstance(source.inputs, tuple) else "row": list(source.lines)}
     for position, (name, values) in enumerate([*origin.items(), *source.identifiers.items()]):
         frame.insert(position, f"input_{name}" if name in frame else name, values)
-    return frame, (*run.notes, *source.notes, *encoded.notes)
+    notes = (*run.notes, *source.notes, *encoded.notes)
+    if "low" in frame and getattr(certificate.rule, "limit", None) is None:
+        notes += ("low and high are not certified. A run with --claim coverage=0.9 proves them.",)
+    return frame, notes
 
 
 def _check_options(

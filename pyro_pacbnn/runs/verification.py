@@ -52,8 +52,8 @@ def verify_run(
         except pb.CertificateError as error:
             raise pb.CertificateError(f"{source.path / file} fails: {error}") from error
     unchecked = [f"The empirical risk was not recomputed ({why_not})."] if inputs is None else []
-    proven: tuple[Any, ...] = (*run.certificates.values(), *run.certificates[None].claims)
-    statements = tuple(each.statement for each in proven)
+    main, *further = run.certificates.values()
+    statements = (main.statement, *map(str, main.claims), *(c.statement for c in further))
     return Verified(tuple(checks), (*run.notes, *unchecked), statements)
 
 

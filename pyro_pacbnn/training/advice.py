@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, variance
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,14 +13,13 @@ from pyro_pacbnn.errors import TrainingWarning
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.initialisation import running_norms
 from pyro_pacbnn.model.likelihoods import Classification, Gaussian
+from pyro_pacbnn.model.squashing import last_squash
 from pyro_pacbnn.training.feeding import Feed
 
 _EXAMPLES_READ = 1024
 _FAR = 20.0  # A scale is far from 1 beyond this factor.
 _NEAR_A_CONSTANT = 0.97
 _FALL_THAT_MATTERS, _FALL_IN_SHARE = 0.02, 0.04
-_SQUASHES = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}
-_RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Permute", "Transpose")
 
 
 class Adviser:
@@ -40,7 +38,7 @@ class Adviser:
 
     def before(self) -> None:
         is_plain = isinstance(self.bnn.likelihood, Classification)
-        if is_plain and (squash := _last_squash(self.first.grad_fn)):
+        if is_plain and (squash := last_squash(self.first)):
             _warn(
                 f"the network ends in a {squash}, but the likelihood reads its outputs as logits, "
                 f"so the probabilities will be wrong. Remove the {squash}"
@@ -133,13 +131,6 @@ def _fall(losses: Sequence[float]) -> float:
     earlier, later = losses[-2 * quarter : -quarter], losses[-quarter:]
     fall, noise = fmean(earlier) - fmean(later), math.sqrt(2 * variance(later) / quarter)
     return fall if fall > max(_FALL_IN_SHARE * abs(fmean(later)), 2 * noise) else 0.0
-
-
-def _last_squash(node: Any) -> str | None:
-    """Read from autograd's graph, which shows a function as well as a layer."""
-    while node is not None and node.name().startswith(_RESHAPES):
-        node = node.next_functions[0][0]
-    return None if node is None else _SQUASHES.get(node.name())
 
 
 def _size(values: Tensor) -> float:

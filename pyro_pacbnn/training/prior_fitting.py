@@ -14,7 +14,7 @@ from pyro_pacbnn._random import derive_seed, seeded
 from pyro_pacbnn.bounds.certificates.rows import check_hashes_tell_rows_apart, stable_hashes
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
 from pyro_pacbnn.data.splits import split_indices
-from pyro_pacbnn.data.subjects import Subjects
+from pyro_pacbnn.data.subjects import Subjects, require_aligned
 from pyro_pacbnn.model import marks, provenance
 from pyro_pacbnn.model.bnn import BNN, DEFAULT_PRIOR, LikelihoodSpec, PriorSpec
 from pyro_pacbnn.model.fitted_prior import FittedPrior
@@ -94,6 +94,8 @@ def fit_prior(
         raise ValueError("this PyroModule has priors of its own: pass a plain module to fit_prior")
     _check_kind(bayesian, prior, kl_weight, scale)
     examples = as_examples(data)
+    if groups is not None:
+        require_aligned(groups, data, "groups")
     prior_rows, bound_rows = split_indices(len(examples), fraction, seed, groups)
     subjects = None if groups is None else Subjects.of(groups, len(examples))
     BNN(net, None, likelihood)  # Checks the arguments before any work.

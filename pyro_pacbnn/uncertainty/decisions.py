@@ -28,8 +28,9 @@ class Rule:
             for a regression.
         confidence: An example is answered if it is familiar, the members agree, and its
             prediction is right with at least this probability.
-        top_probability: Its likeliest class must have this much too.
-        limit: Sets hold the classes whose -log p is at most this, and the most likely one.
+        top_probability: The least probability of the prediction once the offsets are added, which
+            keeps answers away from the border between classes.
+        limit: Sets hold the classes whose -log p is at most this, the likeliest and the predicted.
             Intervals reach this many standard deviations either way. None gives neither.
         tolerance: How far a predicted number may miss and count as right.
     """
@@ -43,7 +44,10 @@ class Rule:
     def predictions(self, reading: Reading) -> Tensor:
         if not self.offsets:
             return reading.outputs
-        return (reading.outputs + reading.outputs.new_tensor(self.offsets)).argmax(-1)
+        return self._moved(reading).argmax(-1)
+
+    def _moved(self, reading: Reading) -> Tensor:
+        return reading.outputs + reading.outputs.new_tensor(self.offsets)
 
     def chance_right(self, reading: Reading) -> Tensor:
         if self.offsets:
@@ -53,12 +57,12 @@ class Rule:
     def answered(self, reading: Reading) -> Tensor:
         is_sure = self.chance_right(reading) >= self.confidence
         if self.offsets:
-            is_sure &= reading.outputs.amax(-1).exp() >= self.top_probability
+            is_sure &= self._moved(reading).softmax(-1).amax(-1) >= self.top_probability
             is_sure &= reading.spread <= _MOST_SPREAD
         return is_sure.reshape(len(is_sure), -1).all(1) & ~(reading.novelty > 1)
 
     def least_limits(self, reading: Reading, y: Tensor) -> Tensor:
-        """For each example, the least `limit` that covers its target."""
+        """For each example, the least `limit` that covers its target, whatever the offsets."""
         if not self.offsets:
             return (y - reading.outputs).abs() / reading.spread
         scores = _class_scores(reading).gather(1, y.clamp_min(0)[:, None])[:, 0]
@@ -66,7 +70,9 @@ class Rule:
 
     def sets(self, reading: Reading) -> Tensor:
         assert self.limit is not None
-        return _class_scores(reading) <= self.limit
+        return (_class_scores(reading) <= self.limit).scatter(
+            1, self.predictions(reading)[:, None], True
+        )
 
     def half_widths(self, reading: Reading) -> Tensor:
         # A row's prediction differs in its last digits from one batch to another.
@@ -103,15 +109,15 @@ def read_all(network: Ensemble, x: Any) -> Reading:
     like, parts = next(network.members.parameters()), []
     with evaluating(network), seeded(0, "decide"):
         for batch in input_batches(x, _BATCH_SIZE):
-            batch = batch.to(like.device, like.dtype if batch.is_floating_point() else None)
+            is_real = batch.is_floating_point() or network.familiarity is not None
+            batch = batch.to(like.device, like.dtype if is_real else None)
             try:
-                predictions = network.predictions(batch)
+                parts.append(network.read(batch, network.predictions(batch)))
             except (RuntimeError, IndexError) as error:
                 shape = ["N", *batch.shape[1:]]
                 raise DataError(
-                    f"the network cannot take inputs of shape {shape}: {error}"
+                    f"the certified model cannot take inputs of shape {shape}: {error}"
                 ) from error
-            parts.append(network.read(batch, predictions))
     reading = Reading.joined(parts)
     if not reading.outputs.isfinite().all():
         raise DataError("the network's outputs are not finite: look for huge values in the inputs")

@@ -29,8 +29,11 @@ class Familiarity(nn.Module):
             self.register_buffer(name, torch.zeros(shape))
 
     @classmethod
-    def fitted(cls, x: Tensor) -> "Familiarity":
-        """Half of the rows, which must come in random order, set the percentile."""
+    def fitted(cls, x: Tensor, labels: Tensor) -> "Familiarity":
+        """Half of the rows, which must come in random order, set the percentile.
+
+        Each label weighs the same in it, or a rare class would count as unfamiliar.
+        """
         self, fitting = cls(x[0].numel()), x[::2].reshape(len(x[::2]), -1).float().cpu()
         spread = fitting.std(0)
         # A column that is almost always the same, such as a border pixel, must not rule the rest.
@@ -48,8 +51,11 @@ class Familiarity(nn.Module):
         self.directions[:, :rank] = directions
         self.precisions[:rank] = 1 / (along + _SHRINKAGE)
         self.precisions[-1] = 1 / (across + _SHRINKAGE)
+        distances, order = self(x[1::2].cpu()).sort()
+        _, codes, counts = labels[1::2].cpu().unique(return_inverse=True, return_counts=True)
+        shares = (1 / counts.double())[codes[order]].cumsum(0) / len(counts)
         # Above the percentile by a margin, so that no common row lies exactly on the border.
-        limit = 1.01 * self(x[1::2].cpu()).quantile(_SHARE_FAMILIAR, interpolation="higher")
+        limit = 1.01 * distances[shares >= _SHARE_FAMILIAR][0]
         self.precisions /= limit.clamp_min(1e-3).square()
         return self
 

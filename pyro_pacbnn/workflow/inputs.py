@@ -13,6 +13,7 @@ from pyro_pacbnn._random import derive_seed
 from pyro_pacbnn.data import files
 from pyro_pacbnn.data.encoding.targets import quantities, unit_note
 from pyro_pacbnn.data.examples import as_examples, row_hashes
+from pyro_pacbnn.data.formats.table import Table
 from pyro_pacbnn.data.named import NAMES, DataSet, load_dataset
 from pyro_pacbnn.data.splits import split_indices
 from pyro_pacbnn.data.subjects import Subjects
@@ -180,9 +181,12 @@ def _set_test_aside(
 
 def _fit_encoder(source: files.Source, rows: Tensor, group: str | None) -> files.Encoder:
     """A subject's id says nothing about a new subject, so it is no input."""
-    options = source.options
-    options = options if group is None else replace(options, drop=(*options.drop, group))
-    return files.fit_encoder(replace(source, options=options), rows.numpy())
+    table = source.inputs
+    if group is not None and isinstance(table, Table):
+        ids, dropped = table.find(group), [c for n in source.options.drop for c in table.named(n)]
+        kept = tuple(c for c in table.columns if c is not ids or any(c is d for d in dropped))
+        source = replace(source, inputs=replace(table, columns=kept))
+    return files.fit_encoder(source, rows.numpy())
 
 
 def _from_file(

@@ -10,7 +10,7 @@ from pyro_pacbnn.bounds.certificates.evidence import Evidence, Terms
 from pyro_pacbnn.bounds.certificates.predictors import PREDICTORS
 from pyro_pacbnn.bounds.certificates.proven import FORMAT_3, Proven, count_in_words, rounded
 from pyro_pacbnn.bounds.losses.choosing import named
-from pyro_pacbnn.errors import CertificateError
+from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.uncertainty.decisions import Rule, read_all
 from pyro_pacbnn.uncertainty.ensemble import Ensemble, Reading
 
@@ -69,6 +69,7 @@ class Certificate(Evidence, Terms, Proven):
         held_out: Whether the caller vouched that the network had not seen the data.
         set_aside: The number of rows that shaped the rule, for want of a prior's part.
         classes: The names of the classes, if they were given.
+        columns: The names of the inputs, if they came as a DataFrame. `decide` matches by them.
         asked: The claims as they were passed. None stands for one that cannot be stored.
     """
 
@@ -80,6 +81,7 @@ class Certificate(Evidence, Terms, Proven):
     data_digest: str = field(repr=False)
     platform: str = field(repr=False)
     several_targets: bool = field(default=False, repr=False)
+    columns: tuple[str, ...] = field(default=(), repr=False, metadata=FORMAT_3)
     asked: tuple[Any, ...] = field(default=(), repr=False, hash=False, metadata=FORMAT_3)
 
     def __post_init__(self) -> None:
@@ -112,6 +114,11 @@ class Certificate(Evidence, Terms, Proven):
                 "to_dict leaves the network out. Call certify again with the same arguments, "
                 "which gives the same one, or keep the whole certificate with torch.save"
             )
+        if self.columns and isinstance(x, pd.DataFrame):
+            x = x.rename(columns=str)
+            if absent := [name for name in self.columns if name not in x]:
+                raise DataError(f"the inputs lack the columns {absent}")
+            x = x if (*x,) == self.columns else x[[*self.columns]]
         return read_all(self.network, x)
 
     def _population(self) -> str:
@@ -125,8 +132,12 @@ class Certificate(Evidence, Terms, Proven):
         return named(self.loss, self.loss_settings).is_rate
 
     def _subject(self) -> str:
-        subject, is_moved = PREDICTORS[self.predictor].subject, self.grid > 1
-        return subject + ", with the thresholds that it decides by," * is_moved
+        subject = PREDICTORS[self.predictor].subject
+        if self.rule is None or not any(self.rule.offsets):
+            return subject
+        if self.loss == "zero-one":
+            return f"{subject}, with the thresholds that it decides by,"
+        return f"{subject}, before its thresholds are moved for the claims below,"
 
     def _promise(self, hedge: str, risk: float, rounding: str) -> str:
         loss = named(self.loss, self.loss_settings)
@@ -146,6 +157,8 @@ class Certificate(Evidence, Terms, Proven):
         if self.members:
             rows["draws"] = f"{self.members:,} averaged, in each of {self.draws:,} candidates"
             rows["draws"] = rows["draws"] if self.draws > 1 else f"{self.members:,} averaged"
+        if self.set_aside:
+            rows["set aside"] = f"{self.set_aside:,} more, to shape the rule"
         if self.is_hold_out:
             rows["log q - log p"] = "0 (the model has not seen these examples)"
         if self.holdout_bound is not None:

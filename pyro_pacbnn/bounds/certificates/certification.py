@@ -5,7 +5,6 @@ import platform
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -23,7 +22,12 @@ from pyro_pacbnn.bounds.certificates.predictors import PREDICTORS
 from pyro_pacbnn.bounds.certificates.predictors.ensemble import guide_is_prior
 from pyro_pacbnn.bounds.certificates.predictors.gibbs import MC_METHODS
 from pyro_pacbnn.bounds.certificates.proven import FORMAT
-from pyro_pacbnn.bounds.certificates.request import as_claims, build_request, default_tolerance
+from pyro_pacbnn.bounds.certificates.request import (
+    as_claims,
+    as_classes,
+    build_request,
+    default_tolerance,
+)
 from pyro_pacbnn.bounds.certificates.risks import Risks, in_units, measuring
 from pyro_pacbnn.bounds.certificates.rows import divide_rows
 from pyro_pacbnn.bounds.inequalities import INEQUALITIES, binomial_upper, scalars
@@ -83,8 +87,9 @@ def certify(
         claims: Objects from `claims`, for the ensemble. They share `delta` with the loss's bound.
         members: The ensemble's size. By default 20 if the guide is still the prior. Otherwise it
             is 1, since each member then costs about the KL.
-        groups: The subject of each row, as `fit_prior` was given it. One random row of each counts.
-        classes: A name for each class, for claims to use and for `decide` to return.
+        groups: The subject of each row, by position, as `fit_prior` was given it. One random row
+            of each subject counts.
+        classes: The names of the labels 0, 1, 2, ..., for claims to use and `decide` to return.
         held_out: Your word that the plain network `bnn` has never seen `data`.
         inequality: `"kl"`, `"mcallester"`, `"quadratic"`, `"lambda"` or `"catoni"`.
         delta: The total probability that the bound fails.
@@ -100,10 +105,7 @@ def certify(
     Raises:
         CertificateError: If no valid certificate can be given. It names the way out.
     """
-    claims, classes = (
-        as_claims(claims),
-        (*np.asarray(() if classes is None else classes, object).tolist(),),
-    )
+    claims, classes = as_claims(claims), as_classes(classes)
     predictor = _choose_predictor(
         predictor, inequality, members, bool(claims or classes or held_out)
     )
@@ -171,6 +173,7 @@ def certify(
         model_digest=model_digest,
         data_digest=rows.digest,
         platform=platform_of(model),
+        columns=(*map(str, rows.frame),) if is_ensemble and rows.frame is not None else (),
         asked=tuple(claim.stored() for claim in claims),
     )
 

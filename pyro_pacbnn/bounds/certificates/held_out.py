@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from pyro_pacbnn.bounds.losses.base import Loss
@@ -10,21 +11,39 @@ from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model import likelihoods
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.hand_written import is_hand_written
+from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.probing import trial_outputs
+from pyro_pacbnn.model.squashing import last_squash
+
+_ROWS_READ = 256
 
 
 def as_fixed_model(net: Any, data: Data | None, loss: str | Loss | None) -> BNN:
-    """The loss tells a classifier from a regression, or else whether the targets are integers."""
+    """The loss tells a classifier from a regression, or else the targets and outputs do."""
     if isinstance(net, BNN) or (isinstance(net, nn.Module) and is_hand_written(net)):
         raise CertificateError(
             "held_out=True is for one fixed network, and this one has random weights: pass a "
             "plain module, such as bnn.network()"
         )
     task = "classification" if isinstance(loss, str) else getattr(loss, "task", None)
-    x, y = (None, None) if data is None else as_examples(data).take(slice(8))
-    if task == "regression" or (task is None and y is not None and y.is_floating_point()):
-        return BNN(net, None, likelihoods.Gaussian())
-    bnn = BNN(net, None)
-    if x is not None and y is not None and trial_outputs(bnn, x)[0].numel() == y[0].numel():
-        bnn.likelihood = likelihoods.Bernoulli()
-    return bnn
+    bnn = BNN(net, None, likelihoods.Gaussian())
+    if data is None:
+        return bnn if task == "regression" else BNN(net, None)
+    x, y = as_examples(data).take(slice(_ROWS_READ))
+    with evaluating(bnn), torch.enable_grad():
+        trial_outputs(bnn, x[:8])
+        traced = bnn.place(x[:8]).clone().requires_grad_(x.is_floating_point())
+        outputs = bnn.net(traced.clone())
+    has_one_output = outputs[0].numel() == y[0].numel()
+    are_labels = not has_one_output or bool(((y == 0) | (y == 1)).all())
+    if task == "regression" or (task is None and not are_labels):
+        return bnn
+    sums_to_one = (
+        not has_one_output and outputs.min() >= 0 and (outputs.sum(-1) - 1).abs().max() < 1e-4
+    )
+    if squash := "softmax" if sums_to_one else last_squash(outputs):
+        raise CertificateError(
+            f"the network ends in a {squash}, and its outputs would be read as logits: certify it "
+            f"without the {squash}"
+        )
+    return BNN(net, None, likelihoods.Bernoulli() if has_one_output else None)

@@ -1,8 +1,10 @@
 """What an ensemble's certificate is to say, fixed before any of the bound's examples is read."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
+
+import torch
 
 from pyro_pacbnn.bounds.certificates.claims.kinds import AnsweredError
 from pyro_pacbnn.bounds.certificates.claims.rates import Asked, Scope
@@ -25,6 +27,19 @@ def as_claims(claims: Any) -> tuple[Asked, ...]:
                 f"claims must be objects from `claims`, such as claims.Recall(1), not {claim!r}"
             )
     return listed
+
+
+def as_classes(classes: Any) -> tuple[Any, ...]:
+    order = "classes must list the names of the outputs 0, 1, 2, ... in that order"
+    if isinstance(classes, Mapping | Set | str):
+        raise CertificateError(f"{order}, and not be a {type(classes).__name__}")
+    listed = () if classes is None else classes
+    names = tuple(name.item() if hasattr(name, "item") else name for name in listed)
+    if not all(isinstance(name, str | int | float) for name in names):
+        raise CertificateError(f"{order}, as texts or numbers")
+    if {*names} == {*range(len(names))} and names != (*range(len(names)),):
+        raise CertificateError(f"{order}: {[*names]} would swap the labels. Sort it")
+    return names
 
 
 def default_tolerance(rows: Rows) -> Tolerance:
@@ -56,7 +71,8 @@ def build_request(
         rows=len(rows.examples),
         counted=rows.counted_rows,
         reference=rows.reference_rows,
-        columns=rows.inputs,
+        data=rows.data,
+        columns=rows.frame,
     )
     rates = [rate for claim in claims for rate in claim.rates(scope)]
     if twice := [name for name, times in Counter(r.name for r in rates).items() if times > 1]:
@@ -66,17 +82,17 @@ def build_request(
     is_own = answers.threshold or answers.at_most or not count
     top = 0.0 if is_own else default_threshold(count) + 1e-4
     rule = Rule((0.0,) * count, answers.threshold or 0.0, top, tolerance=tolerance)
-    return Request(members, terms.delta, terms.choices, rates, rule, fit_familiarity(rows))
+    familiarity = fit_familiarity(rows, bool(count) and not risks.several_targets)
+    return Request(members, terms.delta, terms.choices, rates, rule, familiarity)
 
 
-def fit_familiarity(rows: Rows) -> Familiarity | None:
+def fit_familiarity(rows: Rows, has_one_label: bool) -> Familiarity | None:
     """Tokens and other codes have no distance."""
     if len(rows.reference_rows) < FEWEST_ROWS:
         return None
     first = rows.reference.take(slice(1))[0]
     count = max(FEWEST_ROWS, min(MOST_ROWS, 2**25 // max(1, first.numel())))
-    return (
-        Familiarity.fitted(rows.reference.take(slice(count))[0])
-        if first.is_floating_point()
-        else None
-    )
+    if not first.is_floating_point():
+        return None
+    x, y = rows.reference.take(slice(count))
+    return Familiarity.fitted(x, y.flatten() if has_one_label else torch.zeros(len(x)))

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from pyro_pacbnn._random import generator, seeded
 from pyro_pacbnn.data.examples import Data, Examples, as_examples, packed, row_hashes, unpacked
 from pyro_pacbnn.data.seen import Seen, target_order
 from pyro_pacbnn.data.splits import Split, locate
-from pyro_pacbnn.data.subjects import Subjects
+from pyro_pacbnn.data.subjects import Subjects, require_aligned
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.probing import prepare, require_bnn, require_untransformed
@@ -33,7 +34,7 @@ class Rows:
         reference_rows: Others, in random order, which may shape a rule: the prior's part if the
             data has it, and otherwise any that were set aside.
         digest: A hash of the bound's examples that ignores their order.
-        inputs: As the user passed them, if the data is a pair.
+        data: As the user passed it.
     """
 
     examples: Examples
@@ -41,7 +42,12 @@ class Rows:
     reference_rows: Tensor
     set_aside: int
     digest: str
-    inputs: Any
+    data: Any
+
+    @property
+    def frame(self) -> pd.DataFrame | None:
+        is_frame = isinstance(self.data, tuple | list) and isinstance(self.data[0], pd.DataFrame)
+        return self.data[0] if is_frame else None
 
     @property
     def counted(self) -> Examples:
@@ -59,6 +65,8 @@ def divide_rows(
     try:
         examples = as_examples(data)
         hashes = stable_hashes(examples)
+        if groups is not None:
+            require_aligned(groups, data, "groups")
         subjects = None if groups is None else Subjects.of(groups, len(examples))
         prepare(bnn, examples.take(slice(8))[0])
         require_untransformed(bnn, examples)
@@ -81,8 +89,7 @@ def divide_rows(
         is_aside = _shuffled(torch.arange(len(rows)), seed, "set aside") < set_aside
         rows, reference = rows[~is_aside], rows[is_aside]
     digest = hashlib.sha256(packed(keys[rows])).hexdigest()[:16]
-    inputs = data[0] if isinstance(data, tuple | list) else None
-    return Rows(examples, rows, _shuffled(reference, seed, "reference"), set_aside, digest, inputs)
+    return Rows(examples, rows, _shuffled(reference, seed, "reference"), set_aside, digest, data)
 
 
 def _parts(split: Split | None, keys: Tensor, by_subject: bool) -> tuple[Tensor, Tensor]:

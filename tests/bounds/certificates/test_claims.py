@@ -173,6 +173,7 @@ def test_groups_are_listed_without_the_bounds_examples():
     assert [*found] == ["error:group=common", "error:group=only aside"]
     empty = found["error:group=only aside"]
     assert (empty.n, empty.bound) == (0, 1) and "says nothing" in empty.statement
+    assert "No claim covers 'only counted'" in empty.statement
 
 
 def test_a_group_may_name_a_column():
@@ -231,6 +232,7 @@ def test_claims_survive_json_and_verify_catches_an_edit():
     certificate = certify(data, *asked, classes=["well", "ill"])
     stored = pb.Certificate.from_dict(json.loads(json.dumps(certificate.to_dict())))
     assert stored == certificate and str(stored) == str(certificate)
+    assert pb.verify(stored, scorer())
     assert "thresholds match" in pb.verify(stored, scorer(), data)[-1]
 
     first, *others = certificate.claims

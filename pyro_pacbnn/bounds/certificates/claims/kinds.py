@@ -1,12 +1,13 @@
 """The claims that come with the library."""
 
-from dataclasses import KW_ONLY, asdict, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from typing import Any
 
 import torch
 
 from pyro_pacbnn._checks import require_probability
 from pyro_pacbnn.bounds.certificates.claims.rates import DECLINED_TOO, Asked, Rate, Scope
+from pyro_pacbnn.data.formats.wording import listed
 from pyro_pacbnn.errors import CertificateError
 
 _MOST_GROUPS = 100
@@ -181,7 +182,12 @@ class GroupError(Asked):
                 among=lambda _: members,
             )
 
-        return [*map(rate, groups)]
+        rates = [*map(rate, groups)]
+        if unlisted := sorted({*counted} - {*groups}):
+            before, after = rates[-1].words
+            after += f". No claim covers {listed(unlisted)}, which only the bound's examples have"
+            rates[-1] = replace(rates[-1], words=(before, after))
+        return rates
 
 
 def require_few_groups(title: str, count: int) -> None:

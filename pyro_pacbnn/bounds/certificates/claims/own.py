@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,20 +43,28 @@ class Claim(Asked):
 
     def rates(self, scope: Scope) -> list[Rate]:
         name = self.name or type(self).__name__
-        if type(self).failed is Claim.failed:
-            scope.require_wrong(name)
         sentence = self.sentence or f"The failure {name!r} happens at most {{}} of the time"
         before, blank, after = sentence.rstrip(".").partition("{}")
         if not blank:
             raise CertificateError(f"the sentence of {name} needs {{}} where the amount goes")
         words = (before.rstrip(), after.lstrip() + DECLINED_TOO)
-        among, failed = (partial(_row_by_row, name, event) for event in (self.among, self.failed))
+        among, failed = (
+            partial(_row_by_row, name, event, scope) for event in (self.among, self.failed)
+        )
         return [Rate(name=name, words=words, among=among, failed=failed)]
 
 
-def _row_by_row(name: str, event: Callable[[Outcomes], Tensor], rows: Outcomes) -> Tensor:
+def _row_by_row(
+    name: str, event: Callable[[Outcomes], Tensor], scope: Scope, rows: Outcomes
+) -> Tensor:
+    class Guarded(Outcomes):
+        def __getattribute__(self, field: str) -> Any:
+            if field == "wrong":
+                scope.require_wrong(name)
+            return super().__getattribute__(field)
+
     def on(part: Tensor) -> Tensor:
-        found = event(Outcomes(*(getattr(rows, f.name)[part] for f in fields(Outcomes))))
+        found = event(Guarded(*(getattr(rows, f.name)[part] for f in fields(Outcomes))))
         if (found := torch.as_tensor(found)).dtype != torch.bool or found.shape != part.shape:
             raise CertificateError(f"the claim {name} must give one boolean for each row")
         return found

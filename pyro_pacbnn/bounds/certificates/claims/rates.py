@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_pacbnn.data.subjects import row_labels
+from pyro_pacbnn.data.subjects import require_aligned, row_labels
 from pyro_pacbnn.errors import CertificateError
 
 DECLINED_TOO = ", declined examples included"
@@ -87,6 +87,7 @@ class Scope:
         rows: The length of the data as it was passed.
         counted: Where the bound's examples are in it.
         reference: Where the rows are that may shape the rule.
+        data: The data as it was passed.
         columns: The inputs, if they came as a DataFrame.
     """
 
@@ -95,6 +96,7 @@ class Scope:
     rows: int
     counted: Tensor
     reference: Tensor
+    data: Any = None
     columns: Any = None
 
     def labels(self, label: Any, claim: str) -> list[int]:
@@ -116,7 +118,8 @@ class Scope:
     def require_wrong(self, claim: str) -> None:
         if not self.has_wrong:
             raise CertificateError(
-                f"{claim} needs to know when a number is wrong: pass loss=losses.Tolerance(t)"
+                f"{claim} needs to know when a number is wrong, so the loss must be a tolerance: "
+                "losses.Tolerance(t), or --tolerance on the command line"
             )
 
     def column(self, by: Any) -> np.ndarray:
@@ -126,6 +129,7 @@ class Scope:
                     f"the inputs have no column {by!r}: give GroupError an entry for each row"
                 )
             by = self.columns[by]
+        require_aligned(by, self.data, "GroupError")
         return row_labels(by, self.rows, "GroupError")
 
 

@@ -1,7 +1,7 @@
 """One proven claim, and its sentence."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import ROUND_CEILING, ROUND_FLOOR
 
 from pyro_pacbnn.bounds.certificates.proven import rounded
@@ -21,7 +21,7 @@ class ProvenClaim:
         allowed: The failures that a free search of the threshold allowed. The bound pays for as
             many, however few occurred.
         grid: The number of rules that it pays for a choice among.
-        alone: If another target kept this one from being met, the best bound without that.
+        alone: Its best bound among the rules tried, if another target kept it from that.
         needed: If there are too few examples for the target, the fewest that could meet it.
         mean_size: For coverage, the measured mean size of the sets or width of the intervals.
     """
@@ -71,15 +71,15 @@ class ProvenClaim:
 
     def _shortfall(self) -> str:
         unmet = f"The target of {100 * (self.target or 0):g}% is not met"
-        if self.alone is not None:
-            alone = self._amount(self.alone)
+        if self.needed is not None:
+            examples = f"{self.needed:,} such examples, and there are {self.n:,}"
+            return f"{unmet}: it takes at least {examples}."
+        if self.alone is None:
+            return f"{unmet}, and this is the best bound among the thresholds that were tried."
+        alone = self._amount(self.alone)
+        if replace(self, bound=self.alone).met:
             return f"{unmet}: it conflicts with another. On its own it would reach {alone}."
-        unmet += ", and this is the best that can be proven"
-        if self.needed is None:
-            return f"{unmet} for this model on these examples."
-        return (
-            f"{unmet}: it takes at least {self.needed:,} such examples, and there are {self.n:,}."
-        )
+        return f"{unmet} by any threshold that was tried. The best gives {alone}."
 
     def _amount(self, bound: float) -> str:
         return rounded(bound, 3, ROUND_FLOOR if self.is_lower else ROUND_CEILING, 100) + "%"

@@ -27,9 +27,11 @@ from pyro_pacbnn.uncertainty.ensemble import Reading
 # Changing a grid changes every stored certificate that has a target. The shift keeps its points
 # off round scores, and the ends lie beyond every log-probability.
 _SHIFT, _END = 1e-4 * math.pi, 200.0
-FINE_OFFSETS = [-_END, *(np.arange(-240, 241) / 20 + _SHIFT).tolist(), _END]
-COARSE_STEPS = [*(np.arange(38) / 8).tolist(), *(5 + 0.6 * np.arange(12)).tolist()]
-CONFIDENCES = [0.0, *(1 / (1 + np.exp(-_SHIFT - 0.3 * np.arange(31)))).tolist()]
+_FINE_STEPS = np.concatenate([np.arange(241) / 20, 12 * 1.05 ** np.arange(1, 44), [_END]])
+FINE_OFFSETS = (np.union1d(-_FINE_STEPS, _FINE_STEPS) + _SHIFT).tolist()
+COARSE_STEPS = [*(np.arange(38) / 8).tolist(), *(5 * 1.3 ** np.arange(12)).tolist()]
+_CONFIDENT_LOGITS = np.concatenate([0.3 * np.arange(21), 6 * 1.19 ** np.arange(1, 11)])
+CONFIDENCES = [0.0, *(1 / (1 + np.exp(-_SHIFT - _CONFIDENT_LOGITS))).tolist()]
 _MOST_RULES = 256
 _MARGIN, _NO_LIMIT = 1e-4, 1e30
 
@@ -53,6 +55,8 @@ class Sample:
             answered = rule.answered(self.reading)
         if reads == "set" and rule.limit is not None:
             covered = rule.least_limits(self.reading, self.y) <= rule.limit
+            # The prediction only enlarges a set whose bound holds without it, so it is not paid.
+            covered |= ~wrong if rule.offsets else False
         return Decided(self.y, prediction, wrong, self.reading.outputs, answered, covered)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -148,15 +149,36 @@ def _level(terms: Terms, evidence: Evidence, grid: int) -> float:
 
 def _read(risks: Risks, network: ensemble.Ensemble, first: dict[str, Tensor]) -> Sample:
     parts: list[Reading] = []
+    own: list[Tensor] = []
+
+    is_own_loss = not risks.loss.reads_predictions
 
     def run(x: Tensor) -> Tensor:
         predictions = network.predictions(x)
         require_finite(predictions)
         parts.append(network.read(x, predictions))
+        own.append(predictions[0].cpu() if is_own_loss else predictions.new_empty(0))
         return predictions[0]
 
     y = risks.judged_pass(run, first)
+    if is_own_loss:
+        _require_same_meaning(risks, torch.cat(own).double(), y.cpu())
     return Sample(Reading.joined(parts), y.cpu())
+
+
+def _require_same_meaning(risks: Risks, outputs: Tensor, y: Tensor) -> None:
+    """A loss of the user's was written for one network's outputs, and will get an average."""
+    reader = risks.likelihood
+    given = reader.log_probs(outputs) if reader.task == "classification" else reader.mean(outputs)
+    with suppress(IndexError, RuntimeError):
+        before = risks.loss(reader, outputs, y).double()
+        after = risks.loss(reader, _as_the_network_gives(given, outputs), y).double()
+        if torch.allclose(before, after, atol=1e-5):
+            return
+    raise CertificateError(
+        "an ensemble gives log-probabilities or a mean, on which your loss differs from its value "
+        "on the network's own outputs. Write it in terms of outputs.softmax(-1), or of the mean"
+    )
 
 
 def _mean_loss(risks: Risks, sample: Sample, wrong: Tensor | None) -> float:
