@@ -56,8 +56,9 @@ class Rule:
 
     def answered(self, reading: Reading) -> Tensor:
         is_sure = self.chance_right(reading) >= self.confidence
-        if self.offsets:
+        if self.top_probability:
             is_sure &= self._moved(reading).softmax(-1).amax(-1) >= self.top_probability
+        if self.offsets:
             is_sure &= reading.spread <= _MOST_SPREAD
         return is_sure.reshape(len(is_sure), -1).all(1) & ~(reading.novelty > 1)
 

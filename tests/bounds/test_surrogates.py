@@ -56,7 +56,7 @@ def test_a_single_binary_example_has_a_gradient():
 def test_default_training_learns_every_class_of_a_small_data_set():
     x, y = pb.load_dataset("digits").train
     bnn = pb.BNN(pb.nets.mlp(64, 10), pb.priors.Gaussian(0.1, loc="init"))
-    pb.fit(bnn, (x, y), objective="certificate", progress=False)
+    pb.fit(bnn, (x, y), objective="certificate", epochs=20, progress=False)
     right = pb.predict(bnn, x).labels == y
     assert min(right[y == digit].float().mean() for digit in range(10)) > 0.5
     assert pb.certify(bnn, (x, y), passes=10).bound < 0.75

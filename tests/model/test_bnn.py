@@ -122,7 +122,7 @@ def test_a_positive_latent_adds_no_kl_when_the_guide_equals_its_prior():
 def test_auto_normal_trains_well_from_its_defaults():
     digits = pb.load_dataset("digits")
     bnn = pb.BNN(pb.nets.mlp(64, 10), pb.priors.Gaussian(0.5), guide="auto-normal")
-    fit(bnn, digits.train)
+    fit(bnn, digits.train, epochs=20)
     assert (pb.predict(bnn, digits.test[0]).labels != digits.test[1]).float().mean() < 0.1
 
 

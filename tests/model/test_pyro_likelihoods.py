@@ -70,7 +70,7 @@ def test_a_prediction_is_the_mixture_of_the_likelihoods_own_distributions(name):
 
 def test_poisson_regression_finds_its_coefficients_and_is_certified_on_the_rate(tmp_path):
     bnn, (x, y) = linear(pb.likelihoods.Poisson()), counts(2000)
-    fit(bnn, (x, y))
+    fit(bnn, (x, y), epochs=20)
     assert bnn.mean_weights()["weight"][0].tolist() == pytest.approx([0.5, -0.25], abs=0.05)
     miss, drawn = pb.losses.Tolerance(1.0), pb.predict(bnn, x, draws=100).draw_means
     certificate = pb.certify(bnn, (x, y), loss=miss, passes=20)
@@ -111,7 +111,7 @@ def test_class_weights_are_those_of_cross_entropy_and_raise_the_recall():
     rare, found = (line(1000, 1.0)[1] > 2.3).long(), []
     for weights in (None, [1, 20]):
         bnn = linear(pb.likelihoods.Bernoulli(class_weights=weights))
-        fit(bnn, (line(1000)[0], rare), lr=0.1)
+        fit(bnn, (line(1000)[0], rare), lr=0.1, epochs=20)
         found.append(pb.predict(bnn, line(1000)[0][rare == 1]).labels.double().mean().item())
     assert found[0] < 0.5 < 0.75 < found[1]
     with pytest.raises(pb.DataError, match="2 class weights for 3 classes"):

@@ -106,7 +106,7 @@ def test_from_training_to_a_verified_certificate(name, guide, tmp_path):
 @pytest.mark.parametrize("name", ["gamma", "uniform", "PyroParam"])
 def test_the_default_fit_gives_intervals_that_cover(name, noise):
     bnn = pb.BNN(MODELS[name]())
-    fit(bnn, line(1000, noise))
+    fit(bnn, line(1000, noise), epochs=20)
     x, y = line(5000, noise, seed=1)
     assert 0.87 <= pb.metrics.coverage(*pb.predict(bnn, x).interval(0.9), y) <= 0.93
 

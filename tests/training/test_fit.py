@@ -70,7 +70,7 @@ def test_the_certificate_objective_beats_the_elbo_on_the_certificate():
     data, bounds = blobs(1000), {}
     for objective in ("elbo", "certificate"):
         bnn = pb.BNN(mlp(hidden=30), pb.priors.Gaussian(0.3, "init"))
-        history = fit(bnn, data, objective=objective)
+        history = fit(bnn, data, objective=objective, epochs=20)
         bounds[objective] = pb.certify(bnn, data, passes=20).bound
     assert bounds["certificate"] < bounds["elbo"]
     assert history.bound_estimate.iloc[-1] == pytest.approx(bounds["certificate"], abs=0.06)

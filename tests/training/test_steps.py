@@ -282,7 +282,7 @@ def test_an_overridden_model_is_followed_or_refused():
     assert bnn.network()(data[0]).mean().item() == pytest.approx(2, abs=0.2)
     assert pb.certify(bnn, data, passes=1).n == 120
     with pytest.raises(ValueError, match="their own ELBO"):
-        fit(bnn, data, kl_weight=0.5)
+        fit(bnn, data, kl_weight=0.5, epochs=20)
     for use in (fit, pb.certify, pb.evaluate, pb.to_arviz, pb.gradient_bound):
         with pytest.raises(TypeError, match="overridden"):
             use(Relabelled(mlp()), data)

@@ -86,7 +86,7 @@ class Certificate(Evidence, Terms, Proven):
 
     def __post_init__(self) -> None:
         rule: Any = self.rule
-        claims = (ProvenClaim(**c) if isinstance(c, dict) else c for c in self.claims)
+        claims = (ProvenClaim(**c) if isinstance(c, dict) else c for c in self.claims or ())
         if isinstance(rule, dict):
             rule = replace(Rule(**rule), offsets=(*rule["offsets"],))
         vars(self).update(claims=(*claims,), rule=rule)

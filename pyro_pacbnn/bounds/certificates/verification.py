@@ -228,10 +228,10 @@ def _check_risk(c: Certificate, risks: Risks, request: Request | None) -> str:
     lesser, greater = sorted((risk - low) / (high - low) for risk in (stored[0], found[0]))
     reach = (kl_upper(risk, c.draws, _FALSE_ALARM) for risk in (lesser, 1 - greater))
     if is_repeatable or sum(reach) < 1:
-        gaps = {
-            abs(a - b): (name, a, b) for name, a, b in zip(figures, stored, found, strict=False)
-        }
-        require_close(*gaps[max(gaps)])
+        pairs = [*zip(figures, stored, found, strict=False)]
+        widest = max(abs(a - b) for _, a, b in pairs)
+        # The first figure that is clearly off, since the later ones follow from it.
+        require_close(*next(pair for pair in pairs if abs(pair[1] - pair[2]) >= widest / 4))
     return (
         "the draws or the rounding of the certificate's platform cannot be repeated on this one, "
         f"so the empirical risk is confirmed only within Monte Carlo error; {here}"

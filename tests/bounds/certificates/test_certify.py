@@ -155,7 +155,7 @@ def test_regression_losses_in_their_own_units(loss, by_hand, limits):
         mlp(outputs=1), pb.priors.Gaussian(0.3, "init"), pb.likelihoods.Gaussian("learned")
     )
     before = pb.certify(model, (x, y), loss=loss, passes=20)
-    fit(model, (x, y), objective="certificate", loss=loss)
+    fit(model, (x, y), objective="certificate", loss=loss, epochs=20)
     assert pb.certify(model, (x, y), loss=loss, passes=20).bound < before.bound
     assert model.likelihood.log_scale < 0
     c = pb.certify(model, (x, y), loss=loss, predictor="draw")
