@@ -159,3 +159,28 @@ def test_a_model_of_format_2_verifies_and_knows_its_rows(name, net, data, kind):
         with pytest.raises(pb.CertificateError, match="fitted on these examples"):
             reused = pb.BNN(bnn.network(), pb.priors.Gaussian(0.1, "pretrained"))
             pb.certify(reused, (data[0], (data[1] + 1) % 3))
+
+
+FORMAT_3 = Path(__file__).parent / "format3"
+
+
+def test_a_run_of_format_3_verifies_predicts_and_resumes(pacbnn, tmp_path):
+    shutil.copytree(FORMAT_3, tmp_path, dirs_exist_ok=True)
+    assert "the claims and their thresholds match the data" in pacbnn("verify run").stdout
+    pacbnn("predict run visits.csv --out now.csv")
+    then = pd.read_csv("predictions.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("now.csv")[: len(then)][[*then]], then, atol=1e-4)
+
+    stored = json.loads(Path("run/run.json").read_text())["settings"]["claims"]
+    asked = " ".join(f"--claim {text}" for text in stored)
+    options = f"--group patient --net mlp:4 --prior-epochs 120 --no-reports {asked}"
+    resumed = pacbnn(f"run visits.csv --target state {options} --out unfinished-run --resume")
+    assert "Resuming" in resumed.stdout
+    pacbnn("verify unfinished-run")
+
+
+def test_an_updated_ensemble_of_format_3_verifies():
+    stored = json.loads((FORMAT_3 / "updated/certificate.json").read_text())
+    certificate, bnn = pb.Certificate.from_dict(stored), pb.load(FORMAT_3 / "updated", mlp(2, 4, 1))
+    assert certificate.to_dict() == stored and not certificate.is_hold_out
+    assert "thresholds match" in pb.verify(certificate, bnn, LINE)[-1]
