@@ -29,7 +29,7 @@ def stages(preset: Preset) -> dict[tuple[str, str, float], int]:
     """The (data, method, rate) that the preset trains, and how late."""
     main = {"mnist": 1, "fashion-mnist": 2, "cifar10": 9}
     others = {"mnist": 5, "fashion-mnist": 7}
-    others = preset.pick(smoke={}, cpu=others, paper=others | {"cifar10": 10})
+    others = preset.pick(smoke={"mnist": 5}, cpu=others, paper=others | {"cifar10": 10})
     return {
         label: stage
         for label in SOURCE

@@ -18,7 +18,7 @@ from torch import Tensor
 import pyro_pacbnn as pb
 from pyro_pacbnn.data.named import data_folder
 from studies.coverage_problems import linear
-from studies.runner import Cell, Preset, Result, Table, cell
+from studies.runner import Cell, OwnPrior, Preset, Result, Table, cell
 
 CONFIDENCE = 0.95
 TARGETS = [
@@ -34,7 +34,7 @@ TARGETS = [
 SETS = [("letter", 0.95, 500), ("letter", 0.95, 5000), ("letter", 0.99, 5000)]
 
 
-def scores(*, name: str, smoke: bool, seed: int) -> Result:
+def scores(*, name: str, prior: OwnPrior | None, smoke: bool, seed: int) -> Result:
     """The ensemble's log-probabilities on the half that it has not seen, and the labels."""
     if smoke:
         digits = pb.load_dataset("digits").test
@@ -48,8 +48,11 @@ def scores(*, name: str, smoke: bool, seed: int) -> Result:
         first = x[pb.split_indices(len(y), 0.5, seed)[0]]
         x = (x - first.mean(0)) / first.std(0)
     net, epochs = pb.nets.mlp(x.shape[1], int(y.max()) + 1), 2 if smoke else None
-    prior = pb.fit_prior(net, (x, y), bayesian=True, epochs=epochs, seed=seed, progress=False)
-    network = pb.certify(pb.BNN(net, prior), (x, y), predictor="ensemble", seed=seed).network
+    own = prior.load() if prior else None
+    fitted = pb.fit_prior(
+        net, (x, y), bayesian=True, prior=own, epochs=epochs, seed=seed, progress=False
+    )
+    network = pb.certify(pb.BNN(net, fitted), (x, y), predictor="ensemble", seed=seed).network
     rows = pb.split_indices(len(y), 0.5, seed)[1]
     assert network is not None
     return {"outputs": network(x[rows]).detach(), "y": y[rows]}
@@ -133,7 +136,8 @@ def _count(preset: Preset) -> int:
 
 def cells(preset: Preset) -> dict[Any, Cell]:
     def model(name: str) -> Cell:
-        return cell(scores, name=name, smoke=preset.name == "smoke", seed=preset.seed)
+        smoke = preset.name == "smoke"
+        return cell(scores, name=name, prior=preset.prior, smoke=smoke, seed=preset.seed)
 
     trials, some = _count(preset), slice(preset.pick(smoke=1, cpu=None, paper=None))
     return {

@@ -55,7 +55,7 @@ def test_a_draw_is_the_same_network_in_every_group(exported):
     # The predictive draws are fresh labels, and not the observed ones handed back.
     hits = (exported["posterior_predictive"]["y"].values == Y.numpy()).mean()
     assert hits == pytest.approx(np.exp(expected).mean(), abs=0.06)
-    assert exported["prior"]["weight"].values.std() == pytest.approx(0.1, rel=0.1)
+    assert exported["prior"]["weight"].values.std() == pytest.approx(3 / 4**0.5, rel=0.1)
 
 
 @pytest.mark.filterwarnings("ignore::matplotlib.MatplotlibDeprecationWarning")

@@ -44,7 +44,7 @@ def test_a_cluster_that_loses_a_worker_writes_the_same_tables(toy, cluster, tmp_
     alone = tables("alone", None)
     (tmp_path / "kill-2").touch()
     assert tables("cluster", address) == alone
-    assert len(alone) == 3
+    assert len(alone) == 4
     assert {worker.poll() for worker in workers} == {None, -signal.SIGKILL}
     assert "Failed" not in (tmp_path / "cluster/binary/README.md").read_text()
     assert "no square of 3" in (tmp_path / "cluster/toy/README.md").read_text()

@@ -154,7 +154,13 @@ def test_a_diverging_run_stops_and_keeps_its_last_good_state(guide):
 def test_patience_goes_back_to_the_best_epoch():
     (x, y), states = blobs(), []
     bnn = pb.BNN(mlp(), pb.priors.Gaussian(1.0))
-    options = {"epochs": 20, "validation": (x, (y + 1) % 3), "patience": 2, "lr": 0.05, "schedule": "constant"}
+    options = {
+        "epochs": 20,
+        "validation": (x, (y + 1) % 3),
+        "patience": 2,
+        "lr": 0.05,
+        "schedule": "constant",
+    }
     history = fit(bnn, (x, y), callback=lambda m, _: states.append(state_of(m)), **options)
     best = history.validation_nll.idxmin()
     assert len(history) == best + 3 < 20
