@@ -89,3 +89,16 @@ def test_a_likelihood_with_a_latent_under_a_random_scale(device):
     bnn = pb.BNN(mlp(2, outputs=1), support.layer_scale, support.with_latent_noise)
     fit(bnn, support.line(12), epochs=1, device=device)
     assert pb.evaluate(bnn, support.line(12), draws=2).value.notna().all()
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_an_ensemble_with_claims_decides_as_on_the_cpu(device, task):
+    net, data, likelihood = mlp(), blobs(60), None
+    if task == "regression":
+        net, data, likelihood = mlp(2, outputs=1), support.line(60), pb.likelihoods.Gaussian(0.3)
+    options = {"bayesian": True, "epochs": 1, "likelihood": likelihood, "device": device}
+    prior = fit_prior(net, data, **options)
+    asked = {"claims": [pb.claims.AnsweredError(), pb.claims.Coverage(0.5)], "members": 2}
+    here, there = (pb.certify(pb.BNN(net, prior).to(d), data, **asked) for d in ("cpu", device))
+    assert there.decide(data[0]).answered.equals(here.decide(data[0]).answered)
+    assert there.bound == here.bound
