@@ -77,6 +77,8 @@ def _test_lines(test: dict[str, Any], certificate: dict[str, Any]) -> list[str]:
         if "answered" in test:
             certified["share answered"] = f"{test['answered']:.1%}"
         rows = certified | rows
+    if certificate.get("grid", 1) > 1:  # The draws' own figures are not of the moved thresholds.
+        rows = {label: text for label, text in rows.items() if label not in _PREDICTORS.values()}
     heading = f"Measured on {test['examples']:,} test examples, with {test['draws']} draws:"
     return [heading, *(f"  {label:<33}{figures}" for label, figures in rows.items())]
 

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from pyro_pacbnn.bounds.certificates.certificate import Certificate
 from pyro_pacbnn.report.plots._axes import BLUE, GREEN, GREY, RED, axes_or_new, percent, plain, say
 
-_ABOVE: Any = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": 4, "frameon": False}
+_ABOVE: Any = {"loc": "lower right", "bbox_to_anchor": (1, 1), "ncols": 4, "frameon": False}
 
 
 def claims(certificate: Certificate, *, ax: Axes | None = None) -> Axes:
