@@ -33,7 +33,7 @@ def stages(preset: Preset) -> dict[tuple[str, str, float], int]:
     return {
         label: stage
         for label in SOURCE
-        if (stage := (main if label[1:] in TABLE3 else others).get(label[0]))
+        if label != WIDE and (stage := (main if label[1:] in TABLE3 else others).get(label[0]))
     } | ({} if preset.is_converged else {WIDE: 2})
 
 
