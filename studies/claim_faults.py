@@ -69,7 +69,8 @@ def plain_quantile(seed: int) -> Trial:
 def count_left_by_ties(seed: int) -> Trial:
     """The fault is small and needs many trials, so this calls the search without `certify`."""
     rng, size = np.random.default_rng(seed), 200
-    steps = np.array([0.0, 0.024, 0.048, 0.072, 0.099, 0.101, 1.0])
+    # Each true rate lies just above the bound of a count (0, 11 and 12), where the fault is worst.
+    steps = np.array([0.0, 0.015, 0.09, 0.096, 1.0])
     y = torch.from_numpy(np.searchsorted(-steps[::-1], -rng.random(size))).double()
     zeros = torch.zeros(size, dtype=torch.float64)
     sample = Sample(Reading(zeros, zeros + 1, zeros, zeros), y)

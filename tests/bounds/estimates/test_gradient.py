@@ -207,7 +207,8 @@ def test_divergence_follows_the_tails_and_the_loss(net, prior, likelihood, diver
 
 
 def test_good_diagnostics_do_not_clear_a_deep_network():
-    estimate = pb.gradient_bound(pb.BNN(mlp(4, 5, 5, 5, 3)), classes(30), draws=100, lams=[6])
+    bnn = pb.BNN(mlp(4, 5, 5, 5, 3), pb.priors.Gaussian(0.1))
+    estimate = pb.gradient_bound(bnn, classes(30), draws=100, lams=[6])
     assert estimate.ess > 99
     assert math.isfinite(estimate.pareto_k)
     assert estimate.diverges
