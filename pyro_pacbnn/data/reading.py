@@ -7,21 +7,24 @@ from pathlib import Path
 
 import numpy as np
 
+from pyro_pacbnn.data.encoding.columns import NumberColumn
 from pyro_pacbnn.data.encoding.encoder import Encoder
 from pyro_pacbnn.data.encoding.table_inputs import IDENTIFIER_NAME, TableInputs
 from pyro_pacbnn.data.formats import arrays, images, limits
 from pyro_pacbnn.data.formats.cells import Cells
+from pyro_pacbnn.data.formats.compressed import OPENERS
 from pyro_pacbnn.data.formats.delimited import read_delimited
 from pyro_pacbnn.data.formats.options import ReadOptions
 from pyro_pacbnn.data.formats.source import Source
 from pyro_pacbnn.data.formats.table import Table
-from pyro_pacbnn.data.formats.wording import counted, flag, listed
-from pyro_pacbnn.data.formats.workbooks import read_excel, read_parquet
+from pyro_pacbnn.data.formats.typed import read_parquet
+from pyro_pacbnn.data.formats.wording import counted, flag, listed, shown
+from pyro_pacbnn.data.formats.workbooks import read_excel
 from pyro_pacbnn.errors import DataError
 
 _UNREAD = {
     ".xls .xlsb .ods .numbers": "Save it as .xlsx or CSV.",
-    ".zip .gz .bz2 .xz .zst .tar .tgz .7z .rar": "Unpack it first.",
+    ".zst .tar .tgz .7z .rar": "Unpack it first.",
     ".npy .mat .h5 .hdf5": "Save the arrays with numpy.savez(file, x=inputs, y=targets).",
     ".pkl .pickle .pt .pth .joblib": "Pickles can run code; save it as CSV, Parquet or .npz.",
     ".json .jsonl .xml .html .arff .feather .sav .dta .rds .pdf .docx": "Export it as CSV.",
@@ -72,25 +75,55 @@ def read_unlabelled(
     Raises:
         DataError: The file cannot be read, or not in one way only.
     """
-    path, options = Path(path).expanduser(), options or ReadOptions()
+    (source,) = _unlabelled(Path(path).expanduser(), encoder, options or ReadOptions(), False)
+    return source
+
+
+def read_in_parts(path: str | Path, encoder: Encoder, options: ReadOptions) -> Iterator[Source]:
+    """`read_unlabelled`, with a text or Parquet file in parts of bounded size."""
+    return _unlabelled(Path(path).expanduser(), encoder, options, True)
+
+
+def _unlabelled(
+    path: Path, encoder: Encoder, options: ReadOptions, in_parts: bool
+) -> Iterator[Source]:
     with _reading(path):
-        kind = _format(path)
+        kind, inputs = _format(path, in_parts), encoder.inputs
         if kind in ("folder", "image"):
-            return images.read_unlabelled_images(path, options)
-        if kind == "npz":
-            return arrays.read_unlabelled_arrays(path, options)
-        inputs = encoder.inputs
-        if not isinstance(inputs, TableInputs):
+            yield images.read_unlabelled_images(path, options)
+        elif kind == "npz":
+            yield arrays.read_unlabelled_arrays(path, options)
+        elif not isinstance(inputs, TableInputs):
             raise DataError(
                 f"The model takes arrays of shape {encoder.input_shape}, not a table. Give it "
                 f"an .npz file with an array x{', or images' if inputs.eight_bit else ''}."
             )
-        options = replace(
-            options,
-            missing=(*inputs.missing, *options.missing),
-            not_missing=(*inputs.not_missing, *options.not_missing),
-        )
-        table = _table(path, kind, [column.name for column in inputs.columns], options)
+        else:
+            options, names = inputs.with_spellings(options), [c.name for c in inputs.columns]
+            notations: dict[str, str] = {}
+            for table in _tables(path, kind, names, options, in_parts):
+                if in_parts:
+                    _require_one_notation(inputs, table, options, notations)
+                yield new_examples(table, inputs, options)
+
+
+def _require_one_notation(
+    inputs: TableInputs, table: Table, options: ReadOptions, earlier: dict[str, str]
+) -> None:
+    """A part shows only its own cells, and must not be read otherwise than those before it."""
+    for column, cells in zip(inputs.columns, inputs.match(table), strict=True):
+        if not isinstance(column, NumberColumn):
+            continue
+        notation = column.notation(cells, options.date_order)
+        if notation and earlier.setdefault(column.name, notation) != notation:
+            option = "--date-order dmy or mdy" if column.dates else "--decimal . or --decimal ,"
+            raise DataError(
+                f"From {cells.unit} {cells.lines[0]} on, column {shown(column.name)} seems to be "
+                f"written otherwise than before. Pass {option}."
+            )
+
+
+def new_examples(table: Table, inputs: TableInputs, options: ReadOptions) -> Source:
     used = {id(cells) for cells in inputs.match(table)}
     unused = [cells for cells in table.columns if id(cells) not in used]
     known = {id(cells) for name in inputs.identifiers for cells in table.named(name)}
@@ -121,19 +154,23 @@ def _reading(path: Path) -> Iterator[None]:
         raise DataError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
 
 
-def _format(path: Path) -> str:
+def _format(path: Path, in_parts: bool = False) -> str:
     """Go by the first bytes where they tell, as exports often carry the wrong suffix."""
     if path.is_dir():
         return "folder"
     size, suffix = path.stat().st_size, path.suffix.lower()
     if not path.is_file():
         raise DataError(f"{path} is a pipe or a device. Save the data to a file first.")
-    limits.check_bytes(path, size)
+    if not in_parts or suffix == ".npz":
+        limits.check_bytes(path, size)
     if size == 0:
         raise DataError(f"{path.name} is empty. Export the data again.")
+    inner = Path(path.stem).suffix.lower() if suffix in OPENERS else suffix
     for suffixes, way_out in _UNREAD.items():
-        if suffix in suffixes.split():
-            raise DataError(f"Files of type {suffix} are not read. {way_out}")
+        if inner in suffixes.split():
+            raise DataError(f"Files of type {inner} are not read. {way_out}")
+    if suffix in OPENERS:
+        return "text"
     with path.open("rb") as file:
         start = file.read(4)
     if suffix in images.SUFFIXES:
@@ -149,25 +186,28 @@ def _format(path: Path) -> str:
     return "parquet" if suffix in (".parquet", ".pq") or start == b"PAR1" else "text"
 
 
-def _table(path: Path, kind: str, wanted: Collection[str], options: ReadOptions) -> Table:
+def _tables(
+    path: Path, kind: str, wanted: Collection[str], options: ReadOptions, in_parts: bool = False
+) -> Iterator[Table]:
     if kind == "excel":
-        table = read_excel(path, wanted, options)
+        tables = iter([read_excel(path, wanted, options)])
     elif kind == "parquet":
-        table = read_parquet(path, options)
+        tables = read_parquet(path, options, in_parts)
     else:
-        table = read_delimited(path, wanted, options)
-    commas = [column.name for column in table.columns if column.decimal_comma]
-    if commas and options.decimal is None:
-        return replace(table, notes=(*table.notes, f"Read decimal commas in {listed(commas, 3)}."))
-    return table
+        tables = read_delimited(path, wanted, options, in_parts)
+    for table in tables:
+        commas = [c.name for c in table.columns if c.decimal_comma and options.decimal is None]
+        notes = [f"Read decimal commas in {listed(commas, 3)}."] if commas else []
+        yield replace(table, notes=(*table.notes, *notes))
 
 
 def _labelled_table(path: Path, kind: str, options: ReadOptions) -> Source:
-    table = _table(path, kind, [options.target] if options.target else [], options)
+    (table,) = _tables(path, kind, [options.target] if options.target else [], options)
     if not options.target:
-        raise DataError(
-            f"Name the column to predict with --target. The columns are {listed(table.names, 30)}."
-        )
+        columns = table.headless_hint() or f"The columns are {listed(table.names, 30)}."
+        raise DataError(f"Name the column to predict with --target. {columns}")
+    if options.header is None and kind != "parquet" and (hint := table.headless_hint(True)):
+        raise DataError(f"{hint} If these are the names, pass --header with their line.")
     return Source(
         inputs=table,
         target=table.find(options.target),

@@ -5,11 +5,11 @@ import re
 import numpy as np
 
 from pyro_pacbnn.data.encoding.labels import Labels
-from pyro_pacbnn.data.encoding.table_inputs import IDENTIFIER_NAME
+from pyro_pacbnn.data.encoding.table_inputs import is_like_an_id
 from pyro_pacbnn.data.files import Source
 from pyro_pacbnn.data.formats.cells import Cells
 from pyro_pacbnn.data.formats.table import Table
-from pyro_pacbnn.data.formats.wording import flag, shown
+from pyro_pacbnn.data.formats.wording import Caution, flag, shown
 from pyro_pacbnn.errors import DataError
 
 _SUBJECT_NAME = re.compile(
@@ -50,7 +50,7 @@ def subject_hints(source: Source) -> tuple[str, ...]:
     hints = []
     for cells in source.inputs.columns if isinstance(source.inputs, Table) else ():
         codes, name = cells.codes[cells.filled], cells.name
-        is_named_so = IDENTIFIER_NAME.fullmatch(name) or _SUBJECT_NAME.fullmatch(name)
+        is_named_so = is_like_an_id(cells) or _SUBJECT_NAME.fullmatch(name)
         is_target = source.target is not None and name == source.target.name
         if is_named_so and not is_target and _FEWEST_SUBJECTS <= len({*codes}) < len(codes):
             hints.append(
@@ -58,4 +58,4 @@ def subject_hints(source: Source) -> tuple[str, ...]:
                 f"subjects, pass {flag('group', name)}: without it the certificate does not hold "
                 "for new ones."
             )
-    return tuple(hints)
+    return tuple(map(Caution, hints))

@@ -6,14 +6,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import derive_seed
 from pyro_pacbnn.data import files
+from pyro_pacbnn.data.encoding.table_inputs import TableInputs
 from pyro_pacbnn.data.encoding.targets import quantities, unit_note
 from pyro_pacbnn.data.examples import as_examples, row_hashes
 from pyro_pacbnn.data.formats.table import Table
+from pyro_pacbnn.data.formats.wording import Caution, listed
 from pyro_pacbnn.data.named import NAMES, DataSet, load_dataset
 from pyro_pacbnn.data.splits import split_indices
 from pyro_pacbnn.data.subjects import Subjects
@@ -198,7 +201,7 @@ def _from_file(
             f"{encoder.target_mean:.9g}, too little for single precision. Subtract a round number."
         )
     everything, notes = _encode(encoder, source)
-    notes += _repeats(everything)
+    notes += _repeats(source, encoder, everything)
     test = None if test_rows is None else take(everything, test_rows)
     if source.test is not None:
         test, test_notes = _encode(encoder, source.test)
@@ -206,14 +209,23 @@ def _from_file(
     return take(everything, train_rows), test, (*source.notes, *encoder.notes, *notes)
 
 
-def _repeats(examples: Pair) -> tuple[str, ...]:
-    hashes = row_hashes(as_examples(examples))
-    repeats = len(hashes) - len(hashes.unique())
+def _repeats(source: files.Source, encoder: files.Encoder, examples: Pair) -> tuple[str, ...]:
+    """A table's rows as it has them, since encoding makes more of them equal."""
+    apart = ""
+    if isinstance(table := source.inputs, Table) and isinstance(encoder.inputs, TableInputs):
+        # Copies get row numbers of their own.
+        left_out = (c for c in table.columns if c.name in encoder.inputs.identifiers)
+        numbering = [c.name for c in left_out if not np.isnan(c.numbers[c.filled]).any()]
+        columns = (c for c in (*table.columns, source.target) if c and c.name not in numbering)
+        repeats = int(pd.DataFrame(dict(enumerate(c.codes for c in columns))).duplicated().sum())
+        apart = f", apart from {listed(numbering)}" if numbering else ""
+    else:
+        repeats = len(source) - len(row_hashes(as_examples(examples)).unique())
     note = (
-        f"Examples that repeat an earlier one exactly: {repeats:,} of {len(hashes):,}. If they "
-        "are copies, and not separate observations, the certificate does not hold."
+        f"Examples that repeat an earlier one exactly: {repeats:,} of {len(source):,}{apart}. If "
+        "they are copies, and not separate observations, the certificate does not hold."
     )
-    return (note,) if repeats else ()
+    return (Caution(note),) if repeats else ()
 
 
 def _encode(encoder: files.Encoder, source: files.Source) -> tuple[Pair, tuple[str, ...]]:

@@ -4,6 +4,8 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from pyro_pacbnn._records import from_stored
+
 FURTHER_LOSSES = ("nll",)
 
 
@@ -136,13 +138,7 @@ class Settings:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Settings":
-        values: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in stored.items()
-        }
-        for name in ("prior_training", "training"):
-            values[name] = Training(**stored[name])
-        return cls(**values)
+        return from_stored(cls, stored, "The settings' record")
 
 
 def _require(holds: bool, name: str, rule: str) -> None:

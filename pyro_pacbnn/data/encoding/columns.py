@@ -8,7 +8,7 @@ from pyro_pacbnn.data.encoding.labels import UNSEEN, Labels
 from pyro_pacbnn.data.formats import limits
 from pyro_pacbnn.data.formats.cells import Cells
 from pyro_pacbnn.data.formats.dates import read_days
-from pyro_pacbnn.data.formats.wording import counted, flag, listed, shown
+from pyro_pacbnn.data.formats.wording import Caution, counted, flag, listed, shown
 from pyro_pacbnn.errors import DataError
 
 
@@ -59,6 +59,7 @@ class NumberColumn:
     """(value - mean) / scale, and 0 where missing; if `flagged`, a second input marks those.
 
     `mark` and `date_order` are the notation of the training file, which a short file may not show.
+    `percent` is whether it had per cent signs, and None in encoders that did not record it.
     """
 
     name: str
@@ -69,6 +70,7 @@ class NumberColumn:
     dates: bool = False
     mark: str | None = None
     date_order: str | None = None
+    percent: bool | None = None
 
     @property
     def width(self) -> int:
@@ -84,6 +86,29 @@ class NumberColumn:
             raise DataError(cells.guess)
         ways = other_readings(self.name) if training else ""
         return checked_numbers(cells, other_ways=ways, lenient=self.lenient)
+
+    def notation(self, cells: Cells, date_order: str | None) -> str | None:
+        """The order of day and month, or the decimal mark, if the cells' values depend on it."""
+        if self.dates:
+            return read_days(cells, date_order, self.date_order)[1]
+        return cells.mark if cells.matching(r".*\d[.,]\d.*").any() else None
+
+    def compare_units(self, cells: Cells, values: np.ndarray) -> list[str]:
+        """12% may come back as 0.12, which is the same, or as 12, which is not."""
+        sized = np.abs(values) > 0
+        if self.percent is None or not sized.any():
+            return []
+        if (has_sign := bool(cells.is_percent.any())) == self.percent:
+            return []
+        # How far their size is from that of the training values, as a power of ten.
+        excess = np.log10(np.median(np.abs(values[sized])) / np.hypot(self.mean, self.scale))
+        change = (
+            f"{cells.cite(sized)}, and was written {'without' if has_sign else 'with'} per cent "
+            "signs in training"
+        )
+        if (-excess if has_sign else excess) > 1:
+            raise DataError(f"{change}: it would be read 100 times off. Write it as it was then.")
+        return [Caution(f"{change}. Check it: 12% is read as 0.12, and 12 as 12.")]
 
     def fill(self, out: np.ndarray, values: np.ndarray) -> None:
         missing = np.isnan(values)

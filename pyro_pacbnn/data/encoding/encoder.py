@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
+from pyro_pacbnn._records import from_stored
 from pyro_pacbnn.data.encoding.array_inputs import ArrayInputs, fit_arrays
-from pyro_pacbnn.data.encoding.columns import CategoryColumn, NumberColumn
+from pyro_pacbnn.data.encoding.columns import NumberColumn
 from pyro_pacbnn.data.encoding.labels import Labels, label_key
 from pyro_pacbnn.data.encoding.table_inputs import TableInputs, fit_table
 from pyro_pacbnn.data.encoding.targets import Target, fit_target
@@ -148,7 +149,11 @@ class Encoder:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values. They hold statistics, categories and classes of the prior's rows."""
-        return json.loads(json.dumps({"format": FORMAT, **asdict(self)}))
+        content = json.loads(json.dumps({"format": FORMAT, **asdict(self)}))
+        for column in content["inputs"].get("columns", ()):
+            if column.get("percent", False) is None:  # As it was stored before it had that key.
+                del column["percent"]
+        return content
 
     @classmethod
     def from_dict(cls, content: dict[str, Any]) -> "Encoder":
@@ -158,31 +163,7 @@ class Encoder:
                 f"The stored encoder has format {content['format']!r}, and this release reads "
                 f"{FORMAT}. Upgrade pyro-pacbnn."
             )
-        try:
-            stored, output = _tuples(content["inputs"]), content["output"]
-            inputs: TableInputs | ArrayInputs
-            if "columns" in stored:
-                columns = tuple(
-                    CategoryColumn(**_with_labels(c)) if "labels" in c else NumberColumn(**c)
-                    for c in stored.pop("columns")
-                )
-                inputs = TableInputs(columns, **stored)
-            else:
-                inputs = ArrayInputs(**stored)
-            notes, assumptions = tuple(content["notes"]), tuple(content["assumptions"])
-            return cls(inputs, Target(**_with_labels(output)), notes, assumptions)
-        except (KeyError, TypeError, AttributeError) as error:
-            raise StorageError(
-                f"The stored encoder is damaged ({error!r}). Restore the run folder, or run again."
-            ) from error
-
-
-def _tuples(content: dict[str, Any]) -> dict[str, Any]:
-    return {key: tuple(v) if isinstance(v, list) else v for key, v in content.items()}
-
-
-def _with_labels(content: dict[str, Any]) -> dict[str, Any]:
-    return content | {"labels": content["labels"] and Labels(**_tuples(content["labels"]))}
+        return from_stored(cls, content, "The stored encoder")
 
 
 def fit_encoder(source: Source, rows: ArrayLike) -> Encoder:

@@ -19,7 +19,7 @@ from pyro_pacbnn.data.formats.dates import DATE, read_days
 from pyro_pacbnn.data.formats.options import ReadOptions
 from pyro_pacbnn.data.formats.source import Source
 from pyro_pacbnn.data.formats.table import UNNAMED_INDEX, Table, nearest
-from pyro_pacbnn.data.formats.wording import counted, flag, listed, shown
+from pyro_pacbnn.data.formats.wording import Caution, counted, flag, listed, shown
 from pyro_pacbnn.errors import DataError
 
 Column = NumberColumn | CategoryColumn
@@ -29,12 +29,17 @@ IDENTIFIER_NAME = re.compile(
     rf"{_INDEX_NAME}|(?i:#|(.*[ _.-])?(id|idx)|index|row|n[or]\.?)|.*[a-z]I[dD]"
 )
 _QUANTITY = r"[<>~≤≥]?=? ?[-+]?\d[\d., ]*[^\d]{0,12}"
+# "PC 17599" and "a12", "7735-OJIQF", and "85123A". Not "about 12", "12 kg", "12K" or "12-Jan".
+_CODE = re.compile(
+    r"(?:[A-Z][A-Z\d./ _-]*|[A-Za-z][\w./-]*)\d[\w./-]*|\d{3,}[-_/][A-Za-z][\w./-]*|\d{5,}[A-Z]+"
+)
 _MANY = 12
 
+_VOID = "and the certificate does not hold."
 _DROPPED = "as --drop asks"
 _CONSTANT = "constant or empty in the prior's rows"
 _ROW_NUMBER = "a row number or identifier; --numeric COLUMN keeps it"
-_FREE_TEXT = "text that hardly repeats, like names; --categorical COLUMN keeps it"
+_FREE_TEXT = "text that hardly repeats, like names or codes; --categorical COLUMN keeps it"
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,14 @@ class TableInputs:
     @property
     def shape(self) -> tuple[int, ...]:
         return (sum(column.width for column in self.columns),)
+
+    def with_spellings(self, options: ReadOptions) -> ReadOptions:
+        """The options, with the spellings of missing that training had."""
+        return replace(
+            options,
+            missing=(*self.missing, *options.missing),
+            not_missing=(*self.not_missing, *options.not_missing),
+        )
 
     def match(self, table: Table) -> list[Cells]:
         """The table's column for each of the model's."""
@@ -88,6 +101,7 @@ class TableInputs:
                 continue
             values = column.read(cells, source.options.date_order, source.target is not None)
             column.fill(out, values)
+            notes += column.compare_units(cells, values)
             if count := int(np.isnan(values).sum()):
                 gaps[column.name] = count
         if gaps:
@@ -112,22 +126,22 @@ def fit_table(source: Source, rows: np.ndarray) -> tuple[TableInputs, list[str]]
             left_out[found].append(name)
         else:
             columns.append(found)
-    notes = [f"Left out {listed(names)}: {why}." for why, names in left_out.items()]
+    notes = [
+        (str if why in (_DROPPED, _CONSTANT) else Caution)(f"Left out {listed(names)}: {why}.")
+        for why, names in left_out.items()
+    ]
     if not columns:
         cause = " ".join(notes) or "If the file has more columns, pass --delimiter."
         raise DataError(f"No column is left to predict from. {cause}")
     if categories := [c.name for c in columns if isinstance(c, CategoryColumn)]:
         notes.append(f"Read as categories: {listed(categories, 30)}.")
     if dates := [c.name for c in columns if isinstance(c, NumberColumn) and c.dates]:
-        notes.append(
-            f"Read as dates: {listed(dates)}. If the rows form a time series they are not "
-            "independent, and the certificate does not hold."
-        )
-    if ids := [column.name for column in columns if IDENTIFIER_NAME.fullmatch(column.name)]:
-        notes.append(
-            f"Kept {listed(ids)} as input (--drop leaves it out). If it names subjects with "
-            "several rows each, the rows are not independent, and the certificate does not hold."
-        )
+        series = "If the rows form a time series they are not independent"
+        notes.append(Caution(f"Read as dates: {listed(dates)}. {series}, {_VOID}"))
+    if ids := [column.name for column in columns if is_like_an_id(table.find(column.name))]:
+        kept = f"Kept {listed(ids)} as input (--drop leaves it out)"
+        subjects = "If it names subjects with several rows each, the rows are not independent"
+        notes.append(Caution(f"{kept}. {subjects}, {_VOID}"))
     identifiers = (*left_out[_ROW_NUMBER], *left_out[_FREE_TEXT])
     inputs = TableInputs(tuple(columns), identifiers, options.missing, options.not_missing)
     inputs.check_size(len(source))
@@ -162,11 +176,15 @@ def _fit_column(
     name, filled = cells.name, cells.filled
     if asked is None and re.fullmatch(_INDEX_NAME, name):
         return _ROW_NUMBER
+    if asked is None and cells.is_category:
+        asked = None if hardly_repeats(cells) else "categorical"
     dates = asked is None and 2 * (cells.matching(DATE) & filled).sum() > filled.sum()
-    if asked == "categorical" or not (asked or dates or holds_numbers(cells)):
+    codes = asked is None and not dates and _holds_codes(cells)
+    if asked == "categorical" or codes or not (asked or dates or holds_numbers(cells)):
         labels = Labels.fit(cells, exact=options.exact_labels)
         if asked is None and filled.any():
-            refuse_quantities(cells, other_readings(name))
+            if not codes:
+                refuse_quantities(cells, other_readings(name))
             if hardly_repeats(cells):
                 return _FREE_TEXT
         return CategoryColumn(name, labels) if len(labels.keys) > 1 else _CONSTANT
@@ -177,7 +195,7 @@ def _fit_column(
     if dates:
         column = replace(column, date_order=read_days(whole, options.date_order)[1])
     else:
-        column = replace(column, mark=whole.mark)
+        column = replace(column, mark=whole.mark, percent=bool(whole.is_percent.any()))
     values = column.read(whole, options.date_order, training=True)[rows]
     present = values[~np.isnan(values)]
     if asked and len(present) == 0:
@@ -188,6 +206,23 @@ def _fit_column(
         return _CONSTANT
     mean, scale = moments(values)
     return replace(column, mean=mean, scale=scale, flagged=len(present) < len(values))
+
+
+def is_like_an_id(cells: Cells) -> bool:
+    """A price index has such a name too, but it has fractions."""
+    return bool(IDENTIFIER_NAME.fullmatch(cells.name)) and not _has_fractions(cells)
+
+
+def _has_fractions(cells: Cells) -> bool:
+    return bool((cells.numbers > np.floor(cells.numbers)).any())
+
+
+def _holds_codes(cells: Cells) -> bool:
+    """Whole numbers and codes such as "PC 17599", which a few slips among numbers are not."""
+    texts = cells.strings(cells.filled & np.isnan(cells.numbers))
+    codes = [text for text in texts if _CODE.fullmatch(text)]
+    is_common = len({*codes}) >= 3 and 20 * len(codes) >= cells.filled.sum()
+    return is_common and 2 * len(codes) > len(texts) and not _has_fractions(cells)
 
 
 def holds_numbers(cells: Cells) -> bool:
@@ -224,6 +259,6 @@ def _counts_rows(values: np.ndarray, table: Table) -> bool:
 def _all_differ(cells: Cells) -> bool:
     """Whether most cells are filled, none has a fraction, and hardly any two are the same."""
     filled = cells.codes[cells.filled]
-    if len(filled) < max(8, len(cells) / 2) or (cells.numbers > np.floor(cells.numbers)).any():
+    if len(filled) < max(8, len(cells) / 2) or _has_fractions(cells):
         return False
     return len(np.unique(filled)) >= 0.98 * len(filled)

@@ -54,7 +54,7 @@ def fit_target(source: Source, rows: np.ndarray) -> Target:
         if np.ptp(values) == 0:
             raise _one_value(cells, source.target)
         return Target(name, reason, None, *moments(values))
-    labels = Labels.fit(cells, exact=source.options.exact_labels)
+    labels = Labels.fit(cells, exact=source.options.exact_labels or cells.is_category)
     if len(labels.keys) == 1:
         raise _one_value(cells, source.target)
     if len(labels.keys) > limits.MAX_CLASSES or hardly_repeats(cells):
@@ -69,6 +69,8 @@ def fit_target(source: Source, rows: np.ndarray) -> Target:
 def _infer_task(cells: Cells, source: Source) -> tuple[Task, str]:
     if isinstance(source.inputs, tuple):
         return "classification", "each subfolder is a class"
+    if cells.is_category:
+        return "classification", "the target's type is categorical"
     if not holds_numbers(cells):
         refuse_quantities(cells, _AS_CLASSES)
         return "classification", "the target holds text"
@@ -93,7 +95,7 @@ def quantities(cells: Cells) -> np.ndarray:
 
 def unit_note(cells: Cells) -> str:
     """How a quantity was read, if its numbers are not the ones in the file."""
-    if not (percent := cells.matching(".*%.*") & ~np.isnan(cells.numbers)).any():
+    if not (percent := cells.is_percent).any():
         return ""
     row = int(np.argmax(np.where(percent, np.abs(cells.numbers), -1)))
     return (

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pyro_pacbnn.data.formats.numerals import Readings, matches, read_numbers
+from pyro_pacbnn.data.formats.numerals import Readings, matches, read_numbers, stored_numbers
 from pyro_pacbnn.data.formats.options import ReadOptions
 from pyro_pacbnn.data.formats.wording import listed, shown
 
@@ -52,6 +52,7 @@ class Cells:
     doubt: str | None = None  # why `values` cannot be trusted, raised only if they are used
     mark: str | None = None
     guess: str | None = None  # as `doubt`, where the mark matters and only custom chose it
+    is_category: bool = False  # by its own type
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -72,6 +73,10 @@ class Cells:
     def filled(self) -> np.ndarray:
         """The rows that hold neither a missing value nor a placeholder for one."""
         return ~(self.is_missing | self.is_placeholder)[self.codes]
+
+    @property
+    def is_percent(self) -> np.ndarray:
+        return self.matching(".*%.*") & ~np.isnan(self.numbers)
 
     def matching(self, pattern: str) -> np.ndarray:
         return matches(self.texts, pattern)[self.codes]
@@ -97,20 +102,23 @@ def parse_columns(
     options: ReadOptions,
     delimiter: str | None = None,
 ) -> list[Cells]:
-    """Parse columns of text. `delimiter` is that of a text file, and None for other formats.
+    """Parse columns of any type. `delimiter` is that of a text file, and None for other formats.
 
     A column's decimal mark is the option's, or the one its own cells show, or the one that the
     rest of a text file agrees on. Failing those, 1.234 has a decimal point unless the delimiter
     is one that people with decimal commas use.
     """
     pooled = [_pool(column) for column in columns]
-    readings = [read_numbers(texts) for _, texts in pooled]
+    readings = [
+        (stored_numbers if is_numeric(column.type) else read_numbers)(texts)
+        for column, (_, texts) in zip(columns, pooled, strict=True)
+    ]
     marks = {reading.mark for reading in readings if _mostly_numbers(reading)} - {None}
     marks = marks if delimiter else set()  # stored numbers say nothing of how text was typed
     usual_mark = "." if delimiter in (None, ",", " ") else None
     file_mark = next(iter(marks)) if len(marks) == 1 else None
     parsed = []
-    for name, (codes, texts), reading in zip(names, pooled, readings, strict=True):
+    for name, column, (codes, texts), reading in zip(names, columns, pooled, readings, strict=True):
         mark = known_mark = options.decimal or reading.mark or file_mark
         if mark is None and not marks and not matches(texts, r".*\d,\d.*").any():
             mark = usual_mark
@@ -120,12 +128,27 @@ def parse_columns(
         comma = mark == "," and bool((~np.isnan(values) & (values != reading.point)).any())
         cells = Cells(name, codes, texts, values, missing, placeholder, lines, unit, comma)
         doubt, guess = (_doubt(cells, reading, m) for m in (mark, known_mark))
-        parsed.append(replace(cells, doubt=doubt, mark=mark, guess=guess))
+        is_category = pa.types.is_dictionary(column.type)
+        parsed.append(replace(cells, doubt=doubt, mark=mark, guess=guess, is_category=is_category))
     return parsed
 
 
+def is_numeric(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def label_cells(name: str, labels: Sequence[str], codes: np.ndarray) -> Cells:
+    """Classes that a program gave, where no spelling means a number or a missing value."""
+    texts, absent = pa.array(labels, pa.large_string()), np.zeros(len(labels), bool)
+    values, lines = np.full(len(labels), np.nan), np.arange(len(codes))
+    return Cells(name, codes, texts, values, absent, absent, lines, "row", is_category=True)
+
+
 def _pool(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
-    pooled = pc.dictionary_encode(pc.fill_null(column.cast(pa.large_string()), ""))
+    filled = pc.fill_null(column.cast(pa.large_string()), "")
+    pooled = pc.dictionary_encode(
+        filled if isinstance(filled, pa.Array) else filled.combine_chunks()
+    )
     texts = pooled.dictionary
     untidy = ~matches(texts, "(?:[!-~]+(?: [!-~]+)*)?")
     if untidy.any():

@@ -1,17 +1,21 @@
 """CSV and its relatives: the encoding, the delimiter and the quotes."""
 
-import codecs
 import csv
+import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
+from typing import IO
+
+import chardet
 
 from pyro_pacbnn.data.formats import limits
-from pyro_pacbnn.data.formats.layout import HEAD, Row, build_table, holds_name, is_blank
+from pyro_pacbnn.data.formats.compressed import OPENERS, unpacking
+from pyro_pacbnn.data.formats.layout import HEAD, Row, build_tables, holds_name, is_blank
 from pyro_pacbnn.data.formats.options import ReadOptions
 from pyro_pacbnn.data.formats.table import Table
 from pyro_pacbnn.data.formats.wording import first_line, shown
@@ -19,63 +23,59 @@ from pyro_pacbnn.errors import DataError
 
 # In a tie the comma loses to those before it, as it may be a decimal mark.
 _DELIMITERS = "\t;|, "
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+# With more candidates, short German and French tables are taken for other languages.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_BLOCK = 2**22
+_WESTERN = "The file is not UTF-8: read it as Windows-1252 (--encoding changes that)."
+_NAME_IT = "Save it as UTF-8, or name its encoding, as in --encoding cp1251."
 
 
-def read_delimited(path: Path, wanted: Collection[str], options: ReadOptions) -> Table:
-    text, notes = _decode(path.read_bytes(), options.encoding)
-    text = text.removeprefix("\ufeff").rstrip("\x1a")
-    delimiter = options.delimiter
-    if declared := re.match(r'"?sep=([^"\r\n])"?[,;\t]*(?=[\r\n])', text):  # Excel's hint
-        text, delimiter = text[declared.end() :], delimiter or declared[1]
-    delimiter = delimiter or max(_DELIMITERS, key=lambda d: _fitness(text, d, wanted))
-    if delimiter != " ":
-        limits.check_table(text.count(delimiter), 1)  # about one for each cell
-    table = build_table(_rows(text, delimiter), wanted, options, delimiter)
-    return replace(table, notes=(*notes, *table.notes))
+def read_delimited(
+    path: Path, wanted: Collection[str], options: ReadOptions, in_parts: bool
+) -> Iterator[Table]:
+    with unpacking(path) as file:
+        if path.suffix.lower() in OPENERS and not in_parts:
+            limits.check_bytes(path, file.seek(limits.MAX_BYTES + 1), " or more unpacked")
+        encoding = options.encoding or _encoding(file)
+        notes = (_WESTERN,) if encoding == "cp1252" and not options.encoding else ()
+        lines = _lines(file, encoding)
+        head, delimiter = [next(lines, "").removeprefix("\ufeff")], options.delimiter
+        if declared := re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*[\r\n]+', head[0]):  # Excel's hint
+            head, delimiter = ["\n"], delimiter or declared[1]
+        head += islice(lines, 10 * HEAD)
+        delimiter = delimiter or max(_DELIMITERS, key=lambda d: _fitness(head, d, wanted))
+        rows = _rows(chain(head, lines), delimiter)
+        for table in build_tables(rows, wanted, options, delimiter, in_parts):
+            yield replace(table, notes=(*notes, *table.notes))
+            notes = ()
 
 
-def _decode(raw: bytes, given: str | None) -> tuple[str, list[str]]:
-    known = given or _unicode_encoding(raw)
-    try:
-        return raw.decode(known or "utf-8"), []
-    except LookupError:
-        raise DataError(f"--encoding {shown(given)} is not a known text encoding.") from None
-    except UnicodeError as error:
-        line = raw.count(b"\n", 0, getattr(error, "start", 0)) + 1
-    # Western text has few accents in a row, and they hardly ever form valid UTF-8.
-    if not known and not re.search(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]", raw):
-        with suppress(UnicodeError):
-            note = "The file is not UTF-8: read it as Windows-1252 (--encoding changes that)."
-            return raw.decode("cp1252"), [note]
-    raise DataError(
-        f"Line {line} is not {known or 'UTF-8 or Windows-1252'} text. Save the file as UTF-8, "
-        "or name its encoding, as in --encoding cp1251 or --encoding shift_jis."
+def _encoding(file: IO[bytes]) -> str:
+    file.seek(0)
+    # A file of any size is judged by one block: the first that has more than ASCII.
+    sample = file.read(_BLOCK)
+    blocks = chain([sample], iter(lambda: file.read(_BLOCK), b""))
+    sample = next((block for block in blocks if not block.isascii()), sample)
+    found = chardet.detect(
+        sample, max_bytes=_BLOCK, include_encodings=_ENCODINGS, compat_names=False
     )
+    if found["encoding"] is None:
+        raise DataError(f"The file is not text, .xlsx, Parquet or .npz. If it is text: {_NAME_IT}")
+    return found["encoding"]
 
 
-def _unicode_encoding(raw: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return encoding
-    start = raw[:2000]
-    for zeros, others, encoding in ((1, 0, "utf-16-le"), (0, 1, "utf-16-be")):
-        if start[zeros::2].count(0) > len(start) / 4 and 0 not in start[others::2]:
-            return encoding
-    if len(re.findall(rb"[\x01-\x08\x0e-\x19]", start)) > len(start) / 50:
-        raise DataError("The file is not text. Save it as CSV, .xlsx, Parquet or .npz.")
-    return None
+def _lines(file: IO[bytes], encoding: str) -> Iterator[str]:
+    file.seek(0)
+    try:
+        text = io.TextIOWrapper(file, encoding, newline="")
+        yield from (line.rstrip("\x1a") for line in text)  # Old programs end a file with it.
+    except LookupError:
+        raise DataError(f"--encoding {shown(encoding)} is not a known text encoding.") from None
+    except UnicodeError:
+        raise DataError(f"Part of the file is not {encoding} text. {_NAME_IT}") from None
 
 
-def _rows(text: str, delimiter: str) -> Iterator[Row]:
-    lines: Iterator[str] = (match[0] for match in _LINE.finditer(text))
+def _rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
     if delimiter == " ":
         lines = map(str.strip, lines)
     # Without `strict`, a quote that is never closed swallows the rows after it.
@@ -92,11 +92,11 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
         ) from None
 
 
-def _fitness(text: str, delimiter: str, wanted: Collection[str]) -> tuple[bool, bool, float]:
+def _fitness(head: list[str], delimiter: str, wanted: Collection[str]) -> tuple[bool, bool, float]:
     """How well the delimiter explains the first rows; tuples compare in order of importance."""
     rows: list[list[str]] = []
     with suppress(DataError):
-        filled = (fields for _, fields in _rows(text, delimiter) if not is_blank(fields))
+        filled = (fields for _, fields in _rows(head, delimiter) if not is_blank(fields))
         for fields in islice(filled, HEAD):
             rows.append(fields)
     if not rows:

@@ -18,7 +18,6 @@ from pyro_pacbnn.errors import DataError
 Row = tuple[int, list[str]]  # the line it starts on, and its fields
 
 HEAD = 100
-_CHUNK = 500_000
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|summe|gesamt|average|mean", re.IGNORECASE)
 _NUMERAL = re.compile(r"[-+]?[\d.,]+")
 
@@ -31,10 +30,14 @@ def holds_name(fields: list[str], wanted: Collection[str]) -> bool:
     return not set(map(name_key, wanted)).isdisjoint(map(name_key, filter(None, fields)))
 
 
-def build_table(
-    rows: Iterable[Row], wanted: Collection[str], options: ReadOptions, delimiter: str | None
-) -> Table:
-    """Make a table of the rows. `wanted` are names that the header should hold.
+def build_tables(
+    rows: Iterable[Row],
+    wanted: Collection[str],
+    options: ReadOptions,
+    delimiter: str | None,
+    in_parts: bool,
+) -> Iterator[Table]:
+    """Make one table of the rows, or several. `wanted` are names that the header should hold.
 
     A sheet has no `delimiter`, and its rows no fixed length. In a text file, a row of another
     length is a fault.
@@ -55,18 +58,25 @@ def build_table(
         header = header + [""] * (max(len(fields) for _, fields in head) - len(header))
     limits.check_table(1, len(header))
     data = _without_total(_data_rows(chain(body, rest), header, skipped, sheet), skipped)
-    lines, columns = _transpose(data, len(header))
     unit = "row" if sheet else "line"
     names = [tidy(name) for name in header]
     names = [name or (f"column{i + 1}" if i else UNNAMED_INDEX) for i, name in enumerate(names)]
-    parsed = parse_columns(names, columns, lines, unit, options, delimiter)
-    kept = (c for c, name in zip(parsed, header, strict=True) if tidy(name) or c.filled.any())
-    notes = [
-        f"Skipped {counted(len(at), unit)} {why} ({'first: ' * (len(at) > 1)}{unit} {at[0]})."
-        for why, at in skipped.items()
-        if at
-    ]
-    return Table(tuple(kept), lines, len(lines), tuple(notes))
+    is_named = [bool(tidy(own)) or name in wanted for own, name in zip(header, names, strict=True)]
+    further = limits.rows_in_a_part(len(header)) - 1 if in_parts else None
+    if (first := next(data, None)) is None:
+        raise DataError("The file has a header but no rows below it.")
+    while first is not None:
+        lines, columns = _transpose(chain([first], islice(data, further)), len(header))
+        first = next(data, None)
+        parsed = parse_columns(names, columns, lines, unit, options, delimiter)
+        kept = (c for c, named in zip(parsed, is_named, strict=True) if named or c.filled.any())
+        notes = [
+            f"Skipped {counted(len(at), unit)} {why} ({'first: ' * (len(at) > 1)}{unit} {at[0]})."
+            for why, at in skipped.items()
+            if at
+        ]
+        skipped.clear()
+        yield Table(tuple(kept), lines, len(lines), tuple(notes))
 
 
 def _without_blanks(rows: Iterable[Row], skipped: dict[str, list[int]]) -> Iterator[Row]:
@@ -164,13 +174,11 @@ def _transpose(rows: Iterator[Row], width: int) -> tuple[np.ndarray, list[pa.Arr
     """Move the cells to Arrow in chunks, as Python strings take several times the memory."""
     lines: list[int] = []
     chunks = []
-    while chunk := list(islice(rows, max(1, _CHUNK // width))):
+    while chunk := list(islice(rows, limits.rows_in_a_part(width))):
         lines += [line for line, _ in chunk]
         limits.check_table(len(lines), width)
         cells = list(chain.from_iterable(fields for _, fields in chunk))
         chunks.append(pa.array(cells, pa.large_string()))
-    if not lines:
-        raise DataError("The file has a header but no rows below it.")
     flat = pa.concat_arrays(chunks)
     chunks.clear()
     return np.array(lines), [flat.take(np.arange(i, len(flat), width)) for i in range(width)]

@@ -13,6 +13,11 @@ MAX_WIDTH = 1_000_000
 MAX_VALUES = 1_000_000_000
 MAX_CLASSES = 10_000
 MAX_MAGNITUDE = 1e30
+CELLS_IN_A_PART = 500_000
+
+
+def rows_in_a_part(columns: int) -> int:
+    return max(1, CELLS_IN_A_PART // max(columns, 10))
 
 
 def check_bytes(path: Path, size: int, state: str = "") -> None:

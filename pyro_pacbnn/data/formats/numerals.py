@@ -7,19 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 _SYMBOL = r"[$€£¥₹%]"
-LIKE_THOUSANDS = r"^-?[1-9]\d{0,2}\.\d{3}$"
 
 
 def matches(texts: pa.Array, pattern: str) -> np.ndarray:
     """Which of the texts match the whole pattern, in either letter case."""
     found = pc.match_substring_regex(texts, f"(?i)^(?:{pattern})$")
     return found.to_numpy(zero_copy_only=False)
-
-
-def unambiguous(texts: pa.Array, decimal: str | None) -> pa.Array:
-    """Respell numbers that a file stored as numbers, so that 1.234 cannot be taken for 1234."""
-    padded = pc.replace_substring_regex(texts, LIKE_THOUSANDS, r"\00")
-    return pc.replace_substring(padded, ".", decimal or ".")
 
 
 @dataclass(frozen=True)
@@ -39,6 +32,12 @@ class Readings:
     @property
     def ambiguous(self) -> np.ndarray:
         return (self.point != self.comma) & ~np.isnan(self.point) & ~np.isnan(self.comma)
+
+
+def stored_numbers(texts: pa.Array) -> Readings:
+    """Of a column whose type is a number, which no decimal mark can change."""
+    values = pc.if_else(pc.equal(texts, ""), "nan", texts).cast(pa.float64()).to_numpy()
+    return Readings(values, values)
 
 
 def read_numbers(texts: pa.Array) -> Readings:

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import pyarrow as pa
 
 from pyro_pacbnn.data.formats.cells import Cells, name_key, tidy
+from pyro_pacbnn.data.formats.numerals import read_numbers
 from pyro_pacbnn.data.formats.wording import listed, shown
 from pyro_pacbnn.errors import DataError
 
@@ -46,12 +48,22 @@ class Table:
             raise DataError(f"{len(found)} columns are named {shown(name)}. Rename all but one.")
         return found[0]
 
+    def headless_hint(self, beyond_doubt: bool = False) -> str:
+        """What to do if the names look like the cells below them, and otherwise nothing."""
+        alike = [_is_like_its_cells(column) for column in self.columns]
+        numbers = [float(name) for name in self.names if name.replace(".", "", 1).isdecimal()]
+        # Years, wavelengths and positions are real names, and they rise.
+        are_names = len(numbers) > 1 and numbers == sorted({*numbers})
+        if 2 * sum(alike) <= len(alike) or (beyond_doubt and (are_names or not all(alike))):
+            return ""
+        return (
+            f"The first row ({listed(self.names, 4)}) looks like data: if the file has no header, "
+            f"pass --header 0, and the columns are column1 to column{len(self.names)}."
+        )
+
     def suggestion(self, name: str) -> str:
-        if self.names and 2 * sum(map(_is_numeral, self.names)) > len(self.names):
-            return (
-                f"The first row ({listed(self.names, 4)}) looks like data: if the file has no "
-                f"header, pass --header 0, and the columns are column1 to column{len(self.names)}."
-            )
+        if hint := self.headless_hint():
+            return hint
         return nearest(name, self.names) or (
             f"The columns are {listed(self.names, 20)}; "
             "if these are not the names, pass --header LINE or --delimiter."
@@ -65,5 +77,7 @@ def nearest(name: str, names: Sequence[str]) -> str | None:
     return f"Did you mean {shown(keys[close[0]])}?" if close else None
 
 
-def _is_numeral(name: str) -> bool:
-    return name.strip("+-").replace(".", "").replace(",", "").isdigit()
+def _is_like_its_cells(column: Cells) -> bool:
+    if 2 * np.isnan(column.values).sum() < len(column.values):
+        return not np.isnan(read_numbers(pa.array([column.name.replace(",", ".")])).point[0])
+    return column.texts.index(column.name).as_py() >= 0

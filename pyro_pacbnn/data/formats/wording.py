@@ -4,6 +4,10 @@ import shlex
 from collections.abc import Sequence
 
 
+class Caution(str):
+    """A note that a user must see even where the others are only kept."""
+
+
 def shown(text: object, limit: int = 40) -> str:
     text = str(text)
     return repr(text if len(text) <= limit else text[: limit - 3] + "...")
