@@ -26,6 +26,9 @@ from pyro_pacbnn.nets.norm_clip import NormClip as NormClip
 from pyro_pacbnn.report import diagnostics as diagnostics
 from pyro_pacbnn.report import plots as plots
 from pyro_pacbnn.report.export import to_arviz as to_arviz
+from pyro_pacbnn.runs.stored import load_run as load_run
+from pyro_pacbnn.scikit import BNNClassifier as BNNClassifier
+from pyro_pacbnn.scikit import BNNRegressor as BNNRegressor
 from pyro_pacbnn.storage import load as load
 from pyro_pacbnn.storage import save as save
 from pyro_pacbnn.training import augment as augment

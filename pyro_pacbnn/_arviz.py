@@ -49,6 +49,18 @@ def container(groups: Mapping[str, Any]) -> Any:
     return xarray.DataTree.from_dict(dict(groups))
 
 
+def netcdf(bundle: Any) -> memoryview:
+    """The content of a NetCDF file that holds a `container`."""
+    tree = bundle.to_datatree() if _is_legacy() else bundle
+    packed = {
+        node.path: {
+            name: {"zlib": True} for name, values in node.items() if values.dtype.kind in "biuf"
+        }
+        for node in tree.children.values()
+    }
+    return tree.to_netcdf(engine="h5netcdf", encoding=packed)
+
+
 def fit_for_loo(log_likelihood: NDArray[np.float64]) -> NDArray[np.float64]:
     """Move [draws, examples] values by about 1e-12, so that `az.loo` runs under both lines.
 

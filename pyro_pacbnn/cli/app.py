@@ -184,12 +184,11 @@ def predict(
         destination = None if out is None else Path(out).expanduser()
         if destination is not None:
             _check_destination(destination, Path(file).expanduser(), overwrite)
-        from pyro_pacbnn.data.files import csv_text, write_csv
-        from pyro_pacbnn.data.formats.wording import counted
-        from pyro_pacbnn.runs.prediction import predict_file
+        from pyro_pacbnn.data.formats.writing import csv_parts, write_csv_parts
+        from pyro_pacbnn.runs.prediction import FilePredictions
         from pyro_pacbnn.runs.stored import open_run
 
-        frame, notes = predict_file(
+        predictions = FilePredictions(
             open_run(folder, net=net, prior=prior),
             file,
             _read_options(context.params),
@@ -199,18 +198,22 @@ def predict(
             seed=seed,
         )
         if destination is None:
-            typer.echo(csv_text(frame), nl=False)
+            for text in csv_parts(predictions):
+                typer.echo(text, nl=False)
         else:
-            write_csv(destination, frame)
-        unsure = f'{frame["dont_know"].sum():,} flagged "I don\'t know"'
-        outcome = (
-            f"Predicted {counted(len(frame), 'example')}{f' into {out}' if out else ''}; {unsure}."
-        )
-        caveat = "The certificate is about the column certified_prediction, over all examples."
-        if "novelty" in frame:
-            caveat = "The certificate is about the column prediction, declined examples included."
-        for sentence in (*notes, outcome, caveat):
+            write_csv_parts(destination, predictions)
+        for sentence in predictions.remarks(out):
             say(sentence, err=True)
+
+
+@app.command()
+def export(folder: shared.Folder, net: shared.OwnNet = None, prior: shared.OwnPrior = None) -> None:
+    """Write the certified function as ONNX, beside a description of its inputs."""
+    with one_line_errors():
+        from pyro_pacbnn.runs.export import export_run
+
+        model, description = export_run(folder, net=net, prior=prior)
+        say(f"Wrote {model}. {description.name} describes its inputs and outputs.")
 
 
 @app.command()

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.utils.data import (
@@ -19,6 +20,7 @@ from torch.utils.data import (
 )
 
 from pyro_pacbnn._random import seeded
+from pyro_pacbnn.data.frames import require_numbers
 from pyro_pacbnn.errors import DataError
 
 Batch: TypeAlias = tuple[Tensor, Tensor]
@@ -96,6 +98,8 @@ def as_batch(pair: Any) -> Batch:
 
 
 def as_tensor(values: Any, what: str) -> Tensor:
+    if isinstance(values, pd.DataFrame):
+        require_numbers(values, what)
     if not isinstance(values, Tensor):
         try:
             array = np.asarray(values)

@@ -72,12 +72,15 @@ class BNN(nn.Module):
         sites: The shape of each random weight, by name.
         prior: The prior as it was passed. It cannot be assigned: build another BNN.
         likelihood: The model's own copy of the likelihood.
+        columns: The names of the inputs, if it was trained on a DataFrame. Later ones are matched
+            by them.
     """
 
     prior: PriorSpec
     first_net: nn.Module
     observer: Observer | None
     own_latents: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
     gives_predictions = False
     has_default_prior = False
     examined: tuple[Likelihood, Likelihood] | None = None
@@ -114,6 +117,7 @@ class BNN(nn.Module):
         self.likelihood = own_likelihood(likelihood).to(self.device, self.dtype)
         self.observer = None
         fitted = prior if isinstance(prior, FittedPrior) else None
+        self.columns = fitted.columns if fitted else ()
         self.provenance = provenance.record(
             self.net,
             self.outside_the_guide(),

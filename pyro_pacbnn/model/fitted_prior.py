@@ -57,6 +57,7 @@ class FittedPrior:
         likelihood: The likelihood that it was trained with, and a BNN's default.
         history: The training history, a row an epoch. It is not saved.
         tagged_rows: If the split went by subject, a hash of each row with its subject.
+        columns: The names of the inputs, if they came as a DataFrame.
     """
 
     state: dict[str, Tensor] = field(repr=False)
@@ -67,6 +68,7 @@ class FittedPrior:
     likelihood: Likelihood
     history: "pd.DataFrame | None" = field(default=None, repr=False)
     tagged_rows: Tensor | None = field(default=None, repr=False)
+    columns: tuple[str, ...] = field(default=(), repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"knows_seals": True}

@@ -158,7 +158,7 @@ class Predictor(nn.Module):
 
 
 def with_rows(outputs: Any, x: Tensor) -> Tensor:
-    if len(x) == 1 and isinstance(outputs, Tensor) and outputs.shape[:1] != (1,):
+    if isinstance(outputs, Tensor) and outputs.shape[:1] != x.shape[:1] == (1,):
         outputs = outputs.unsqueeze(0)  # A final `squeeze()` took the batch axis too.
     if not isinstance(outputs, Tensor) or outputs.shape[:1] != x.shape[:1]:
         found = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else type(outputs)

@@ -10,7 +10,8 @@ from pyro import poutine
 from torch import Tensor
 
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.data.examples import Examples
+from pyro_pacbnn.data.examples import Examples, as_tensor
+from pyro_pacbnn.data.frames import frame_of, in_order
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.model import discovery
 from pyro_pacbnn.model.bnn import BNN
@@ -29,6 +30,21 @@ def require_bnn(bnn: Any) -> None:
             "baselines.maximum_likelihood(net) to keep its weights fixed. To certify a trained "
             "network on data that it has not seen, pass held_out=True"
         )
+
+
+def matched(bnn: BNN, data: Any) -> Any:
+    """`data`, with a DataFrame's columns in the model's order and of a type that it takes."""
+    require_bnn(bnn)
+    if (frame := frame_of(data)) is None:
+        return data
+    x = in_order(frame, bnn.columns)
+    if len(x) and not (first := as_tensor(x.iloc[:2], "inputs")).is_floating_point():
+        try:  # Whole numbers may be the indices of an embedding.
+            with evaluating(bnn):
+                trial_outputs(bnn, first)
+        except DataError:
+            x = x.astype("float64")
+    return x if frame is data else (x, data[1])
 
 
 def require_finite(outputs: Tensor) -> None:

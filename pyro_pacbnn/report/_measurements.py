@@ -17,6 +17,7 @@ from pyro_pacbnn.data.examples import Data, Examples, as_examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.likelihoods import Categorical, Gaussian
+from pyro_pacbnn.model.probing import matched
 from pyro_pacbnn.uncertainty.classification import default_threshold
 from pyro_pacbnn.uncertainty.ensemble import Reading
 from pyro_pacbnn.uncertainty.evaluation import Scores, score
@@ -61,7 +62,7 @@ class Measurements:
         draws: int,
         seed: int,
     ) -> "Measurements":
-        examples = as_examples(test)
+        examples = as_examples(matched(bnn, test))
         prediction, y = predict_labelled(bnn, examples, draws=draws, seed=seed)
         if bnn.reader.task != "classification":
             threshold = None

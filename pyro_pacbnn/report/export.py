@@ -14,13 +14,13 @@ from torch import Tensor
 
 from pyro_pacbnn import __version__, _arviz
 from pyro_pacbnn._checks import require_count
-from pyro_pacbnn._files import atomic_path
+from pyro_pacbnn._files import write_bytes
 from pyro_pacbnn._random import generator, seeded
 from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.modes import evaluating
-from pyro_pacbnn.model.probing import prepare, require_untransformed
+from pyro_pacbnn.model.probing import matched, prepare, require_untransformed
 from pyro_pacbnn.sampling.draws import Values, latent_draws
 from pyro_pacbnn.uncertainty._arrays import as_array, as_floats, shaped
 from pyro_pacbnn.uncertainty.classification import class_labels
@@ -124,8 +124,7 @@ def write_posterior(
 ) -> None:
     """Write `to_arviz` as a NetCDF file, which ArviZ opens without this package."""
     exported = to_arviz(bnn, data, class_names=class_names, seed=seed)
-    with atomic_path(path) as temporary:
-        exported.to_netcdf(str(temporary), engine="h5netcdf")
+    write_bytes(path, _arviz.netcdf(exported))
 
 
 class _Recorder:
@@ -210,7 +209,7 @@ def _exhaust(draws: Iterable[Values]) -> None:
 
 
 def _chosen_examples(bnn: BNN, data: Data, most: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-    examples = as_examples(data)
+    examples = as_examples(matched(bnn, data))
     rows = _subset(len(examples), most, seed, "export examples")
     x, y = examples.take(rows)
     prepare(bnn, x[:8])

@@ -50,6 +50,9 @@ def plan(
     """The content of run.json."""
     path = Path(data).expanduser().resolve()
     specs = {"net": settings.net, "prior": settings.prior}
+    encoding = inputs.encoder.to_dict()
+    for column in encoding["inputs"].get("columns", ()):
+        column.pop("percent", None)  # It changes no training input, and older runs must resume.
     recorded = replace(
         settings, net=without_folder(settings.net), prior=without_folder(settings.prior)
     )
@@ -62,7 +65,7 @@ def plan(
             "options": read_options.to_dict(),
         },
         "fingerprint": inputs.fingerprint,
-        "encoding": hashlib.sha256(json.dumps(inputs.encoder.to_dict()).encode()).hexdigest(),
+        "encoding": hashlib.sha256(json.dumps(encoding).encode()).hexdigest(),
         "recipe": recipe,
         "settings": recorded.to_dict(),
         "code": {part: code_checksum(spec) for part, spec in specs.items() if is_user_code(spec)},

@@ -8,10 +8,13 @@ import hashlib
 import json
 import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pyro_pacbnn._files import write_json
+from filelock import FileLock, Timeout
+
+from pyro_pacbnn._files import NO_ROOM, write_json
 from pyro_pacbnn.errors import StorageError
 from pyro_pacbnn.workflow.settings import FURTHER_LOSSES, Settings
 
@@ -26,6 +29,8 @@ MANIFEST = "manifest.json"
 CHECKPOINTS = "checkpoints"
 SUMMARY, HISTORY = "summary.json", "history.csv"
 POSTERIOR, REPORT = "posterior.nc", "report.html"
+EXPORT, EXPORT_DESCRIPTION = "model.onnx", "model.onnx.json"
+_LOCK = ".in-use"
 REPORTS = (SUMMARY, HISTORY, POSTERIOR, REPORT)
 
 
@@ -49,10 +54,39 @@ class RunFolder:
     def has_result(self) -> bool:
         return _has_key(self.path / PLAN, "fingerprint") and (self.path / MANIFEST).is_file()
 
-    def check_writable(self, *, overwrite: bool, resume: bool) -> None:
-        """Refuse, before any work is done, to write over something without being told to."""
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Hold the folder for one run. The system ends the lock if the process is killed."""
         if self.path.exists() and not self.path.is_dir():
             raise StorageError(f"{self.path} is a file. Give --out a folder.")
+        created = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        lock = FileLock(self.path / _LOCK, blocking=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise StorageError(
+                f"Another run is using {self.path}. Wait for it to end, or choose another --out."
+            ) from None
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            cure = "repeat the command" + " with --resume" * self.is_interrupted
+            raise StorageError(
+                f"Cannot write {error.filename or self.path}: {error.strerror}. Make room, and "
+                f"{cure}."
+            ) from error
+        finally:
+            with suppress(OSError):  # Windows removes the file on release.
+                (self.path / _LOCK).unlink()
+            lock.release()
+            for path in created:
+                with suppress(OSError):  # Only if nothing was written.
+                    path.rmdir()
+
+    def check_writable(self, *, overwrite: bool, resume: bool) -> None:
+        """Refuse, before any work is done, to write over something without being told to."""
         if not self.is_interrupted and not self.has_result:
             if any(p.is_file() and not p.name.startswith(".") for p in self.path.rglob("*")):
                 raise StorageError(
@@ -100,12 +134,10 @@ class RunFolder:
         """A run that failed before its first checkpoint should not block the corrected one."""
         if [path.name for path in self.checkpoints.glob("*")] == [PLAN]:
             self.remove_checkpoints()
-            if not any(self.path.iterdir()):
-                self.path.rmdir()
 
     def clear_result(self) -> None:
         """Remove what an earlier run wrote, and nothing that the user put beside it."""
-        for name in (MANIFEST, *REPORTS, *_CERTIFIED):
+        for name in (MANIFEST, EXPORT, EXPORT_DESCRIPTION, *REPORTS, *_CERTIFIED):
             if name != MODEL:  # `save` replaces it.
                 (self.path / name).unlink(missing_ok=True)
 

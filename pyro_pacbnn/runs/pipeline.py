@@ -1,40 +1,27 @@
 """A whole run: read, train, certify, store, and only then the slower reports."""
 
 import time
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_model
-from torch import nn
+from safetensors.torch import save
 
 import pyro_pacbnn as pb
-from pyro_pacbnn._files import atomic_path, write_json
+from pyro_pacbnn._files import write_bytes, write_json
 from pyro_pacbnn.bounds.certificates.risks import NoisyNetworkError
 from pyro_pacbnn.data.files import ReadOptions, write_csv
 from pyro_pacbnn.data.named import DataSet
-from pyro_pacbnn.model.initialisation import running_norms
 from pyro_pacbnn.runs import description, folder, reporting
 from pyro_pacbnn.runs.folder import RunFolder
+from pyro_pacbnn.storage.tensor_files import plain_copies
 from pyro_pacbnn.training.loop import choose_device
-from pyro_pacbnn.workflow import modelling
-from pyro_pacbnn.workflow.certifying import (
-    Certificates,
-    Losses,
-    certify_run,
-    has_sampled_kl,
-    rehearse,
-)
-from pyro_pacbnn.workflow.claims import for_a_rare_class
+from pyro_pacbnn.workflow.deciding import CertifiedModel
 from pyro_pacbnn.workflow.defaults import choose_settings
-from pyro_pacbnn.workflow.inputs import Inputs, Opened, open_data, prepare, split
-from pyro_pacbnn.workflow.priors import build_prior
-from pyro_pacbnn.workflow.settings import Settings, UsageError
-from pyro_pacbnn.workflow.user_code import is_user_code
+from pyro_pacbnn.workflow.inputs import Opened, open_data
+from pyro_pacbnn.workflow.job import Job
+from pyro_pacbnn.workflow.settings import Settings
 
 
 def run(
@@ -70,135 +57,80 @@ def run(
     """
     started = time.perf_counter(), time.process_time()
     target, read_options = RunFolder(out), read_options or ReadOptions()
-    target.check_writable(overwrite=overwrite, resume=resume)
-    choose_device(device)
-    opened = open_data(data, read_options)
-    is_continued = resume and (target.is_interrupted or (target.has_result and not overwrite))
-    choose = partial(choose_settings, opened, recipe, options or {})
-    # A run that began before the ensemble was the default ends as it began.
-    begun = target.stored_plan().get("settings", {}) if is_continued else {"predictor": "ensemble"}
-    chosen = settings or choose(begun.get("predictor") == "ensemble")
-    try:
-        settings, inputs, losses, net, bnn = _set_up(opened, chosen)
-    except NoisyNetworkError:
-        if settings or {"predictor", "claims"} & {*(options or ())}:
+    with target.in_use():
+        target.check_writable(overwrite=overwrite, resume=resume)
+        choose_device(device)
+        opened = open_data(data, read_options)
+        is_continued = resume and (target.is_interrupted or (target.has_result and not overwrite))
+        begun = target.stored_plan().get("settings", {}) if is_continued else None
+        if settings is None:
+            job = _default_job(opened, recipe, options or {}, begun)
+        else:
+            job = Job.set_up(opened, settings)
+        settings, inputs, is_named = job.settings, job.inputs, isinstance(opened, DataSet)
+        del opened
+        for sentence in (*inputs.notes, *description.before_training(inputs, settings)):
+            tell(sentence)
+
+        plan = description.plan(data, is_named, recipe, read_options, settings, inputs, target.path)
+        if resume and target.is_interrupted:
+            target.check_same_plan(plan)
+            tell("Resuming from the last checkpoint.")
+        elif target.has_result and not overwrite:
+            target.check_same_plan(plan)
+            target.check(reports=True)
+            tell("This run had already finished.")
+            return target.read(folder.SUMMARY)
+        else:
+            target.begin(plan)
+
+        try:
+            model, history = job.run(target.checkpoints, tell, device=device, progress=progress)
+        except Exception:
+            target.abandon_if_untrained()
             raise
-        settings, inputs, losses, net, bnn = _set_up(opened, choose(False))
-    is_named = isinstance(opened, DataSet)
-    del opened, choose
-    for sentence in (*inputs.notes, *description.before_training(inputs, settings)):
-        tell(sentence)
+        bnn, certificates = model.bnn, model.certificates
+        _store(target, plan, model)
+        tell(f"Saved the model and its certificate in {target.path}.")
+        seconds = {"to_certificate": time.perf_counter() - started[0]}
 
-    plan = description.plan(data, is_named, recipe, read_options, settings, inputs, target.path)
-    if resume and target.is_interrupted:
-        target.check_same_plan(plan)
-        tell("Resuming from the last checkpoint.")
-    elif target.has_result and not overwrite:
-        target.check_same_plan(plan)
-        target.check(reports=True)
-        tell("This run had already finished.")
+        loss = job.losses[None]
+        summary = reporting.summarise(plan, inputs, bnn, certificates, loss, settings.seed)
+        write_csv(target.path / folder.HISTORY, history)
+        if reports:
+            update = history if settings.updates else None
+            summary |= reporting.write_reports(
+                target.path, plan, inputs, bnn, certificates[None], update, settings
+            )
+        seconds["wall"] = time.perf_counter() - started[0]
+        seconds["cpu"] = time.process_time() - started[1]
+        write_json(target.path / folder.SUMMARY, summary | {"seconds": seconds})
+        target.seal()
+        target.remove_checkpoints()
         return target.read(folder.SUMMARY)
-    else:
-        target.begin(plan)
 
+
+def _default_job(
+    opened: Opened, recipe: str | None, options: Mapping[str, Any], begun: dict[str, Any] | None
+) -> Job:
+    """`begun` has the settings of a run that is continued."""
+    choose = partial(choose_settings, opened, recipe, options)
     try:
-        common, history = {"device": device, "progress": progress}, None
-        if bnn is None:
-            with _advice_to(tell, "--prior-epochs"):
-                prior = modelling.train_prior(net, inputs, settings, target.checkpoints, **common)
-            bnn = pb.BNN(net, prior, init_scale=settings.init_scale, seed=settings.seed)
-        if settings.updates:
-            # After a split prior the update is short on purpose.
-            with _advice_to(tell, None if settings.prior == "split" else "--epochs"):
-                history = modelling.train_posterior(
-                    bnn, inputs, settings, losses[None], target.checkpoints, **common
-                )
-    except Exception:
-        target.abandon_if_untrained()
-        raise
-    certificates = certify_run(bnn, inputs, settings, losses)
-    _store(target, plan, inputs, bnn, certificates)
-    tell(f"Saved the model and its certificate in {target.path}.")
-    seconds = {"to_certificate": time.perf_counter() - started[0]}
-
-    summary = reporting.summarise(plan, inputs, bnn, certificates, losses[None], settings.seed)
-    write_csv(target.path / folder.HISTORY, prior.history if history is None else history)
-    if reports:
-        summary |= reporting.write_reports(
-            target.path, plan, inputs, bnn, certificates[None], history, settings
-        )
-    seconds |= {"wall": time.perf_counter() - started[0], "cpu": time.process_time() - started[1]}
-    write_json(target.path / folder.SUMMARY, summary | {"seconds": seconds})
-    target.seal()
-    target.remove_checkpoints()
-    return target.read(folder.SUMMARY)
+        # A run that began before the ensemble was the default ends as it began.
+        return Job.set_up(opened, choose(begun is None or begun.get("predictor") == "ensemble"))
+    except NoisyNetworkError:
+        if {"predictor", "claims"} & {*options}:
+            raise
+        return Job.set_up(opened, choose(False))
 
 
-def _set_up(
-    opened: Opened, settings: Settings
-) -> tuple[Settings, Inputs, Losses, nn.Module, pb.BNN | None]:
-    """All that can fail before training. There is a BNN already if its prior needs no data."""
-    inputs = prepare(opened, settings)
-    if settings.predictor == "ensemble" and not settings.claims and settings.prior == "split":
-        labels = inputs.train[1][split(len(inputs.train[1]), settings, inputs.subjects)[0]]
-        settings = replace(
-            settings, claims=for_a_rare_class(inputs.encoder.classes, labels.numpy())
-        )
-    losses = modelling.make_losses(settings, inputs)
-    net = modelling.make_network(settings, inputs.encoder, inputs.train[0])
-    bnn = None if settings.prior == "split" else _data_free_bnn(net, inputs, settings)
-    if is_user_code(settings.net) or is_user_code(settings.prior) or settings.claims:
-        rehearse(bnn or pb.BNN(net, *_stand_in(inputs)), inputs, settings, losses)
-    return settings, inputs, losses, net, bnn
-
-
-def _data_free_bnn(net: Any, inputs: Inputs, settings: Settings) -> pb.BNN:
-    prior, likelihood = build_prior(settings), modelling.make_likelihood(inputs.encoder)
-    try:
-        bnn = pb.BNN(net, prior, likelihood, init_scale=settings.init_scale, seed=settings.seed)
-    except Exception as error:  # The user's own function runs here for the first time.
-        raise UsageError(f"--prior {settings.prior}: {type(error).__name__}: {error}") from error
-    if settings.predictor == "gibbs" and has_sampled_kl(bnn):
-        raise UsageError("The KL to this prior can only be sampled. Use --predictor draw.")
-    if settings.objective == "elbo" and running_norms(bnn.net).keys() - set(bnn.frozen_norms):
-        raise UsageError(
-            "--objective elbo would fit the batch-norm statistics to the bound's examples. Use "
-            "--prior split or --objective certificate."
-        )
-    return bnn
-
-
-def _stand_in(inputs: Inputs) -> tuple[Any, Any]:
-    """A prior and likelihood that ask of a network what the split prior will."""
-    return pb.priors.Gaussian(0.01, loc="init"), modelling.make_likelihood(inputs.encoder)
-
-
-@contextmanager
-def _advice_to(tell: Callable[[str], None], flag: str | None) -> Iterator[None]:
-    """Training's warnings become sentences of the run, with the flag that sets its length."""
-    usual = warnings.showwarning
-
-    def show(message: Any, category: type, *place: Any) -> None:
-        if category is not pb.TrainingWarning:
-            usual(message, category, *place)
-        elif flag:
-            tell(f"Warning: {message}.".replace("more epochs", f"more epochs ({flag})"))
-
-    with warnings.catch_warnings(action="default", category=pb.TrainingWarning):
-        warnings.showwarning = show  # type: ignore[assignment]
-        yield
-
-
-def _store(
-    target: RunFolder, plan: dict[str, Any], inputs: Inputs, bnn: pb.BNN, certificates: Certificates
-) -> None:
+def _store(target: RunFolder, plan: dict[str, Any], model: CertifiedModel) -> None:
     target.clear_result()
-    pb.save(bnn, target.path / folder.MODEL, overwrite=True)
-    write_json(target.path / folder.ENCODER, inputs.encoder.to_dict())
-    for name, certificate in certificates.items():
+    pb.save(model.bnn, target.path / folder.MODEL, overwrite=True)
+    write_json(target.path / folder.ENCODER, model.encoder.to_dict())
+    for name, certificate in model.certificates.items():
         write_json(target.path / folder.certificate_file(name), certificate.to_dict())
-    if (network := certificates[None].network) is not None:
-        with atomic_path(target.path / folder.NETWORK) as temporary:
-            save_model(network, str(temporary))
+    if (network := model.certificates[None].network) is not None:
+        write_bytes(target.path / folder.NETWORK, save(plain_copies(network.state_dict())))
     write_json(target.path / folder.PLAN, plan)
     target.seal()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, load_model
+from safetensors.torch import load_file
 from torch import nn
 
 import pyro_pacbnn as pb
@@ -17,6 +17,7 @@ from pyro_pacbnn.runs import folder
 from pyro_pacbnn.runs.folder import RunFolder
 from pyro_pacbnn.uncertainty.ensemble import Ensemble
 from pyro_pacbnn.uncertainty.familiarity import Familiarity
+from pyro_pacbnn.workflow.deciding import CertifiedModel
 from pyro_pacbnn.workflow.modelling import make_network
 from pyro_pacbnn.workflow.networks import apply_features
 from pyro_pacbnn.workflow.priors import build_prior
@@ -25,15 +26,33 @@ from pyro_pacbnn.workflow.user_code import code_checksum, is_user_code
 
 
 @dataclass(frozen=True, eq=False)
-class StoredRun:
-    """`certificates` has the main one under None, with its network if it is about a fixed one."""
-
+class StoredRun(CertifiedModel):
     plan: dict[str, Any]
-    settings: Settings
-    encoder: Encoder
-    bnn: pb.BNN
-    certificates: dict[str | None, pb.Certificate]
     notes: tuple[str, ...]
+
+    def check_inputs(self, x: torch.Tensor) -> None:
+        """scikit-learn's own copy of the digits runs to 16, and would be misread without a sign."""
+        data, settings = self.plan["data"], self.settings
+        is_digits = data["name"] == "digits" and data["path"] is None
+        if is_digits and x.max() * settings.input_scale + settings.input_mean > 1.001:
+            raise pb.DataError("This model takes pixels from 0 to 1. Divide scikit-learn's by 16.")
+
+
+def load_run(path: str | Path, *, net: str | None = None, prior: str | None = None) -> Any:
+    """Open a folder of `pacbnn run` as a fitted `BNNClassifier` or `BNNRegressor`.
+
+    Args:
+        path: The run folder.
+        net: The run's `--net` again, if it was your own code, which a folder never runs by itself.
+        prior: Its `--prior` again, in the same case.
+
+    Raises:
+        StorageError: If a file is missing or altered.
+    """
+    from pyro_pacbnn.scikit import as_estimator
+
+    run = open_run(path, net=net, prior=prior)
+    return as_estimator(run, run.notes)
 
 
 def open_run(path: str | Path, *, net: str | None = None, prior: str | None = None) -> StoredRun:
@@ -68,7 +87,7 @@ def open_run(path: str | Path, *, net: str | None = None, prior: str | None = No
     }
     if unit_note := certificates[None].note:
         notes += (unit_note,)
-    return StoredRun(plan, settings, encoder, bnn, certificates, notes)
+    return StoredRun(settings, encoder, bnn, certificates, plan, notes)
 
 
 def _passed_again(part: str, recorded: str, given: str | None) -> str:
@@ -105,7 +124,10 @@ def _network(path: Path, bnn: pb.BNN, members: int) -> nn.Module:
             centre = load_file(path).get("familiarity.centre")
             familiarity = None if centre is None else Familiarity(len(centre))
             network = Ensemble(bnn, [bnn.mean_weights()] * members, familiarity)
-        load_model(network, path)
+        # Earlier releases stored a tied weight under one of its names.
+        stored, own = load_file(path), network.state_dict(keep_vars=True)
+        tied = {id(own[name]): values for name, values in stored.items() if name in own}
+        network.load_state_dict({n: tied[id(t)] for n, t in own.items() if id(t) in tied} | stored)
     except (OSError, RuntimeError, SafetensorError) as error:
         raise StorageError(f"{path} is missing or does not fit the model.") from error
     return network

@@ -94,6 +94,7 @@ def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
         "trained_on": {name: [*map(samples.index, seen)] for name, seen in trained_on.items()},
         "provenance": record | {"seen": [*map(samples.index, record["seen"])]},
     }
+    description |= {"columns": bnn.columns} if bnn.columns else {}
     description = json.loads(json.dumps(description, default=plain_number))
     # Without its copy the model still opens, so a crash between these lines loses nothing.
     (folder / DESCRIPTION).unlink(missing_ok=True)
@@ -155,6 +156,7 @@ def load(
         _assign(folder, all_tensors(net), net_state)
         scales = fitted["scales"] | under_prefix("scales", tensors)
         prior = FittedPrior(net_state, scales, *rows, (*fitted["given"],), likelihood)
+        prior = replace(prior, columns=(*stored.get("columns", ()),))
         if len(tagged := tensors.get("rows/tagged", torch.empty(0))):
             prior = replace(prior, tagged_rows=tagged)
         if not record["flaw"]:
@@ -166,6 +168,7 @@ def load(
     named = AutoDelta if stored["guide"] == "point" else stored["guide"]
     bnn = BNN(net, prior, likelihood, guide or named, seed=stored["seed"])
     bnn.to(getattr(torch, stored["dtype"]))
+    bnn.columns = (*stored.get("columns", ()),)
     if observer := stored.get("observer"):
         prepare(bnn, made_up_inputs(stored["input_form"], **observer))
     _assign(folder, all_tensors(bnn), state)

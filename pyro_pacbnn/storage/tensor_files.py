@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from pyro_pacbnn._files import atomic_path
+from pyro_pacbnn._files import write_bytes
 from pyro_pacbnn.errors import StorageError
 
 
@@ -20,15 +20,18 @@ def plain_number(number: Any) -> Any:
     return number.item()
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Any) -> None:
-    # Copies, as safetensors refuses tensors that share memory.
-    stored = {
+def plain_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share memory."""
+    return {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in tensors.items()
     }
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Any) -> None:
+    stored = plain_copies(tensors)
     text = json.dumps(header, default=plain_number)
-    with atomic_path(path) as temporary:
-        temporary.write_bytes(save(stored, {"header": text, "sha256": _checksum(stored, text)}))
+    write_bytes(path, save(stored, {"header": text, "sha256": _checksum(stored, text)}))
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:

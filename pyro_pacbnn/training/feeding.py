@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from pyro_pacbnn.data.examples import Batch, Data, Examples, as_batch, as_examples, row_hashes
+from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.data.splits import Split
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.predictions import require_in_support
-from pyro_pacbnn.model.probing import require_targets_fit
+from pyro_pacbnn.model.probing import matched, require_targets_fit
 
 Augmentation = Callable[[Tensor], Tensor]
 
@@ -31,7 +32,7 @@ class Feed:
         self, bnn: BNN, data: Data, batch_size: int, augment: Augmentation | None, for_bound: bool
     ) -> None:
         self.bnn, self.augment = bnn, augment
-        self.examples = everything = as_examples(data)
+        self.examples = everything = as_examples(matched(bnn, data))
         self.n = len(everything)
         # A posterior that serves as the prior has had its part once already.
         is_update = isinstance(bnn.prior, FittedPrior) and bnn.prior.is_posterior
@@ -42,6 +43,7 @@ class Feed:
         self.loader = data if keeps_loader and not everything.in_memory else None
         x, y = self.examples.take(slice(8))
         self._trial, self.probe = require_targets_fit(bnn, x, y), bnn.place(x)
+        bnn.columns = bnn.columns or column_names(data)
         self.tensors: Batch | None = None
         if self.examples.in_memory:
             self.tensors = self.prepared(*self.examples.tensors())
@@ -60,7 +62,7 @@ class Feed:
 
     def checked(self, data: Data) -> Examples:
         """Other data for the same model, tried now so that it does not fail after an epoch."""
-        examples = as_examples(data)
+        examples = as_examples(matched(self.bnn, data))
         x, y = examples.tensors() if examples.in_memory else examples.take(slice(8))
         require_targets_fit(self.bnn, x[:8], y[:8])
         self.prepared(x[:1], y)

@@ -13,6 +13,7 @@ from pyro_pacbnn._checks import require_count, require_positive
 from pyro_pacbnn._random import derive_seed, seeded
 from pyro_pacbnn.bounds.certificates.rows import check_hashes_tell_rows_apart, stable_hashes
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
+from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.splits import split_indices
 from pyro_pacbnn.data.subjects import Subjects, require_aligned
 from pyro_pacbnn.model import marks, provenance
@@ -23,7 +24,7 @@ from pyro_pacbnn.model.initialisation import fresh_copy
 from pyro_pacbnn.model.likelihoods import Classification
 from pyro_pacbnn.model.ownership import owned_copy
 from pyro_pacbnn.model.patterns import match_patterns, some_names
-from pyro_pacbnn.model.probing import prepare
+from pyro_pacbnn.model.probing import matched, prepare
 from pyro_pacbnn.model.tensors import all_tensors
 from pyro_pacbnn.sampling.moments import weight_moments
 from pyro_pacbnn.training.feeding import Augmentation
@@ -93,12 +94,12 @@ def fit_prior(
     if isinstance(net, nn.Module) and is_hand_written(net):
         raise ValueError("this PyroModule has priors of its own: pass a plain module to fit_prior")
     _check_kind(bayesian, prior, kl_weight, scale)
-    examples = as_examples(data)
+    trial = BNN(net, None, likelihood)  # Checks the arguments before any work.
+    examples = as_examples(matched(trial, data))
     if groups is not None:
         require_aligned(groups, data, "groups")
     prior_rows, bound_rows = split_indices(len(examples), fraction, seed, groups)
     subjects = None if groups is None else Subjects.of(groups, len(examples))
-    BNN(net, None, likelihood)  # Checks the arguments before any work.
     fresh = fresh_copy(owned_copy(net), derive_seed(seed, "prior"))
     scales: Mapping[str, float | Tensor] | None = _given_scales(fresh, scale)
     hashes, own = stable_hashes(examples), examples.subset(prior_rows)
@@ -143,6 +144,7 @@ def fit_prior(
         given=given,
         likelihood=bnn.likelihood.cpu(),
         history=history,
+        columns=column_names(data),
         tagged_rows=subjects.tagged(hashes)[torch.cat([prior_rows, bound_rows])]
         if subjects
         else None,

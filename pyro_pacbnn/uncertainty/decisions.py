@@ -60,7 +60,7 @@ class Rule:
             is_sure &= self._moved(reading).softmax(-1).amax(-1) >= self.top_probability
         if self.offsets:
             is_sure &= reading.spread <= _MOST_SPREAD
-        return is_sure.reshape(len(is_sure), -1).all(1) & ~(reading.novelty > 1)
+        return is_sure.reshape(is_sure.shape[0], -1).all(1) & ~(reading.novelty > 1)
 
     def least_limits(self, reading: Reading, y: Tensor) -> Tensor:
         """For each example, the least `limit` that covers its target, whatever the offsets."""
@@ -110,7 +110,7 @@ def read_all(network: Ensemble, x: Any) -> Reading:
     like, parts = next(network.members.parameters()), []
     with evaluating(network), seeded(0, "decide"):
         for batch in input_batches(x, _BATCH_SIZE):
-            is_real = batch.is_floating_point() or network.familiarity is not None
+            is_real = batch.is_floating_point() or network.takes_reals
             batch = batch.to(like.device, like.dtype if is_real else None)
             try:
                 parts.append(network.read(batch, network.predictions(batch)))

@@ -59,6 +59,7 @@ class Ensemble(nn.Module):
         self.body = networks[0][:depth] if depth else nn.Identity()
         self.members = nn.ModuleList(net[depth:] if depth else net for net in networks)
         self.familiarity = familiarity
+        self.takes_reals = bnn.input_form is not None and bnn.input_form[1] == "float32"
         self.reader = copy.deepcopy(bnn.reader)
         for parameter in self.reader.parameters():  # A noise that `fit` may have learned.
             parameter.detach().zero_()
@@ -79,7 +80,7 @@ class Ensemble(nn.Module):
 
     def read(self, x: Tensor, predictions: Tensor) -> Reading:
         size, flat = predictions.shape[:2], predictions.flatten(0, 1).double()
-        novelty = flat.new_full([len(x)], torch.nan)
+        novelty = flat.new_full(x.shape[:1], torch.nan)
         if self.familiarity is not None:
             novelty = self.familiarity(x).double()
         if self.reader.task == "classification":
@@ -98,7 +99,7 @@ class Ensemble(nn.Module):
 def _of_classes(log_probs: Tensor, novelty: Tensor) -> Reading:
     probs = log_probs.exp()
     mean = probs.mean(0)
-    top = mean.argmax(-1, keepdim=True).expand(len(probs), *mean.shape[:-1], 1)
+    top = mean.argmax(-1, keepdim=True).expand(probs.shape[0], *mean.shape[:-1], 1)
     trust = _by_row((-_FADING * (novelty.nan_to_num() - 1)).exp().clamp(_LEAST_TRUST, 1), mean)
     faded = trust * mean + (1 - trust) / mean.shape[-1]
     spread = probs.gather(-1, top).squeeze(-1).std(0, False)

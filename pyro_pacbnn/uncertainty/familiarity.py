@@ -60,7 +60,7 @@ class Familiarity(nn.Module):
         return self
 
     def forward(self, x: Tensor) -> Tensor:
-        standard = (x.reshape(len(x), -1).to(self.centre) - self.centre) / self.scale
+        standard = (x.reshape(x.shape[0], -1).to(self.centre) - self.centre) / self.scale
         along = (standard @ self.directions).square()
         across = (standard.square().sum(1) - along.sum(1)).clamp_min(0)
         squares = along @ self.precisions[:-1] + across * self.precisions[-1]

@@ -15,7 +15,13 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import is_family, moved
 from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.predictions import core_of
-from pyro_pacbnn.model.probing import prepare, require_bnn, require_untransformed, trial_outputs
+from pyro_pacbnn.model.probing import (
+    matched,
+    prepare,
+    require_bnn,
+    require_untransformed,
+    trial_outputs,
+)
 from pyro_pacbnn.sampling.draws import weight_draws
 from pyro_pacbnn.uncertainty.any_distribution import MixturePrediction, spread_of
 from pyro_pacbnn.uncertainty.classification import ClassificationPrediction
@@ -67,7 +73,7 @@ def predict(
         raise ValueError("this model has no random weights, so no prior to draw from")
     return run_draws(
         bnn,
-        input_batches(x, batch_size),
+        input_batches(matched(bnn, x), batch_size),
         lambda: weight_draws(bnn, count, seed, "predict", source=source, samples=samples),
         smoothing=smoothing,
         seed=seed,
@@ -107,7 +113,7 @@ def run_labelled(
 ) -> tuple[Any, Tensor]:
     """`run_draws`, and the targets of the same reading of the data."""
     require_count("batch_size", batch_size)
-    examples, targets = as_examples(data), []
+    examples, targets = as_examples(matched(bnn, data)), []
     require_untransformed(bnn, examples)
 
     def inputs() -> Iterator[Tensor]:

@@ -24,7 +24,8 @@ _FORMS = (
 )
 
 
-def grouping_columns(texts: Sequence[str]) -> list[str]:
+def grouping_columns(claims: Sequence[Any]) -> list[str]:
+    texts = (claim for claim in claims if isinstance(claim, str))
     return [text.removeprefix(_GROUP_ERROR) for text in texts if text.startswith(_GROUP_ERROR)]
 
 
@@ -36,8 +37,10 @@ def for_a_rare_class(classes: Sequence[str], first_labels: np.ndarray) -> tuple[
     return tuple(f"{kind}:{name}" for name in rare for kind in ("recall", "precision"))
 
 
-def parse_claim(text: str, classes: Sequence[str], columns: dict[str, np.ndarray]) -> Any:
+def parse_claim(text: Any, classes: Sequence[str], columns: dict[str, np.ndarray]) -> Any:
     """`columns` has the values of each column that a `group-error` names."""
+    if not isinstance(text, str):
+        return text
     try:
         for name in grouping_columns([text]):
             kinds.require_few_groups(name, len({*columns[name]}))

@@ -21,6 +21,8 @@ _FEWEST_SUBJECTS = 8
 
 
 def column(opened: object, name: str, option: str) -> Cells:
+    if isinstance(opened, Source) and name in opened.beside:
+        return opened.beside[name]
     if not isinstance(opened, Source) or not isinstance(opened.inputs, Table):
         raise DataError(f"{option} names a column, and this data is not a table in a file.")
     try:

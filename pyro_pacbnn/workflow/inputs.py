@@ -185,7 +185,7 @@ def _set_test_aside(
 def _fit_encoder(source: files.Source, rows: Tensor, group: str | None) -> files.Encoder:
     """A subject's id says nothing about a new subject, so it is no input."""
     table = source.inputs
-    if group is not None and isinstance(table, Table):
+    if group is not None and group not in source.beside and isinstance(table, Table):
         ids, dropped = table.find(group), [c for n in source.options.drop for c in table.named(n)]
         kept = tuple(c for c in table.columns if c is not ids or any(c is d for d in dropped))
         source = replace(source, inputs=replace(table, columns=kept))

@@ -94,7 +94,7 @@ def _regression_loss(settings: Settings, inputs: Inputs) -> Any:
 
 
 def train_prior(
-    net: nn.Module, inputs: Inputs, settings: Settings, checkpoints: Path, **common: Any
+    net: nn.Module, inputs: Inputs, settings: Settings, checkpoints: Path | None, **common: Any
 ) -> Any:
     keywords = {
         "likelihood": make_likelihood(inputs.encoder),
@@ -118,8 +118,8 @@ def train_prior(
         fraction=settings.fraction,
         groups=inputs.subjects,
         scale=settings.prior_scale,
-        checkpoint=checkpoints / "prior.safetensors",
-        resume=True,
+        checkpoint=checkpoints and checkpoints / "prior.safetensors",
+        resume=checkpoints is not None,
         **keywords,
     )
 
@@ -136,7 +136,12 @@ def _validation_nll(net: nn.Module, own: Inputs, keywords: dict[str, Any]) -> fl
 
 
 def train_posterior(
-    bnn: pb.BNN, inputs: Inputs, settings: Settings, loss: Any, checkpoints: Path, **common: Any
+    bnn: pb.BNN,
+    inputs: Inputs,
+    settings: Settings,
+    loss: Any,
+    checkpoints: Path | None,
+    **common: Any,
 ) -> pd.DataFrame:
     return pb.fit(
         bnn,
@@ -144,8 +149,8 @@ def train_posterior(
         objective=settings.objective,
         loss=loss if settings.objective == "certificate" else None,
         augment=_augmentation(settings.training, settings),
-        checkpoint=checkpoints / "posterior.safetensors",
-        resume=True,
+        checkpoint=checkpoints and checkpoints / "posterior.safetensors",
+        resume=checkpoints is not None,
         seed=settings.seed,
         **settings.training.keywords(),
         **common,

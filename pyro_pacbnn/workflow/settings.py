@@ -64,7 +64,7 @@ class Settings:
         objective: The posterior's objective.
         init_scale: The posterior's scale at the start. None keeps the default of `BNN`.
         predictor: `ensemble`, `gibbs` or `draw`. None is `gibbs`, or `draw` for a sampled KL.
-        claims: The texts of `--claim`.
+        claims: The texts of `--claim`. An estimator, which stores no settings, may add objects.
         group: The column that names each row's subject.
         inequality: As in `certify`.
         delta: The total failure probability of each certificate.
@@ -94,7 +94,7 @@ class Settings:
     objective: str = "certificate"
     init_scale: float | None = None
     predictor: str | None = None
-    claims: tuple[str, ...] = ()
+    claims: tuple[Any, ...] = ()
     group: str | None = None
     inequality: str = "kl"
     delta: float = 0.05

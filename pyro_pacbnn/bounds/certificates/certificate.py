@@ -10,7 +10,8 @@ from pyro_pacbnn.bounds.certificates.evidence import Evidence, Terms
 from pyro_pacbnn.bounds.certificates.predictors import PREDICTORS
 from pyro_pacbnn.bounds.certificates.proven import FORMAT_3, Proven, count_in_words, rounded
 from pyro_pacbnn.bounds.losses.choosing import named
-from pyro_pacbnn.errors import CertificateError, DataError
+from pyro_pacbnn.data.frames import in_order
+from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.uncertainty.decisions import Rule, read_all
 from pyro_pacbnn.uncertainty.ensemble import Ensemble, Reading
 
@@ -114,11 +115,8 @@ class Certificate(Evidence, Terms, Proven):
                 "to_dict leaves the network out. Call certify again with the same arguments, "
                 "which gives the same one, or keep the whole certificate with torch.save"
             )
-        if self.columns and isinstance(x, pd.DataFrame):
-            x = x.rename(columns=str)
-            if absent := [name for name in self.columns if name not in x]:
-                raise DataError(f"the inputs lack the columns {absent}")
-            x = x if (*x,) == self.columns else x[[*self.columns]]
+        if isinstance(x, pd.DataFrame):
+            x = in_order(x, self.columns)
         return read_all(self.network, x)
 
     def _population(self) -> str:

@@ -35,6 +35,7 @@ from pyro_pacbnn.bounds.inequalities.monte_carlo import kl_upper
 from pyro_pacbnn.bounds.losses.base import Loss
 from pyro_pacbnn.bounds.losses.choosing import as_loss, certified_name, is_a_count
 from pyro_pacbnn.data.examples import Data
+from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.probing import require_bnn
@@ -173,7 +174,7 @@ def certify(
         model_digest=model_digest,
         data_digest=rows.digest,
         platform=platform_of(model),
-        columns=(*map(str, rows.frame),) if is_ensemble and rows.frame is not None else (),
+        columns=(model.columns or column_names(data)) if is_ensemble else (),
         asked=tuple(claim.stored() for claim in claims),
     )
 

@@ -12,7 +12,7 @@ from pyro_pacbnn.model import likelihoods
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.hand_written import is_hand_written
 from pyro_pacbnn.model.modes import evaluating
-from pyro_pacbnn.model.probing import trial_outputs
+from pyro_pacbnn.model.probing import matched, trial_outputs
 from pyro_pacbnn.model.squashing import last_squash
 
 _ROWS_READ = 256
@@ -29,7 +29,7 @@ def as_fixed_model(net: Any, data: Data | None, loss: str | Loss | None) -> BNN:
     bnn = BNN(net, None, likelihoods.Gaussian())
     if data is None:
         return bnn if task == "regression" else BNN(net, None)
-    x, y = as_examples(data).take(slice(_ROWS_READ))
+    x, y = as_examples(matched(bnn, data)).take(slice(_ROWS_READ))
     with evaluating(bnn), torch.enable_grad():
         trial_outputs(bnn, x[:8])
         traced = bnn.place(x[:8]).clone().requires_grad_(x.is_floating_point())

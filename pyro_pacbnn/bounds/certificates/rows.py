@@ -11,12 +11,13 @@ from torch import Tensor
 
 from pyro_pacbnn._random import generator, seeded
 from pyro_pacbnn.data.examples import Data, Examples, as_examples, packed, row_hashes, unpacked
+from pyro_pacbnn.data.frames import frame_of
 from pyro_pacbnn.data.seen import Seen, target_order
 from pyro_pacbnn.data.splits import Split, locate
 from pyro_pacbnn.data.subjects import Subjects, require_aligned
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.probing import prepare, require_bnn, require_untransformed
+from pyro_pacbnn.model.probing import matched, prepare, require_bnn, require_untransformed
 
 _SHARE_SET_ASIDE, _MOST_SET_ASIDE = 0.2, 2000
 
@@ -46,8 +47,7 @@ class Rows:
 
     @property
     def frame(self) -> pd.DataFrame | None:
-        is_frame = isinstance(self.data, tuple | list) and isinstance(self.data[0], pd.DataFrame)
-        return self.data[0] if is_frame else None
+        return frame_of(self.data)
 
     @property
     def counted(self) -> Examples:
@@ -63,7 +63,7 @@ def divide_rows(
 ) -> Rows:
     require_bnn(bnn)
     try:
-        examples = as_examples(data)
+        examples = as_examples(matched(bnn, data))
         hashes = stable_hashes(examples)
         if groups is not None:
             require_aligned(groups, data, "groups")

@@ -26,7 +26,7 @@ from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.modes import evaluating
-from pyro_pacbnn.model.probing import prepare
+from pyro_pacbnn.model.probing import matched, prepare
 from pyro_pacbnn.sampling.definition import Definition
 from pyro_pacbnn.sampling.draws import weight_draws
 
@@ -78,7 +78,7 @@ def gradient_bound(
     if form not in ("paper", "corrected"):
         raise CertificateError(f'form must be "paper" or "corrected", not {form!r}.')
     draws, delta = scalars.count("draws", draws), scalars.probability("delta", delta)
-    data = as_examples(data)
+    data = as_examples(matched(bnn, data))
     prepare(bnn, data.take(slice(8))[0])
     kl, model_caveats = estimate_kl(bnn, seed)
     with _differentiable(bnn), evaluating(bnn), seeded(seed, "gradient bound"):

@@ -14,7 +14,7 @@ from pyro_pacbnn.bounds.kl import kl
 from pyro_pacbnn.data.examples import Data, Examples, as_examples, row_hashes
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.probing import require_bnn
+from pyro_pacbnn.model.probing import matched, require_bnn
 
 _BATCH_NUMBERS = 2**20
 
@@ -57,7 +57,7 @@ def estimate_kl(bnn: BNN, seed: int) -> tuple[float, list[str]]:
 
 
 def estimate_sample(bnn: BNN, data: Data, train_size: int | None, seed: int) -> Sample:
-    examples = as_examples(data)
+    examples = as_examples(matched(bnn, data))
     x, _ = examples.take(slice(1))
     if not x.is_floating_point():
         raise CertificateError(

@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from pyro_pacbnn.data.formats import limits
 from pyro_pacbnn.data.formats.cells import Cells, parse_columns
-from pyro_pacbnn.data.formats.numerals import unambiguous
 from pyro_pacbnn.data.formats.options import ReadOptions
 from pyro_pacbnn.data.formats.source import Source
 from pyro_pacbnn.data.formats.table import nearest
@@ -78,8 +77,11 @@ def _load(path: Path, name: str) -> np.ndarray:
 
 
 def _inputs(path: Path, name: str) -> np.ndarray:
+    return as_inputs(_load(path, name), name)
+
+
+def as_inputs(x: np.ndarray, name: str) -> np.ndarray:
     """The array as [N, features] or [N, channels, height, width]."""
-    x = _load(path, name)
     if x.dtype.kind not in "biuf":
         raise DataError(
             f"Array {shown(name)} holds {x.dtype}, not real numbers. Put text in a CSV table."
@@ -114,5 +116,5 @@ def _labelled(path: Path, x_name: str, y_name: str, options: ReadOptions) -> Sou
 def _target(name: str, y: np.ndarray, options: ReadOptions) -> Cells:
     words = np.char.decode(y, "utf-8", "replace") if y.dtype.kind == "S" else y.astype(str)
     texts = pa.array(words.tolist(), pa.large_string())
-    texts = unambiguous(texts, options.decimal) if y.dtype.kind == "f" else texts
-    return parse_columns([name], [texts], np.arange(len(y)), "index", options)[0]
+    column = pa.array(words.astype(float)) if y.dtype.kind == "f" else texts
+    return parse_columns([name], [column], np.arange(len(y)), "index", options)[0]

@@ -22,6 +22,7 @@ class Source:
         dropped: The number of rows left out for lack of a target.
         test: The test examples, where the file has its own.
         identifiers: In a table read for prediction, the columns that identify its rows.
+        beside: Columns that came apart from the inputs, such as each row's subject.
     """
 
     inputs: Table | np.ndarray | tuple[Path, ...] = field(repr=False)
@@ -32,6 +33,7 @@ class Source:
     dropped: int = 0
     test: "Source | None" = None
     identifiers: dict[str, list[str]] = field(default_factory=dict, repr=False)
+    beside: dict[str, Cells] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
         return len(self.lines)

@@ -1,10 +1,11 @@
 """CSV output in which text stays text when a spreadsheet opens it."""
 
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pyro_pacbnn._files import write_text
+from pyro_pacbnn._files import atomic_path
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,15 +22,24 @@ def _defused(value: object) -> object:
     return "'" * bool(_FORMULA.match(value)) + _INNER_FORMULA.sub("'", value)
 
 
-def csv_text(frame: "pd.DataFrame") -> str:
+def csv_text(frame: "pd.DataFrame", header: bool = True) -> str:
     """The frame as CSV, without its index. Text that would run as a formula gets a leading '."""
     safe = frame.rename(columns=_defused)
     for position, dtype in enumerate(frame.dtypes):
         if dtype.kind not in "biuf":
             safe.isetitem(position, frame.iloc[:, position].astype(object).map(_defused))
-    return safe.to_csv(index=False, lineterminator="\n")
+    return safe.to_csv(index=False, header=header, lineterminator="\n")
+
+
+def csv_parts(frames: Iterable["pd.DataFrame"]) -> Iterator[str]:
+    return (csv_text(frame, header=index == 0) for index, frame in enumerate(frames))
 
 
 def write_csv(path: str | Path, frame: "pd.DataFrame") -> None:
     """Write `csv_text(frame)` atomically, with the mark by which Excel recognises UTF-8."""
-    write_text(path, "\ufeff" + csv_text(frame))
+    write_csv_parts(path, [frame])
+
+
+def write_csv_parts(path: str | Path, frames: Iterable["pd.DataFrame"]) -> None:
+    with atomic_path(path) as temporary, temporary.open("w", -1, "utf-8-sig", newline="") as file:
+        file.writelines(csv_parts(frames))

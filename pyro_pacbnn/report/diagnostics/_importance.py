@@ -15,7 +15,7 @@ from pyro_pacbnn._checks import require_count
 from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.probing import prepare
+from pyro_pacbnn.model.probing import matched, prepare
 from pyro_pacbnn.sampling.density import scored_draws
 from pyro_pacbnn.sampling.draws import Values, weight_draws
 from pyro_pacbnn.uncertainty._arrays import as_array
@@ -160,7 +160,7 @@ def _limit(draws: int) -> float:
 
 
 def _checked_guide(bnn: BNN, train: Data, count: int, seed: int) -> tuple[GuideCheck, np.ndarray]:
-    prepare(bnn, as_examples(train).take(slice(8))[0])
+    prepare(bnn, as_examples(matched(bnn, train)).take(slice(8))[0])
     limit = _limit(count)
     log_ratios = np.empty(count)
 

@@ -1,0 +1,160 @@
+"""The certified function of a run as an ONNX file, and the description of what it takes."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pyro_pacbnn._files import write_bytes, write_json
+from pyro_pacbnn._random import generator
+from pyro_pacbnn.data.encoding.columns import CategoryColumn
+from pyro_pacbnn.data.encoding.table_inputs import TableInputs
+from pyro_pacbnn.data.files import Encoder
+from pyro_pacbnn.data.formats.wording import first_line
+from pyro_pacbnn.runs import folder
+from pyro_pacbnn.runs.stored import StoredRun, open_run
+from pyro_pacbnn.workflow.networks import FEATURES
+from pyro_pacbnn.workflow.settings import UsageError
+
+FORMAT = 1
+_OUTPUTS = {
+    "prediction": "The certified prediction: an index into classes, or a number in its own unit.",
+    "answered": "False where the model does not know.",
+    "novelty": "Above 1 for an input unlike the training data.",
+    "probabilities": "A column for each of classes.",
+    "set": "A column for each of classes: true if the certified set holds it.",
+    "std": "The standard deviation of the prediction, with the noise.",
+    "low": "The lower end of the certified interval.",
+    "high": "Its upper end.",
+}
+_NUMBER = "(value - mean) / scale, and 0 if it is missing."
+_DATE = "(days since 1970-01-01 - mean) / scale, and 0 if it is missing."
+_CATEGORY = '1 if the cell is this category, where "" is a missing one, and otherwise 0.'
+
+
+class _CertifiedFunction(nn.Module):
+    def __init__(self, run: StoredRun) -> None:
+        super().__init__()
+        certificate, features = run.certificates[None], run.settings.features
+        self.features = FEATURES[features](run.encoder.input_shape) if features else nn.Identity()
+        self.network: Any = certificate.network
+        self.rule, self.limits = certificate.rule, run.settings.target_range
+        self.has_classes = bool(run.encoder.classes)
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        x, rule = self.features(x), self.rule
+        if rule is None:
+            outputs = self.network(x)
+            if self.has_classes:
+                return {"prediction": outputs.argmax(-1), "probabilities": outputs.softmax(-1)}
+            return {"prediction": self._within_limits(outputs.reshape(-1))}
+        reading = self.network.read(x, self.network.predictions(x))
+        prediction = rule.predictions(reading)
+        found = {"prediction": prediction, "answered": rule.answered(reading)}
+        found["novelty"] = reading.novelty
+        if self.has_classes:
+            found["probabilities"] = reading.outputs.exp()
+            return found if rule.limit is None else found | {"set": rule.sets(reading)}
+        found |= {"prediction": self._within_limits(prediction), "std": reading.spread}
+        if rule.limit is not None:
+            half = rule.half_widths(reading)
+            found |= {"low": prediction - half, "high": prediction + half}
+        return found
+
+    def _within_limits(self, prediction: Tensor) -> Tensor:
+        return prediction if self.limits is None else prediction.clamp(*self.limits)
+
+
+def export_run(path: str | Path, *, net: str | None, prior: str | None) -> tuple[Path, Path]:
+    """Write both files into the run folder, once onnxruntime has been seen to agree."""
+    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise UsageError('Exporting needs more packages: pip install "pyro-pacbnn[onnx]".')
+    run, home = open_run(path, net=net, prior=prior), folder.RunFolder(path).path
+    certificate = run.certificates[None]
+    if certificate.network is None:
+        raise UsageError(
+            "This certificate is about fresh weights for each prediction, and so about no fixed "
+            "function. Run again with --predictor ensemble."
+        )
+    function = _CertifiedFunction(run).eval()
+    # Some rows are near the data and some far, so that both answers occur.
+    x = torch.randn(64, *run.encoder.input_shape, generator=generator(0, "export"))
+    x = (x.movedim(0, -1) * torch.logspace(-1, 1, 64)).movedim(-1, 0).contiguous()
+    with torch.no_grad():
+        expected = function(x)
+    content = _as_onnx(function, x[:3], [*expected])
+    _require_agreement(content, x, expected)
+    description = {
+        "format": FORMAT,
+        "input": {"name": "x", "type": "float32", "shape": ["rows", *run.encoder.input_shape]},
+        "preprocessing": [*_preprocessing(run.encoder)],
+        "classes": run.encoder.classes,
+        "outputs": {name: _OUTPUTS[name] for name in expected},
+        "statement": certificate.statement,
+        "certificate": certificate.to_dict(),
+    }
+    write_bytes(home / folder.EXPORT, content)
+    write_json(home / folder.EXPORT_DESCRIPTION, description)
+    return home / folder.EXPORT, home / folder.EXPORT_DESCRIPTION
+
+
+def _as_onnx(function: nn.Module, x: Tensor, names: list[str]) -> bytes:
+    logging.disable(logging.WARNING)  # The exporter reports on its own workings.
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                function,
+                (x,),
+                input_names=["x"],
+                output_names=names,
+                dynamic_shapes=({0: torch.export.Dim("rows")},),
+                dynamo=True,
+                verbose=False,
+            )
+    except Exception as error:
+        cause = first_line(error.__cause__ or error)
+        raise UsageError(f"This network cannot be written as ONNX: {cause}.") from error
+    finally:
+        logging.disable(logging.NOTSET)
+    assert program is not None
+    model = program.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # Stack traces, with the paths of this machine.
+    return model.SerializeToString()
+
+
+def _require_agreement(content: bytes, x: Tensor, expected: dict[str, Tensor]) -> None:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    for (name, ours), theirs in zip(
+        expected.items(), session.run(None, {"x": x.numpy()}), strict=True
+    ):
+        size = float(ours.double().nan_to_num().abs().mean())
+        if not np.allclose(theirs, ours.numpy(), 1e-3, 1e-4 * size, equal_nan=True):
+            raise UsageError(f"In ONNX this network gives another {name}, so nothing was written.")
+
+
+def _preprocessing(encoder: Encoder) -> Iterator[dict[str, Any]]:
+    """An entry for each position along the second axis of x."""
+    inputs = encoder.inputs
+    if not isinstance(inputs, TableInputs):
+        rule = "With pixels from 0 to 1: " * inputs.eight_bit + _NUMBER
+        for mean, scale in zip(inputs.mean, inputs.scale, strict=True):
+            yield {"mean": mean, "scale": scale, "rule": rule}
+        return
+    for column in inputs.columns:
+        entry: dict[str, Any] = {"column": column.name}
+        if isinstance(column, CategoryColumn):
+            yield from (entry | {"category": n, "rule": _CATEGORY} for n in column.labels.names)
+            continue
+        rule = _DATE if column.dates else "With 12% as 0.12: " * bool(column.percent) + _NUMBER
+        yield entry | {"mean": column.mean, "scale": column.scale, "rule": rule}
+        if column.flagged:
+            yield entry | {"rule": "1 if it is missing, and otherwise 0."}
