@@ -52,7 +52,7 @@ def plan(
     specs = {"net": settings.net, "prior": settings.prior}
     encoding = inputs.encoder.to_dict()
     for column in encoding["inputs"].get("columns", ()):
-        column.pop("percent", None)  # It changes no training input, and older runs must resume.
+        column.pop("percent", None)  # It changes no input of training.
     recorded = replace(
         settings, net=without_folder(settings.net), prior=without_folder(settings.prior)
     )

@@ -114,6 +114,7 @@ def _as_onnx(function: nn.Module, x: Tensor, names: list[str]) -> bytes:
                 input_names=["x"],
                 output_names=names,
                 dynamic_shapes=({0: torch.export.Dim("rows")},),
+                custom_translation_table={torch.ops.aten.erf.default: _single_precision_erf},
                 dynamo=True,
                 verbose=False,
             )
@@ -127,6 +128,14 @@ def _as_onnx(function: nn.Module, x: Tensor, names: list[str]) -> bytes:
     for node in model.graph.node:
         del node.metadata_props[:]  # Stack traces, with the paths of this machine.
     return model.SerializeToString()
+
+
+def _single_precision_erf(x: Any) -> Any:
+    """onnxruntime has no other."""
+    from onnx import TensorProto
+    from onnxscript import opset18
+
+    return opset18.CastLike(opset18.Erf(opset18.Cast(x, to=TensorProto.FLOAT)), x)
 
 
 def _require_agreement(content: bytes, x: Tensor, expected: dict[str, Tensor]) -> None:

@@ -111,7 +111,9 @@ class RunFolder:
         stored = self.stored_plan()
         stored["settings"] = Settings().to_dict() | stored.get("settings", {})
         stored, plan = json.loads(json.dumps([stored, plan]))
-        for part in ("settings", "code", "fingerprint", "encoding"):
+        # The encoder's hash covers its notes, which another release may word otherwise.
+        is_same_release = stored.get("version") == plan["version"]
+        for part in ("settings", "code", "fingerprint", *["encoding"] * is_same_release):
             for name, before, now in _differences(part, stored.get(part), plan[part]):
                 detail = f"{name} was {before} and is now {now}"
                 if part != "settings":

@@ -8,7 +8,7 @@ import pandas as pd
 from sklearn.utils.validation import check_array
 
 from pyro_pacbnn.bounds.certificates.claims import kinds
-from pyro_pacbnn.bounds.certificates.claims.rates import as_claims
+from pyro_pacbnn.bounds.certificates.request import as_claims
 from pyro_pacbnn.data.encoding.table_inputs import TableInputs
 from pyro_pacbnn.data.files import Encoder, ReadOptions, Source
 from pyro_pacbnn.data.formats.arrays import as_inputs

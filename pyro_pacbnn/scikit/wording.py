@@ -23,7 +23,7 @@ _PHRASES = {
     "--group": "--groups",
 }
 _WITH_VALUE = re.compile(
-    r"(?<=pass )--(?P<name>[a-z-]+) (?P<value>'[^']*'|[^\s,]*[^\s,.]|[.,])|"
+    r"(?<=pass )--(?P<name>[a-z-]+) (?P<value>'[^']*'|[^\s,]*[^\s,.:]|[.,])|"
     r"--(?P<listed>drop|numeric|categorical) (?P<column>\S+|'[^']*')(?= (?:reads|leaves it|keeps))"
 )
 

@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 from pyro_pacbnn.runs import reporting
+from pyro_pacbnn.runs.folder import RunFolder
 
 # It stops the run in the middle of the epoch after the first checkpoint of one stage.
 FRAGILE_NET = """
@@ -65,6 +67,33 @@ def test_a_killed_run_resumes_to_the_numbers_of_an_unbroken_one(pacbnn, fragile)
     # The killed process's own timing shows that its epoch was kept, and not trained again.
     seconds = Path("broken/history.csv").read_text().splitlines()[1].split(",")[-1]
     assert seconds.encode() in first_epoch
+
+
+def test_a_second_run_on_a_folder_in_use_is_refused(pacbnn):
+    command = f"run fruit.csv --target fruit {pacbnn.quick} --out busy"
+    with RunFolder("busy").in_use():
+        for option in ("", "--resume", "--overwrite"):
+            assert "Another run is using busy" in pacbnn.error(f"{command} {option}")
+    assert not Path("busy").exists()
+    pacbnn(command)
+    assert not [*Path("busy").rglob(".*")]
+
+
+@pytest.mark.parametrize(("size", "file"), [(3000, "safetensors"), (40_000, "posterior.nc")])
+def test_a_full_disk_gives_one_line_and_the_run_resumes(pacbnn, size, file):
+    resource = pytest.importorskip("resource")
+    command = "run fruit.csv --target fruit --net mlp:8 --prior-epochs 4 --out full"
+    importlib.import_module("pyro_pacbnn.report.page")  # Its libraries write caches.
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
+    try:
+        message = pacbnn.error(command)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert file in message and "Make room" in message
+    assert not [*Path().rglob(".*")]
+    pacbnn(f"{command} --resume")
+    assert "Verified" in pacbnn("verify full").stdout and Path("full/report.html").exists()
 
 
 def test_ctrl_c_while_overwriting_keeps_the_old_run_and_resumes(pacbnn, fragile, done, monkeypatch):

@@ -23,8 +23,8 @@ def test_row_numbers_with_gaps_are_left_out_and_repeats_are_counted(pacbnn):
     rewrite("fruit.csv", lambda f: pd.concat([f, f[:5]]).assign(record=3 * np.arange(101)))
     output = pacbnn(f"run fruit.csv --target fruit {pacbnn.quick}").output
     assert "Left out 'record': a row number" in output
-    repeats = pd.read_csv("fruit.csv").duplicated(["weight", "skin", "fruit"]).sum()
-    assert repeats >= 5 and f"repeat an earlier one exactly: {repeats} of 101" in output
+    repeats = pd.read_csv("fruit.csv").duplicated(["id", "weight", "skin", "fruit"]).sum()
+    assert repeats == 5 and f"repeat an earlier one exactly: {repeats} of 101" in output
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -18,7 +18,7 @@ from pyro_pacbnn.data.formats.compressed import OPENERS, unpacking
 from pyro_pacbnn.data.formats.layout import HEAD, Row, build_tables, holds_name, is_blank
 from pyro_pacbnn.data.formats.options import ReadOptions
 from pyro_pacbnn.data.formats.table import Table
-from pyro_pacbnn.data.formats.wording import first_line, shown
+from pyro_pacbnn.data.formats.wording import Caution, first_line, shown
 from pyro_pacbnn.errors import DataError
 
 # In a tie the comma loses to those before it, as it may be a decimal mark.
@@ -26,7 +26,7 @@ _DELIMITERS = "\t;|, "
 # With more candidates, short German and French tables are taken for other languages.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _BLOCK = 2**22
-_WESTERN = "The file is not UTF-8: read it as Windows-1252 (--encoding changes that)."
+_WESTERN = Caution("The file is not UTF-8: read it as Windows-1252 (--encoding changes that).")
 _NAME_IT = "Save it as UTF-8, or name its encoding, as in --encoding cp1251."
 
 

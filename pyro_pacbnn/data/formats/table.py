@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from pyro_pacbnn.data.formats.cells import Cells, name_key, tidy
 from pyro_pacbnn.data.formats.numerals import read_numbers
-from pyro_pacbnn.data.formats.wording import listed, shown
+from pyro_pacbnn.data.formats.wording import Caution, listed, shown
 from pyro_pacbnn.errors import DataError
 
 UNNAMED_INDEX = "(index)"
@@ -64,6 +64,8 @@ class Table:
     def suggestion(self, name: str) -> str:
         if hint := self.headless_hint():
             return hint
+        if doubts := [note for note in self.notes if isinstance(note, Caution)]:
+            return f"The columns are {listed(self.names, 20)}. {doubts[0]}"
         return nearest(name, self.names) or (
             f"The columns are {listed(self.names, 20)}; "
             "if these are not the names, pass --header LINE or --delimiter."

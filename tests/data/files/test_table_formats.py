@@ -1,6 +1,7 @@
 """A table as people really save it gives the same arrays as the clean one."""
 
 import csv
+import gzip
 import io
 import subprocess
 import sys
@@ -97,6 +98,21 @@ def test_no_header_is_explained_and_the_option_reads_it(save, read, refusal):
     assert_clean(read(save(BODY), header=0, target="column5"))
 
 
+def test_a_file_of_numbers_without_a_header_is_noticed_whatever_the_target(save, refusal):
+    path = save("".join(f"{i * 7 % 31}.5,{i % 2}\n" for i in range(1, 41)))
+    assert "--header 0" in refusal(path, target="1")
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zip"])
+def test_a_compressed_table_equals_the_clean_one(suffix, tmp_path, read):
+    FRAME.to_csv(tmp_path / f"table.csv.{suffix}", index=False)
+    assert_clean(read(tmp_path / f"table.csv.{suffix}"))
+
+
+def test_a_file_in_two_encodings_is_not_read_in_silence(save, read):
+    assert "not UTF-8" in read(save(CLEAN.encode() + b"1,2,K\xf6ln,3,malin\n")).notes
+
+
 def test_header_option_counts_lines_of_the_file(save, read, refusal):
     path = save("y,y,y,y,y\n\n" + CLEAN)
     assert_clean(read(path, header=3))
@@ -105,7 +121,9 @@ def test_header_option_counts_lines_of_the_file(save, read, refusal):
 
 def test_another_alphabet_needs_its_encoding(save, read, refusal):
     path = save(CLEAN.replace("bénin", "здоров").encode("cp1251", "replace"))
-    assert "--encoding" in refusal(path)
+    assert "--encoding" in read(path).notes
+    named = save(CLEAN.replace(",y", ",исход").encode("cp1251", "replace"))
+    assert "--encoding" in refusal(named, target="исход")
     assert "здоров" in read(path, encoding="cp1251").encoder.classes
     assert "not a known" in refusal(path, encoding="klingon")
 
@@ -122,7 +140,8 @@ def test_another_alphabet_needs_its_encoding(save, read, refusal):
         (HEADER + "stray\n" + BODY, ".csv", "Line 2"),
         (HEADER + BODY.replace("New York", '"New York', 1), ".csv", "Line 3 has a quote"),
         (CLEAN.replace("age", "income"), ".csv", "2 columns are named 'income'"),
-        (CLEAN.encode() + b"1,2,K\xf6ln,3,malin\n", ".csv", "Line 32 is not UTF-8"),
+        (CLEAN, ".csv.gz", "cannot be unpacked"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-40], ".csv.gz", "cannot be unpacked"),
         (bytes(range(256)) * 4, ".csv", "not text"),
         (CLEAN, ".xlsx", "not an Excel workbook"),
         (CLEAN, ".parquet", "not a Parquet file"),
