@@ -35,6 +35,7 @@ _OUTPUTS = {
 }
 _NUMBER = "(value - mean) / scale, and 0 if it is missing."
 _DATE = "(days since 1970-01-01 - mean) / scale, and 0 if it is missing."
+_INDEX = 'The entry of values for this cell, where "" is a missing one, and 0 if there is none.'
 _CATEGORY = '1 if the cell is this category, where "" is a missing one, and otherwise 0.'
 
 
@@ -160,6 +161,10 @@ def _preprocessing(encoder: Encoder) -> Iterator[dict[str, Any]]:
         return
     for column in inputs.columns:
         entry: dict[str, Any] = {"column": column.name}
+        if isinstance(column, CategoryColumn) and column.indexed:
+            values = dict(zip(column.labels.names, column.indices.tolist(), strict=True))
+            yield entry | {"values": values, "rule": _INDEX}
+            continue
         if isinstance(column, CategoryColumn):
             yield from (entry | {"category": n, "rule": _CATEGORY} for n in column.labels.names)
             continue

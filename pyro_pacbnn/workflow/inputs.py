@@ -23,7 +23,7 @@ from pyro_pacbnn.data.subjects import Subjects
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.workflow import groupings
 from pyro_pacbnn.workflow.claims import grouping_columns
-from pyro_pacbnn.workflow.networks import apply_features
+from pyro_pacbnn.workflow.networks import apply_features, is_table_network
 from pyro_pacbnn.workflow.settings import Settings, UsageError
 
 Pair = tuple[Tensor, Tensor]
@@ -96,7 +96,7 @@ def prepare(opened: Opened, settings: Settings, encoder: files.Encoder | None = 
         subjects, exact = _of_rows(subjects, rows), opened.options.exact_labels
         columns = {n: groupings.group_names(c, exact)[rows.numpy()] for n, c in grouped.items()}
         prior_rows = rows[split(len(rows), settings, subjects)[0]]
-        encoder = encoder or _fit_encoder(opened, prior_rows, settings.group)
+        encoder = encoder or _fit_encoder(opened, prior_rows, settings)
         train, test, notes = _from_file(opened, encoder, rows, test_rows)
         notes += groupings.subject_hints(opened) if subjects is None else ()
         is_fitted = True
@@ -182,14 +182,14 @@ def _set_test_aside(
     return train_rows, test_rows
 
 
-def _fit_encoder(source: files.Source, rows: Tensor, group: str | None) -> files.Encoder:
+def _fit_encoder(source: files.Source, rows: Tensor, settings: Settings) -> files.Encoder:
     """A subject's id says nothing about a new subject, so it is no input."""
-    table = source.inputs
+    table, group = source.inputs, settings.group
     if group is not None and group not in source.beside and isinstance(table, Table):
         ids, dropped = table.find(group), [c for n in source.options.drop for c in table.named(n)]
         kept = tuple(c for c in table.columns if c is not ids or any(c is d for d in dropped))
         source = replace(source, inputs=replace(table, columns=kept))
-    return files.fit_encoder(source, rows.numpy())
+    return files.fit_encoder(source, rows.numpy(), embedded=is_table_network(settings.net))
 
 
 def _from_file(

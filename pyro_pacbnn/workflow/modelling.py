@@ -25,7 +25,7 @@ def make_network(settings: Settings, encoder: Encoder, x: Tensor) -> nn.Module:
     shape, rows = tuple(x.shape[1:]), 2
     with seeded(settings.seed, "network"), torch.no_grad():
         try:
-            net = build_network(settings.net, shape, encoder.outputs)
+            net = build_network(settings.net, shape, encoder)
             # Not real rows: a layer may initialise itself from its first batch.
             outputs = net.eval()(x.new_zeros(rows, *shape))
         except UsageError:

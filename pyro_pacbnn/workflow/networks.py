@@ -9,6 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from pyro_pacbnn import nets
+from pyro_pacbnn.data.encoding.columns import NumberColumn
+from pyro_pacbnn.data.encoding.table_inputs import TableInputs
+from pyro_pacbnn.data.files import Encoder
+from pyro_pacbnn.nets.tables import TableFeatures, table_network
 from pyro_pacbnn.workflow.settings import UsageError
 from pyro_pacbnn.workflow.user_code import import_object, is_user_code
 
@@ -17,6 +21,24 @@ Shape = tuple[int, ...]
 
 def _mlp(shape: Shape, outputs: int, *hidden: int) -> nn.Module:
     return nets.mlp(math.prod(shape), outputs, hidden=hidden or (100,))
+
+
+def _table(encoder: Encoder, *hidden: int) -> nn.Module:
+    if not isinstance(encoder.inputs, TableInputs):
+        raise UsageError("--net table needs a table, and these inputs are arrays. Use mlp.")
+    knots, categories, at = {}, {}, 0
+    for column in encoder.inputs.columns:
+        if isinstance(column, NumberColumn):
+            knots[at] = column.knots
+        elif column.indexed:
+            categories[at] = len(column.labels.keys) + 1
+        at += column.width
+    features = TableFeatures(at, knots, categories)
+    return table_network(features, encoder.outputs, hidden or (256, 256))
+
+
+def is_table_network(spec: str) -> bool:
+    return spec.partition(":")[0] == "table" and not is_user_code(spec)
 
 
 def _linear(shape: Shape, outputs: int) -> nn.Module:
@@ -35,13 +57,15 @@ def _batch_norm_cnn(shape: Shape, outputs: int, width: int = 32) -> nn.Module:
     return nets.batch_norm_cnn(shape, outputs, width=width)
 
 
-# `name:1,2` calls the entry with (input shape, outputs, 1, 2). Run folders store only that text,
-# so an entry must build the same architecture for ever.
+# `name:1,2` calls the entry with (input shape, outputs, 1, 2), and `table` gets the encoder for
+# the first two. Run folders store only that text, so an entry must build the same architecture for
+# ever.
 NETWORKS: dict[str, Callable[..., nn.Module]] = {
     "linear": _linear,
     "mlp": _mlp,
     "cnn": _cnn,
     "bn-cnn": _batch_norm_cnn,
+    "table": _table,
 }
 
 # Each entry takes the input shape, and gives a module without parameters that saw no data.
@@ -51,24 +75,25 @@ FEATURES: dict[str, Callable[[Shape], nn.Module]] = {
 }
 
 
-def build_network(spec: str, shape: Shape, outputs: int) -> nn.Module:
+def build_network(spec: str, shape: Shape, encoder: Encoder) -> nn.Module:
     """The network that `spec` names, initialised from the global generator."""
     if is_user_code(spec):
-        return _user_network(spec, shape, outputs)
+        return _user_network(spec, shape, encoder.outputs)
     name, _, listed = spec.partition(":")
     if name not in NETWORKS:
         raise UsageError(
             f"Unknown --net {spec!r}. Use {', '.join(NETWORKS)}, or file.py:factory. "
             "Sizes follow a colon, as in mlp:100,100."
         )
+    given = (encoder,) if is_table_network(spec) else (shape, encoder.outputs)
     try:
         sizes = [int(size) for size in listed.split(",")] if listed else []
-        inspect.signature(NETWORKS[name]).bind(shape, outputs, *sizes)
+        inspect.signature(NETWORKS[name]).bind(*given, *sizes)
     except (TypeError, ValueError):
         raise UsageError(f"--net {name} does not take the sizes {listed!r}.") from None
     if min(sizes, default=1) < 1:
         raise UsageError(f"The sizes in --net {spec} must be positive.")
-    return NETWORKS[name](shape, outputs, *sizes)
+    return NETWORKS[name](*given, *sizes)
 
 
 def _user_network(spec: str, shape: Shape, outputs: int) -> nn.Module:

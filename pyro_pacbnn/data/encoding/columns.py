@@ -11,6 +11,8 @@ from pyro_pacbnn.data.formats.dates import read_days
 from pyro_pacbnn.data.formats.wording import Caution, counted, flag, listed, shown
 from pyro_pacbnn.errors import DataError
 
+_NARROWEST_BIN = 1e-4  # In standard deviations, and well above the rounding of single precision.
+
 
 def checked_numbers(cells: Cells, *, other_ways: str = "", lenient: bool = False) -> np.ndarray:
     """Each row's number, with NaN where it is missing. Text is a fault unless `lenient`."""
@@ -54,12 +56,22 @@ def moments(values: np.ndarray) -> tuple[float, float]:
     return float(present.mean()), (float(present.std()) if np.ptp(present) > 0 else 0.0) or 1.0
 
 
+def knots(values: np.ndarray, most: int) -> tuple[float, ...]:
+    """Quantiles of the values, and of the distinct ones, which divide a long thin tail too."""
+    values = values[~np.isnan(values)].astype(np.float32)
+    levels = np.linspace(0, 1, most // 2 + 1)
+    found = np.unique([np.quantile(v, levels, method="nearest") for v in (values, np.unique(values))])
+    found = found[np.diff(found, prepend=-np.inf) > _NARROWEST_BIN]
+    return (*found.tolist(),) if len(found) > 2 else ()
+
+
 @dataclass(frozen=True)
 class NumberColumn:
     """(value - mean) / scale, and 0 where missing; if `flagged`, a second input marks those.
 
     `mark` and `date_order` are the notation of the training file, which a short file may not show.
     `percent` is whether it had per cent signs, and None in encoders that did not record it.
+    `knots` are encoded values that divide its range, for the table network.
     """
 
     name: str
@@ -71,6 +83,7 @@ class NumberColumn:
     mark: str | None = None
     date_order: str | None = None
     percent: bool | None = None
+    knots: tuple[float, ...] = ()
 
     @property
     def width(self) -> int:
@@ -120,19 +133,30 @@ class NumberColumn:
 
 @dataclass(frozen=True)
 class CategoryColumn:
-    """One input for each category, "missing" among them. An unseen category is all zeros."""
+    """One input for each category, "missing" among them. An unseen category is all zeros.
+
+    If `indexed` there is one input, for an embedding: category i of k is (i + 1) / (k + 1).
+    """
 
     name: str
     labels: Labels
+    indexed: bool = False
 
     @property
     def width(self) -> int:
-        return len(self.labels.keys)
+        return 1 if self.indexed else len(self.labels.keys)
+
+    @property
+    def indices(self) -> np.ndarray:
+        return np.arange(1, len(self.labels.keys) + 1) / (len(self.labels.keys) + 1)
 
     def fill(self, out: np.ndarray, cells: Cells) -> list[str]:
         codes = self.labels.codes(cells)
         seen = codes != UNSEEN
-        out[np.flatnonzero(seen), codes[seen]] = 1.0
+        if self.indexed:
+            out[seen, 0] = self.indices[codes[seen]]
+        else:
+            out[np.flatnonzero(seen), codes[seen]] = 1.0
         notes = self.labels.merges(cells)
         if not seen.all():
             unseen = [text or "(empty)" for text in dict.fromkeys(cells.strings(~seen))]

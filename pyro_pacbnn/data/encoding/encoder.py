@@ -23,6 +23,8 @@ from pyro_pacbnn.data.formats.table import Table
 from pyro_pacbnn.errors import DataError, StorageError
 
 FORMAT = 1
+# Left out while unset, so that an earlier encoder is written as it was stored.
+_LATER_KEYS: dict[str, object] = {"percent": None, "knots": [], "indexed": False}
 
 _NOTATION = (
     "How the file is written (delimiter, header, decimal mark, date order, spellings of missing) "
@@ -151,8 +153,9 @@ class Encoder:
         """Plain JSON values. They hold statistics, categories and classes of the prior's rows."""
         content = json.loads(json.dumps({"format": FORMAT, **asdict(self)}))
         for column in content["inputs"].get("columns", ()):
-            if column.get("percent", False) is None:  # As it was stored before it had that key.
-                del column["percent"]
+            for key, unset in _LATER_KEYS.items():
+                if column.get(key, ...) == unset:
+                    del column[key]
         return content
 
     @classmethod
@@ -166,11 +169,12 @@ class Encoder:
         return from_stored(cls, content, "The stored encoder")
 
 
-def fit_encoder(source: Source, rows: ArrayLike) -> Encoder:
+def fit_encoder(source: Source, rows: ArrayLike, *, embedded: bool = False) -> Encoder:
     """Fit the preprocessing on `rows`, the indices of the prior's examples in `source`.
 
     The task, the classes, each column's type, the columns left out, the categories, and the
     means and scales depend on those rows alone. The other rows can only cause a refusal.
+    `embedded` adds what the table network needs: knots, and indices for many categories.
 
     Raises:
         DataError: A column or the target cannot be used as it is.
@@ -192,5 +196,5 @@ def fit_encoder(source: Source, rows: ArrayLike) -> Encoder:
     assumptions.append(_NOTATION)
     if options.drop or options.categorical or options.numeric or options.missing:
         assumptions.append(_OPTIONS)
-    inputs, notes = fit_table(source, chosen)
+    inputs, notes = fit_table(source, chosen, embedded)
     return Encoder(inputs, output, tuple(notes), tuple(assumptions))

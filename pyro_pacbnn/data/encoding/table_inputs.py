@@ -9,6 +9,7 @@ import numpy as np
 from pyro_pacbnn.data.encoding.columns import (
     CategoryColumn,
     NumberColumn,
+    knots,
     moments,
     other_readings,
 )
@@ -34,6 +35,7 @@ _CODE = re.compile(
     r"(?:[A-Z][A-Z\d./ _-]*|[A-Za-z][\w./-]*)\d[\w./-]*|\d{3,}[-_/][A-Za-z][\w./-]*|\d{5,}[A-Z]+"
 )
 _MANY = 12
+MOST_BINS, MOST_BINS_IN_ALL, ROWS_IN_BIN, MOST_ONE_HOT = 128, 768, 32, 64
 
 _VOID = "and the certificate does not hold."
 _DROPPED = "as --drop asks"
@@ -110,7 +112,7 @@ class TableInputs:
         return x, notes
 
 
-def fit_table(source: Source, rows: np.ndarray) -> tuple[TableInputs, list[str]]:
+def fit_table(source: Source, rows: np.ndarray, embedded: bool) -> tuple[TableInputs, list[str]]:
     table, options = source.inputs, source.options
     assert isinstance(table, Table) and source.target is not None
     asked = _asked(table, options, source.target.name)
@@ -142,10 +144,23 @@ def fit_table(source: Source, rows: np.ndarray) -> tuple[TableInputs, list[str]]
         kept = f"Kept {listed(ids)} as input (--drop leaves it out)"
         subjects = "If it names subjects with several rows each, the rows are not independent"
         notes.append(Caution(f"{kept}. {subjects}, {_VOID}"))
+    if embedded:
+        numbers = sum(isinstance(column, NumberColumn) for column in columns)
+        bins = min(MOST_BINS, MOST_BINS_IN_ALL // max(numbers, 1), len(rows) // ROWS_IN_BIN)
+        columns = [_embedded(c, table.find(c.name), rows, bins, options) for c in columns]
     identifiers = (*left_out[_ROW_NUMBER], *left_out[_FREE_TEXT])
     inputs = TableInputs(tuple(columns), identifiers, options.missing, options.not_missing)
     inputs.check_size(len(source))
     return inputs, notes
+
+
+def _embedded(
+    column: Column, whole: Cells, rows: np.ndarray, bins: int, options: ReadOptions
+) -> Column:
+    if isinstance(column, CategoryColumn):
+        return replace(column, indexed=column.width > MOST_ONE_HOT)
+    values = column.read(whole, options.date_order, training=True)[rows]
+    return replace(column, knots=knots((values - column.mean) / column.scale, bins))
 
 
 def _asked(table: Table, options: ReadOptions, target: str) -> dict[str, str]:

@@ -1,0 +1,61 @@
+"""The default network for tables."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+_CLIP, _EMBEDDING, RAMP_HEIGHT = 3.0, 16, 0.3
+
+
+class TableFeatures(nn.Module):
+    """Softly clipped inputs, a ramp between each two knots of a number, and embeddings.
+
+    The ramps let one linear layer learn any piecewise-linear function of a column, which is what
+    trees are good at (Gorishniy and others 2022).
+
+    Args:
+        inputs: The number of values in a row.
+        knots: For the position of a standardised number, its rising knots.
+        categories: For the position of an index, how many there are. Index i comes as i / that.
+    """
+
+    starts: Tensor
+    slopes: Tensor
+    ramped: Tensor
+
+    def __init__(
+        self,
+        inputs: int,
+        knots: Mapping[int, Sequence[float]],
+        categories: Mapping[int, int],
+    ) -> None:
+        super().__init__()
+        ramps = [(at, a, 1 / (b - a)) for at, own in knots.items() for a, b in pairwise(own)]
+        self.register_buffer("ramped", torch.tensor([r[0] for r in ramps], dtype=torch.long))
+        self.register_buffer("starts", torch.tensor([r[1] for r in ramps]))
+        self.register_buffer("slopes", torch.tensor([r[2] for r in ramps]))
+        self.embeddings = nn.ModuleList(nn.Embedding(n, _EMBEDDING) for n in categories.values())
+        self.indexed = dict(categories)
+        self.plain = [at for at in range(inputs) if at not in categories]
+        self.outputs = len(self.plain) + len(ramps) + _EMBEDDING * len(categories)
+
+    def forward(self, x: Tensor) -> Tensor:
+        plain = (x[:, self.plain] if self.indexed else x).clamp(-1e6, 1e6)
+        parts = [plain * (1 + (plain / _CLIP).square()).rsqrt()]
+        if len(self.ramped):
+            ramps = ((x.index_select(1, self.ramped) - self.starts) * self.slopes).clamp(0, 1)
+            parts.append(RAMP_HEIGHT * (ramps - (-self.starts * self.slopes).clamp(0, 1)))
+        for (at, count), embedding in zip(self.indexed.items(), self.embeddings, strict=True):
+            parts.append(embedding((x[:, at] * count).round().clamp(0, count - 1).long()))
+        return torch.cat(parts, 1)
+
+
+def table_network(features: TableFeatures, outputs: int, hidden: Sequence[int]) -> nn.Sequential:
+    layers: dict[str, nn.Module] = OrderedDict(features=features)
+    widths = [features.outputs, *hidden]
+    for depth, (before, after) in enumerate(pairwise(widths), 1):
+        layers |= {f"layer{depth}": nn.Linear(before, after), f"silu{depth}": nn.SiLU()}
+    return nn.Sequential(OrderedDict(layers, head=nn.Linear(widths[-1], outputs)))
