@@ -12,6 +12,8 @@ STUDIES = (
     "bayes-by-backprop",
     "defaults",
     "uci",
+    "table-settings",
+    "tables",
     "logistic",
     "coverage",
     "mapie-comparison",

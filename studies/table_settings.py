@@ -1,43 +1,54 @@
-"""The grid on which the defaults for tables were chosen.
+"""The grid on which the table network's ramps and gains were chosen.
 
 It uses a split that the `tables` study does not, and none of the tables that are kept for testing.
 """
 
-import math
-import time
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
-from pyro_pacbnn.data.encoding import table_inputs
 from pyro_pacbnn.nets import tables as table_network
 from pyro_pacbnn.workflow.defaults import choose_settings
 from pyro_pacbnn.workflow.inputs import take
 from pyro_pacbnn.workflow.job import Job
-from pyro_pacbnn.workflow.settings import Training
 from studies import tables
 from studies.runner import Cell, Preset, Result, Table, cell, measured
 
-SHARE = 0.7
+# The height of the ramps at the start, and how fast the gains move.
+GRID = ((0.1, 4.0), (0.3, 4.0), (0.0, 4.0), (0.3, 0.0))
 
 
-def candidate(
-    *, name: str, random: str, hidden: str, bins: int, height: float, steps: int, seed: int, **more: Any
-) -> Result:
-    source, began = tables.opened(name), time.process_time()
-    options = {"seed": seed, "net": f"table:{hidden}", "fraction": SHARE, "test_fraction": 0.0}
-    epochs = max(1, round(steps / math.ceil(SHARE * len(source) / more.get("batch_size", 128))))
-    settings = replace(
-        choose_settings(source, None, options),
-        bayesian=random,
-        prior_training=Training(epochs=epochs, options=more),
-    )
-    with (
-        patch.object(table_inputs, "MOST_BINS", bins),
-        patch.object(table_network, "RAMP_HEIGHT", height),
-    ):
+def candidate(*, name: str, height: float, pace: float, smoke: bool, seed: int) -> Result:
+    source = tables.opened(name)
+    options = {"seed": seed, "fraction": 0.7, "test_fraction": 0.0}
+    settings = choose_settings(source, None, options | ({"prior_epochs": 2} if smoke else {}))
+    with patch.multiple(table_network, RAMP_HEIGHT=height, GAIN_PACE=pace):
         job = Job.set_up(source, settings)
         x, y = take(job.inputs.train, job.inputs.bound_rows)
-        found = tables.scores(job, tables.predictions(tables.trained(job), x), y)
-    return found | {"seconds": time.process_time() - began}
+        return tables.scores(job, tables.predictions(tables.trained(job), x), y)
+
+
+def cells(preset: Preset) -> dict[Any, Cell]:
+    smoke = preset.name == "smoke"
+    return {
+        (name, height, pace): cell(
+            candidate, name=name, height=height, pace=pace, smoke=smoke, seed=100 + preset.seed
+        )
+        for height, pace in GRID[: 1 if smoke else None]
+        for name in (("wine",) if smoke else tables.TUNED_ON)
+    }
+
+
+def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table]:
+    rows = [
+        {"data": name, "ramp height": height, "gain pace": pace}
+        | measured(results.get((name, height, pace)), ["error %", "NLL", "ECE"])
+        for name, height, pace in sorted(cells(preset))
+    ]
+    notes = [
+        "One split, with 70% to train on and the rest to score. A height of 0 leaves the ramps "
+        "out, and a pace of 0 fixes the gains.",
+        "The widths, the number of ramps, the length of training and the first part's share come "
+        "from single trials on the same tables and split.",
+    ]
+    yield Table("grid", "Ramps and gains", rows, notes)

@@ -25,7 +25,7 @@ from pyro_pacbnn.workflow.job import Job
 from pyro_pacbnn.workflow.settings import Settings
 from studies.runner import Cell, Preset, Result, Table, cell, measured, repeated
 
-TUNED_ON = ("letter", "pendigits", "spambase", "adult", "concrete")
+TUNED_ON = ("letter", "pendigits", "spambase", "adult")
 CLASSIFICATION = ("letter", "pendigits", "spambase", "adult", "mammography", "wine", "cancer")
 REGRESSION = ("boston", "concrete", "energy", "kin8nm", "power")
 BUNDLED = {
@@ -45,7 +45,9 @@ def opened(name: str) -> Source:
     if name not in BUNDLED:
         return read_labelled(data_folder() / f"{name}.csv", options)
     table = frame_table(BUNDLED[name](as_frame=True).frame, options)
-    return Source(inputs=table, target=table.find("target"), options=options, lines=range(len(table)))
+    return Source(
+        inputs=table, target=table.find("target"), options=options, lines=range(len(table.lines))
+    )
 
 
 def trained(job: Job) -> pb.Certificate:
@@ -79,7 +81,10 @@ def baseline(*, name: str, method: str, smoke: bool, seed: int) -> Result:
     source = opened(name)
     job = Job.set_up(source, default_settings(source, seed, smoke))
     inputs: Inputs = job.inputs
-    model, began = BASELINES[method][not inputs.encoder.classes](random_state=seed), time.process_time()
+    model, began = (
+        BASELINES[method][not inputs.encoder.classes](random_state=seed),
+        time.process_time(),
+    )
     model.fit(*(part.numpy() for part in first_part(inputs, job.settings).train))
     predict = getattr(model, "predict_proba", model.predict)
     x, y = take(inputs.train, inputs.bound_rows)
@@ -94,7 +99,10 @@ def scores(job: Job, predicted: np.ndarray, y: torch.Tensor) -> Result:
     p = torch.tensor(predicted)
     if p.ndim == 1:
         misses = ((p - y).abs() > job.losses[None].tolerance).double()
-        return {"error %": 100 * float(misses.mean()), "RMSE": float((p - y).square().mean().sqrt())}
+        return {
+            "error %": 100 * float(misses.mean()),
+            "RMSE": float((p - y).square().mean().sqrt()),
+        }
     return {
         "error %": 100 * float((p.argmax(1) != y).double().mean()),
         "NLL": -float(p[range(len(y)), y].clamp_min(1e-12).log().mean()),
@@ -106,7 +114,9 @@ def cells(preset: Preset) -> dict[Any, Cell]:
     smoke = preset.name == "smoke"
     seeds = [3 * preset.seed + run for run in range(preset.pick(smoke=1, cpu=3, paper=3))]
     names = ("wine", "diabetes") if smoke else (*CLASSIFICATION, *REGRESSION)
-    methods: dict[str, Any] = {"ours": (ours, {})} | {m: (baseline, {"method": m}) for m in BASELINES}
+    methods: dict[str, Any] = {"ours": (ours, {})} | {
+        m: (baseline, {"method": m}) for m in BASELINES
+    }
     return {
         (name, method): repeated(
             [cell(function, name=name, smoke=smoke, seed=seed, **more) for seed in seeds]

@@ -7,14 +7,17 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-_CLIP, _EMBEDDING, RAMP_HEIGHT = 3.0, 16, 0.3
+_CLIP, _EMBEDDING = 3.0, 16
+# The `table-settings` study chose these. A stored model needs them as they are.
+RAMP_HEIGHT, GAIN_PACE = 0.3, 4.0
 
 
 class TableFeatures(nn.Module):
     """Softly clipped inputs, a ramp between each two knots of a number, and embeddings.
 
     The ramps let one linear layer learn any piecewise-linear function of a column, which is what
-    trees are good at (Gorishniy and others 2022).
+    trees are good at (Gorishniy and others 2022). Each feature has a learned gain. Before a random
+    layer that is a learned scale of its prior, which switches off the features that do not help.
 
     Args:
         inputs: The number of values in a row.
@@ -41,6 +44,10 @@ class TableFeatures(nn.Module):
         self.indexed = dict(categories)
         self.plain = [at for at in range(inputs) if at not in categories]
         self.outputs = len(self.plain) + len(ramps) + _EMBEDDING * len(categories)
+        self.log_gains = nn.Parameter(torch.zeros(self.outputs))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.log_gains)
 
     def forward(self, x: Tensor) -> Tensor:
         plain = (x[:, self.plain] if self.indexed else x).clamp(-1e6, 1e6)
@@ -50,7 +57,7 @@ class TableFeatures(nn.Module):
             parts.append(RAMP_HEIGHT * (ramps - (-self.starts * self.slopes).clamp(0, 1)))
         for (at, count), embedding in zip(self.indexed.items(), self.embeddings, strict=True):
             parts.append(embedding((x[:, at] * count).round().clamp(0, count - 1).long()))
-        return torch.cat(parts, 1)
+        return torch.cat(parts, 1) * (GAIN_PACE * self.log_gains).exp()
 
 
 def table_network(features: TableFeatures, outputs: int, hidden: Sequence[int]) -> nn.Sequential:

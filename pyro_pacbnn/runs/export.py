@@ -136,7 +136,8 @@ def _single_precision_erf(x: Any) -> Any:
     from onnx import TensorProto
     from onnxscript import opset18
 
-    return opset18.CastLike(opset18.Erf(opset18.Cast(x, to=TensorProto.FLOAT)), x)
+    single: Any = opset18.Cast(x, to=TensorProto.FLOAT)
+    return opset18.CastLike(opset18.Erf(single), x)
 
 
 def _require_agreement(content: bytes, x: Tensor, expected: dict[str, Tensor]) -> None:

@@ -275,7 +275,9 @@ class BNNRegressor(RegressorMixin, _Certified):
         random_state: Any = 0,
     ) -> None:
         # scikit-learn reads the arguments from the signature, so they are spelled out again.
-        vars(self).update({n: v for n, v in locals().items() if n not in ("self", "__class__")})
+        given = {n: v for n, v in locals().items() if n not in ("self", "__class__")}
+        self.tolerance = given.pop("tolerance")
+        super().__init__(**given)
 
     def _options(self) -> dict[str, Any]:
         return super()._options() | {"tolerance": self.tolerance}

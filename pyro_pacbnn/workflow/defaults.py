@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from pyro_pacbnn.data.formats.table import Table
 from pyro_pacbnn.data.named import DataSet
 from pyro_pacbnn.workflow.inputs import Opened
+from pyro_pacbnn.workflow.networks import is_table_network
 from pyro_pacbnn.workflow.priors import parse_prior
 from pyro_pacbnn.workflow.recipes import RECIPES, RESPLIT_CHOICES, choices_after
 from pyro_pacbnn.workflow.settings import Settings, Training, UsageError
@@ -17,6 +19,7 @@ from pyro_pacbnn.workflow.settings import Settings, Training, UsageError
 # a grid that holds every candidate: 4 values each of the network, the input scaling, the prior's
 # share, its scale, and its epochs, batch size, learning rate and weight decay.
 TUNED_CHOICES = 4**8
+TABLE_STEPS = 3000
 
 
 # Options that ask for a posterior to be trained on the bound's examples, and those that only a
@@ -71,8 +74,24 @@ def _with_bayesian_prior(base: Settings, opened: Opened, changes: Mapping[str, A
         training = replace(point, epochs=point.epochs * 4 // 3, options={"kl_weight": 0.1})
         return replace(base, bayesian="head", prior_training=training)
     rows = _rows(opened)
+    if is_table_network(changes.get("net", "table")) and _is_table(opened):
+        aside = 0 if opened.test is not None else changes.get("test_fraction", base.test_fraction)
+        return _for_a_table(base, rows * (1 - aside), changes)
     epochs = round((3000 if rows < 2000 else 6000) / math.ceil(base.fraction * rows / 128))
     return replace(base, bayesian="*", prior_training=Training(epochs=min(max(epochs, 12), 600)))
+
+
+def _is_table(opened: Opened) -> bool:
+    return not isinstance(opened, DataSet) and isinstance(opened.inputs, Table)
+
+
+def _for_a_table(base: Settings, rows: float, changes: Mapping[str, Any]) -> Settings:
+    # The bound's margin shrinks with the root of its rows, so a large table can spare more.
+    share = round(min(max(0.5 + 0.125 * math.log10(max(rows, 1) / 200), 0.5), 0.75), 2)
+    steps_in_epoch = max(1, math.ceil(changes.get("fraction", share) * rows / 128))
+    epochs = min(max(round(TABLE_STEPS / steps_in_epoch), 6), 600)
+    training = Training(epochs=epochs)
+    return replace(base, net="table", fraction=share, bayesian="*", prior_training=training)
 
 
 def _refuse_unused(opened: Opened, prior: str, changes: Mapping[str, Any]) -> None:

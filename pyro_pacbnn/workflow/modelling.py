@@ -14,7 +14,7 @@ from pyro_pacbnn.data.files import Encoder
 from pyro_pacbnn.data.splits import split_indices
 from pyro_pacbnn.model.bnn import DEFAULT_PRIOR
 from pyro_pacbnn.workflow.inputs import Inputs, first_part, take
-from pyro_pacbnn.workflow.networks import build_network, in_target_units
+from pyro_pacbnn.workflow.networks import build_network, in_target_units, is_table_network
 from pyro_pacbnn.workflow.settings import Settings, Training, UsageError
 
 UNKNOWN_LABEL = -1
@@ -111,7 +111,9 @@ def train_prior(
         )
     if settings.bayesian:
         rest = {} if settings.bayesian == "*" else {"*": None}
-        keywords |= {"bayesian": True, "prior": {settings.bayesian: DEFAULT_PRIOR, **rest}}
+        gains = {"*.log_gains": None} if is_table_network(settings.net) else {}
+        prior = {**gains, settings.bayesian: DEFAULT_PRIOR, **rest}
+        keywords |= {"bayesian": True, "prior": prior}
     return pb.fit_prior(
         net,
         inputs.train,

@@ -60,7 +60,9 @@ def knots(values: np.ndarray, most: int) -> tuple[float, ...]:
     """Quantiles of the values, and of the distinct ones, which divide a long thin tail too."""
     values = values[~np.isnan(values)].astype(np.float32)
     levels = np.linspace(0, 1, most // 2 + 1)
-    found = np.unique([np.quantile(v, levels, method="nearest") for v in (values, np.unique(values))])
+    found = np.unique(
+        [np.quantile(v, levels, method="nearest") for v in (values, np.unique(values))]
+    )
     found = found[np.diff(found, prepend=-np.inf) > _NARROWEST_BIN]
     return (*found.tolist(),) if len(found) > 2 else ()
 
