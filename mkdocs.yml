@@ -9,6 +9,7 @@ nav:
   - tutorial.md
   - goals.md
   - claims.md
+  - tables.md
   - priors.md
   - training.md
   - bounds.md

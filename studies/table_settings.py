@@ -15,7 +15,8 @@ from studies import tables
 from studies.runner import Cell, Preset, Result, Table, cell, measured
 
 # The height of the ramps at the start, and how fast the gains move.
-GRID = ((0.1, 4.0), (0.3, 4.0), (0.0, 4.0), (0.3, 0.0))
+GRID = ((0.3, 4.0), (0.1, 4.0), (0.3, 1.0), (0.0, 1.0), (0.3, 0.0))
+NAMES = ("pendigits", "spambase", "adult", "concrete", "diabetes")
 
 
 def candidate(*, name: str, height: float, pace: float, smoke: bool, seed: int) -> Result:
@@ -35,20 +36,20 @@ def cells(preset: Preset) -> dict[Any, Cell]:
             candidate, name=name, height=height, pace=pace, smoke=smoke, seed=100 + preset.seed
         )
         for height, pace in GRID[: 1 if smoke else None]
-        for name in (("wine",) if smoke else tables.TUNED_ON)
+        for name in (("wine",) if smoke else NAMES)
     }
 
 
 def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table]:
     rows = [
         {"data": name, "ramp height": height, "gain pace": pace}
-        | measured(results.get((name, height, pace)), ["error %", "NLL", "ECE"])
+        | measured(results.get((name, height, pace)), ["error %", "NLL", "RMSE"])
         for name, height, pace in sorted(cells(preset))
     ]
     notes = [
         "One split, with 70% to train on and the rest to score. A height of 0 leaves the ramps "
         "out, and a pace of 0 fixes the gains.",
         "The widths, the number of ramps, the length of training and the first part's share come "
-        "from single trials on the same tables and split.",
+        "from single trials on this split of these tables and of letter.",
     ]
     yield Table("grid", "Ramps and gains", rows, notes)

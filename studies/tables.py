@@ -25,7 +25,7 @@ from pyro_pacbnn.workflow.job import Job
 from pyro_pacbnn.workflow.settings import Settings
 from studies.runner import Cell, Preset, Result, Table, cell, measured, repeated
 
-TUNED_ON = ("letter", "pendigits", "spambase", "adult")
+TUNED_ON = ("letter", "pendigits", "spambase", "adult", "concrete")
 CLASSIFICATION = ("letter", "pendigits", "spambase", "adult", "mammography", "wine", "cancer")
 REGRESSION = ("boston", "concrete", "energy", "kin8nm", "power")
 BUNDLED = {

@@ -1,5 +1,6 @@
 """The default network for tables."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 _CLIP, _EMBEDDING = 3.0, 16
 # The `table-settings` study chose these. A stored model needs them as they are.
 RAMP_HEIGHT, GAIN_PACE = 0.3, 4.0
+# Without a limit, gains grow to make room for small weights that cost no KL, and overfit.
+_MOST_GAIN = 3.0
 
 
 class TableFeatures(nn.Module):
@@ -44,10 +47,10 @@ class TableFeatures(nn.Module):
         self.indexed = dict(categories)
         self.plain = [at for at in range(inputs) if at not in categories]
         self.outputs = len(self.plain) + len(ramps) + _EMBEDDING * len(categories)
-        self.log_gains = nn.Parameter(torch.zeros(self.outputs))
+        self.gain_logits = nn.Parameter(torch.zeros(self.outputs))
 
     def reset_parameters(self) -> None:
-        nn.init.zeros_(self.log_gains)
+        nn.init.zeros_(self.gain_logits)
 
     def forward(self, x: Tensor) -> Tensor:
         plain = (x[:, self.plain] if self.indexed else x).clamp(-1e6, 1e6)
@@ -57,7 +60,8 @@ class TableFeatures(nn.Module):
             parts.append(RAMP_HEIGHT * (ramps - (-self.starts * self.slopes).clamp(0, 1)))
         for (at, count), embedding in zip(self.indexed.items(), self.embeddings, strict=True):
             parts.append(embedding((x[:, at] * count).round().clamp(0, count - 1).long()))
-        return torch.cat(parts, 1) * (GAIN_PACE * self.log_gains).exp()
+        shares = torch.sigmoid(GAIN_PACE * self.gain_logits - math.log(_MOST_GAIN - 1))
+        return torch.cat(parts, 1) * (_MOST_GAIN * shares)
 
 
 def table_network(features: TableFeatures, outputs: int, hidden: Sequence[int]) -> nn.Sequential:

@@ -111,7 +111,7 @@ def train_prior(
         )
     if settings.bayesian:
         rest = {} if settings.bayesian == "*" else {"*": None}
-        gains = {"*.log_gains": None} if is_table_network(settings.net) else {}
+        gains = {"*.gain_logits": None} if is_table_network(settings.net) else {}
         prior = {**gains, settings.bayesian: DEFAULT_PRIOR, **rest}
         keywords |= {"bayesian": True, "prior": prior}
     return pb.fit_prior(
