@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import pyro_pacbnn as pb
+from pyro_pacbnn.data.encoding import table_inputs
 from pyro_pacbnn.data.formats import limits
 
 FORMAT_1 = Path(__file__).parent / "format1"
@@ -19,6 +20,8 @@ def encoded_as_described(frame, steps):
 
     def position(step):
         cells = frame[step["column"]]
+        if "values" in step:
+            return cells.fillna("").map(step["values"]).fillna(0)
         if "category" in step:
             return cells.fillna("") == step["category"]
         return (
@@ -35,7 +38,9 @@ def encoded_as_described(frame, steps):
         "prices.csv --target price --claim coverage=0.7 --claim answered-error=0.5",
     ],
 )
-def test_onnxruntime_decides_as_the_run_does(pacbnn, command):
+def test_onnxruntime_decides_as_the_run_does(pacbnn, command, monkeypatch):
+    if "prices" in command:  # Its one column of text is embedded.
+        monkeypatch.setattr(table_inputs, "MOST_ONE_HOT", 1)
     pacbnn(f"run {command} --prior-epochs 30 --fraction 0.5 --no-reports --out run")
     pacbnn("export run")
     new = pd.read_csv("fruit.csv").assign(weight=[*np.linspace(-500, 2000, 95), np.nan])
