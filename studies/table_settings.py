@@ -15,7 +15,7 @@ from studies import tables
 from studies.runner import Cell, Preset, Result, Table, cell, measured
 
 # The height of the ramps at the start, and how fast the gains move.
-GRID = ((0.3, 4.0), (0.1, 4.0), (0.3, 1.0), (0.0, 1.0), (0.3, 0.0))
+GRID = ((0.3, 4.0), (0.1, 4.0), (0.3, 1.0), (0.0, 1.0))
 NAMES = ("pendigits", "spambase", "adult", "concrete", "diabetes")
 
 
@@ -48,7 +48,7 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table]:
     ]
     notes = [
         "One split, with 70% to train on and the rest to score. A height of 0 leaves the ramps "
-        "out, and a pace of 0 fixes the gains.",
+        "out. The default is a height of 0.1 and a pace of 4.",
         "The widths, the number of ramps, the length of training and the first part's share come "
         "from single trials on this split of these tables and of letter.",
     ]

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
+from sklearn.metrics import get_scorer
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from typer.testing import CliRunner
 
@@ -110,3 +111,48 @@ def test_a_claim_about_an_unknown_class_is_refused():
     x, score = patients(60)
     with pytest.raises(pb.CertificateError, match="the classes are 'ill', 'well'"):
         pb.BNNClassifier([pb.claims.Recall(1)]).fit(x, np.where(score > 65, "ill", "well"))
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        lambda score: (score > 65).astype("Int64"),
+        lambda score: (score > 65).astype("boolean"),
+        lambda score: pd.cut(score, [0, 65, 200]),
+        lambda score: (score > 65).map({True: 1, False: "none"}),
+    ],
+)
+def test_labels_come_back_as_they_were_given(labels):
+    x, score = patients(60)
+    model = pb.BNNClassifier(net="linear", epochs=1, missing=-999, categorical=x.columns[1:3])
+    assert {*map(str, model.fit(x, labels(score)).predict(x))} <= {*map(str, labels(score))}
+
+
+def test_what_may_be_misread_at_prediction_is_warned_of():
+    x, score = patients(60)
+    numbers = x[["dose", "smokes"]]
+    model = pb.BNNRegressor(net="linear", epochs=1).fit(numbers, score)
+    with pytest.warns(UserWarning, match="'smokes' has a category"):
+        model.predict(numbers.astype({"smokes": int}))
+    with pytest.warns(UserWarning, match="taken to be 'dose', 'smokes'"):
+        model.predict(numbers.to_numpy(float))
+    model.fit(numbers.rename(columns={"smokes": 0}), score)
+    with pytest.raises(pb.DataError, match="lacks 1 column"):
+        model.predict(numbers.set_axis(["other", 0], axis=1))
+
+
+def test_a_grouping_cannot_take_the_place_of_the_subjects():
+    x, score = patients(200)
+    x = x.assign(patient=np.arange(200) // 2)
+    model = pb.BNNClassifier([pb.claims.GroupError(x.patient % 2)], **QUICK)
+    with pytest.raises(pb.DataError, match="both called 'patient'"):
+        model.fit(x, score > 65, groups=x.patient)
+
+
+def test_a_loaded_run_orders_its_classes_as_scikit_learn_does(tmp_path):
+    x, score = patients(200)
+    x, y = score.to_frame("score"), np.where(score > 60, "Yes", "no")
+    x.assign(y=y).to_csv(tmp_path / "t.csv", index=False)
+    flags = "--target y --net linear --prior-epochs 30 --no-reports"
+    CliRunner().invoke(app, ["run", f"{tmp_path}/t.csv", "--out", f"{tmp_path}/r", *flags.split()])
+    assert get_scorer("roc_auc")(pb.load_run(tmp_path / "r"), x, y) > 0.99

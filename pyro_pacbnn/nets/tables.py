@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 _CLIP, _EMBEDDING = 3.0, 16
 # The `table-settings` study chose these. A stored model needs them as they are.
-RAMP_HEIGHT, GAIN_PACE = 0.3, 4.0
+RAMP_HEIGHT, GAIN_PACE = 0.1, 4.0
 # Without a limit, gains grow to make room for small weights that cost no KL, and overfit.
 _MOST_GAIN = 3.0
 

@@ -16,6 +16,7 @@ from pyro_pacbnn._random import generator
 from pyro_pacbnn.data.encoding.columns import CategoryColumn
 from pyro_pacbnn.data.encoding.table_inputs import TableInputs
 from pyro_pacbnn.data.files import Encoder
+from pyro_pacbnn.data.formats.cells import MISSING, PLACEHOLDERS
 from pyro_pacbnn.data.formats.wording import first_line
 from pyro_pacbnn.runs import folder
 from pyro_pacbnn.runs.stored import StoredRun, open_run
@@ -37,6 +38,11 @@ _NUMBER = "(value - mean) / scale, and 0 if it is missing."
 _DATE = "(days since 1970-01-01 - mean) / scale, and 0 if it is missing."
 _INDEX = 'The entry of values for this cell, where "" is a missing one, and 0 if there is none.'
 _CATEGORY = '1 if the cell is this category, where "" is a missing one, and otherwise 0.'
+_READING = (
+    "Trim each cell. It is missing if it is one of the listed values, in any letter case or as the "
+    "same number. Unless exact is true, a category matches in any letter case, with or without a "
+    "final full stop, and as the same number. Parse numbers and dates in your own notation."
+)
 
 
 class _CertifiedFunction(nn.Module):
@@ -95,6 +101,7 @@ def export_run(path: str | Path, *, net: str | None, prior: str | None) -> tuple
         "format": FORMAT,
         "input": {"name": "x", "type": "float32", "shape": ["rows", *run.encoder.input_shape]},
         "preprocessing": [*_preprocessing(run.encoder)],
+        **_reading(run.encoder),
         "classes": run.encoder.classes,
         "outputs": {name: _OUTPUTS[name] for name in expected},
         "statement": certificate.statement,
@@ -152,6 +159,17 @@ def _require_agreement(content: bytes, x: Tensor, expected: dict[str, Tensor]) -
             raise UsageError(f"In ONNX this network gives another {name}, so nothing was written.")
 
 
+def _reading(encoder: Encoder) -> dict[str, Any]:
+    if not isinstance(inputs := encoder.inputs, TableInputs):
+        return {}
+    real = {text.lower() for text in inputs.not_missing}
+    return {
+        "missing": sorted(MISSING - real | {"", *inputs.missing}),
+        "also_missing_among_numbers": sorted(PLACEHOLDERS - real),
+        "reading": _READING,
+    }
+
+
 def _preprocessing(encoder: Encoder) -> Iterator[dict[str, Any]]:
     """An entry for each position along the second axis of x."""
     inputs = encoder.inputs
@@ -162,6 +180,8 @@ def _preprocessing(encoder: Encoder) -> Iterator[dict[str, Any]]:
         return
     for column in inputs.columns:
         entry: dict[str, Any] = {"column": column.name}
+        if isinstance(column, CategoryColumn):
+            entry["exact"] = column.labels.exact
         if isinstance(column, CategoryColumn) and column.indexed:
             values = dict(zip(column.labels.names, column.indices.tolist(), strict=True))
             yield entry | {"values": values, "rule": _INDEX}
@@ -170,6 +190,7 @@ def _preprocessing(encoder: Encoder) -> Iterator[dict[str, Any]]:
             yield from (entry | {"category": n, "rule": _CATEGORY} for n in column.labels.names)
             continue
         rule = _DATE if column.dates else "With 12% as 0.12: " * bool(column.percent) + _NUMBER
+        rule += " Any text is missing." * column.lenient
         yield entry | {"mean": column.mean, "scale": column.scale, "rule": rule}
         if column.flagged:
             yield entry | {"rule": "1 if it is missing, and otherwise 0."}

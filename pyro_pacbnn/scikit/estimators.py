@@ -1,6 +1,7 @@
 """`BNNClassifier` and `BNNRegressor`."""
 
 import io
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral
@@ -15,8 +16,9 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 
 from pyro_pacbnn.data.encoding.table_inputs import TableInputs
 from pyro_pacbnn.data.files import ReadOptions, Source
-from pyro_pacbnn.data.formats.cells import Cells, label_cells
+from pyro_pacbnn.data.formats.cells import Cells, label_cells, name_key
 from pyro_pacbnn.data.formats.typed import frame_table
+from pyro_pacbnn.data.formats.wording import listed
 from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.subjects import require_aligned
 from pyro_pacbnn.errors import DataError
@@ -83,12 +85,16 @@ class _Certified(BaseEstimator):
         frame = as_frame(X, self, _FEWEST_ROWS)
         with errors_with_arguments():
             source = self._source(frame, y, is_array=not hasattr(X, "columns"))
+            if isinstance(groups, pd.Series) and groups.equals(frame.get(str(groups.name))):
+                groups = str(groups.name)  # So that it is no input.
             if not (groups is None or isinstance(groups, str)):
                 require_aligned(groups, (X, y), "groups")
                 subjects = as_cells("groups", groups, frame, source.options)
                 source, groups = replace(source, beside={_SUBJECTS: subjects}), _SUBJECTS
             classes = getattr(self, "classes_", np.empty(0)).tolist()
             source, claims = with_claims(source, frame, self.claims, classes)
+            if groups != _SUBJECTS and groups in source.beside:
+                raise DataError(f"groups and a GroupError are both called {groups!r}: rename one.")
             given = self._options() | {"claims": claims, "group": groups}
             options = {name: value for name, value in given.items() if value is not None}
             job = Job.set_up(source, choose_settings(source, None, options))
@@ -110,11 +116,14 @@ class _Certified(BaseEstimator):
         options = ReadOptions(**{name: getattr(self, name) for name in reading})
         if is_array:  # It has no names to tell a row number by.
             asked = (*options.categorical, *options.drop)
-            options = replace(options, numeric=(*(n for n in frame if n not in asked),))
+            filled = frame.dropna(axis=1, how="all")
+            options = replace(options, numeric=(*(n for n in filled if n not in asked),))
         table = frame_table(frame, options)
         name = getattr(y, "name", None) or getattr(y, "columns", ["target"])[0]
         if hasattr(y, "index") and not callable(y.index):
             require_aligned(y, (frame, None), "y")
+        if isinstance(y, pd.Series) and y.notna().all():  # A nullable type would become float.
+            y = y.to_numpy(getattr(y.dtype, "numpy_dtype", None))
         labels = column_or_1d(y, warn=True)
         if len(labels) != len(frame):
             raise DataError(f"X has {len(frame):,} rows, and y has {len(labels):,}.")
@@ -125,7 +134,8 @@ class _Certified(BaseEstimator):
             )
         target, task = self._target(str(name), labels, frame)
         if table.named(target.name):
-            if np.array_equal(np.asarray(frame.get(name)), labels):
+            alike = (c for n, c in frame.items() if name_key(str(n)) == name_key(str(name)))
+            if any(np.array_equal(np.asarray(column), labels) for column in alike):
                 raise DataError(f"X holds the target {name!r}. Leave that column out of it.")
             target = replace(target, name=f"{target.name} (target)")
         return Source(
@@ -162,25 +172,26 @@ class _Certified(BaseEstimator):
         rows = X
         if self._names:
             rows = as_frame(X, self)
-            if not (column_names(rows) and hasattr(X, "columns")) or self._is_nameless(rows):
-                rows = self._by_position(rows)
+            is_frame, knows_names = hasattr(X, "columns"), hasattr(self, "feature_names_in_")
+            has_names = is_frame and bool(column_names(rows))
+            shares_names = is_frame and {*map(str, rows)} & {*self._names}
+            if not (shares_names or (has_names and knows_names)):
+                rows = self._by_position(rows, is_doubtful=has_names or knows_names)
         with errors_with_arguments():
             options = ReadOptions(decimal=self.decimal, date_order=self.date_order)
             table, notes = self._model.decide(new_source(rows, self._model.encoder, options))
         warn_of(notes)
         return table.set_axis(X.index) if isinstance(X, pd.DataFrame) else table
 
-    def _is_nameless(self, rows: pd.DataFrame) -> bool:
-        return not hasattr(self, "feature_names_in_") and {*rows} != {*self._names}
-
-    def _by_position(self, rows: pd.DataFrame) -> pd.DataFrame:
-        if {*map(str, rows)} == {*self._names}:
-            return rows
+    def _by_position(self, rows: pd.DataFrame, is_doubtful: bool) -> pd.DataFrame:
+        order = f"The columns are taken to be {listed(self._names)}, in that order."
         if rows.shape[1] != self.n_features_in_:
             raise DataError(
                 f"X has {rows.shape[1]} features, but {type(self).__name__} is expecting "
-                f"{self.n_features_in_} features as input."
+                f"{self.n_features_in_} features as input. {order}"
             )
+        if is_doubtful:
+            warnings.warn(f"Only one of X and the training data has names. {order}", stacklevel=4)
         return rows.set_axis(self._names, axis=1)
 
 
@@ -216,9 +227,13 @@ class BNNClassifier(ClassifierMixin, _Certified):
 
     def _target(self, name: str, y: np.ndarray, frame: pd.DataFrame) -> tuple[Cells, Any]:
         y = np.asarray(pd.Series(y).infer_objects()) if y.dtype == object else y
-        check_classification_targets(y)
-        self.classes_, codes = np.unique(y, return_inverse=True)
+        if y.dtype != object:
+            check_classification_targets(y)
+        codes, classes = pd.factorize(y, sort=True)
+        self.classes_ = classes.astype(y.dtype)
         self._texts = [*map(str, self.classes_.tolist())]
+        if len({*self._texts}) < len(self._texts):
+            raise DataError("y has a label both as a number and as text. Give them one type.")
         if len(self.classes_) == 1:
             raise DataError(f"y has only one class, {self._texts[0]!r}: there is nothing to learn.")
         return label_cells(name, self._texts, codes), "classification"
@@ -305,8 +320,9 @@ def as_estimator(model: CertifiedModel, notes: Sequence[str]) -> BNNClassifier |
         random_state=settings.seed,
     )
     if isinstance(estimator, BNNClassifier):
-        estimator._texts = [*encoder.classes]
-        estimator.classes_ = _as_pandas_reads(encoder.classes)
+        labels = _as_pandas_reads(encoder.classes)
+        order = labels.argsort()  # scikit-learn's metrics assume it.
+        estimator._texts, estimator.classes_ = [encoder.classes[i] for i in order], labels[order]
     else:
         estimator.tolerance = settings.tolerance
     columns = encoder.inputs.columns if isinstance(encoder.inputs, TableInputs) else ()

@@ -15,11 +15,12 @@ from pyro_pacbnn.data.formats import limits
 FORMAT_1 = Path(__file__).parent / "format1"
 
 
-def encoded_as_described(frame, steps):
+def encoded_as_described(frame, about):
     """What someone without this package would write from the description."""
 
     def position(step):
         cells = frame[step["column"]]
+        cells = cells.mask(cells.map(lambda c: str(c).removesuffix(".0") in about["missing"]))
         if "values" in step:
             return cells.fillna("").map(step["values"]).fillna(0)
         if "category" in step:
@@ -28,7 +29,7 @@ def encoded_as_described(frame, steps):
             ((cells - step["mean"]) / step["scale"]).fillna(0) if "mean" in step else cells.isna()
         )
 
-    return np.column_stack([*map(position, steps)]).astype(np.float32)
+    return np.column_stack([*map(position, about["preprocessing"])]).astype(np.float32)
 
 
 @pytest.mark.parametrize(
@@ -41,15 +42,15 @@ def encoded_as_described(frame, steps):
 def test_onnxruntime_decides_as_the_run_does(pacbnn, command, monkeypatch):
     if "prices" in command:  # Its one column of text is embedded.
         monkeypatch.setattr(table_inputs, "MOST_ONE_HOT", 1)
-    pacbnn(f"run {command} --prior-epochs 30 --fraction 0.5 --no-reports --out run")
+    pacbnn(f"run {command} --missing -999 --prior-epochs 30 --fraction 0.5 --no-reports --out run")
     pacbnn("export run")
-    new = pd.read_csv("fruit.csv").assign(weight=[*np.linspace(-500, 2000, 95), np.nan])
+    new = pd.read_csv("fruit.csv").assign(weight=[*np.linspace(-500, 2000, 94), -999, np.nan])
     table, about = (
         pb.load_run("run").decide(new),
         json.loads(Path("run/model.onnx.json").read_text()),
     )
     session = onnxruntime.InferenceSession("run/model.onnx")
-    x = encoded_as_described(new, about["preprocessing"])
+    x = encoded_as_described(new, about)
     found = dict(zip(about["outputs"], session.run(None, {"x": x}), strict=True))
     assert session.run(None, {"x": x[:1]})[1].shape == (1,)
     assert (found["answered"] == table["answered"]).all() and 0 < table["answered"].mean() < 1

@@ -60,3 +60,9 @@ def test_the_counted_rows_shape_nothing_in_the_model():
     )
     assert len(one["net.features.starts"]) > 2
     torch.testing.assert_close(one, two, rtol=0, atol=0)
+
+
+def test_a_few_huge_values_do_not_erase_a_column():
+    x = pd.DataFrame({"a": np.random.default_rng(0).normal(50, 10, 600)})
+    y, spoiled = x["a"] > 50, x.assign(a=x["a"].mask(x.index % 50 == 0, 999_999_999))
+    assert pb.BNNClassifier(net="table:8", epochs=40).fit(spoiled, y).score(x, y) > 0.95

@@ -12,6 +12,7 @@ from pyro_pacbnn.data.formats.wording import Caution, counted, flag, listed, sho
 from pyro_pacbnn.errors import DataError
 
 _NARROWEST_BIN = 1e-4  # In standard deviations, and well above the rounding of single precision.
+_USUAL_SHARE_UNSEEN = 0.05
 
 
 def checked_numbers(cells: Cells, *, other_ways: str = "", lenient: bool = False) -> np.ndarray:
@@ -54,6 +55,14 @@ def moments(values: np.ndarray) -> tuple[float, float]:
     if len(present) == 0:
         return 0.0, 1.0
     return float(present.mean()), (float(present.std()) if np.ptp(present) > 0 else 0.0) or 1.0
+
+
+def moments_of_the_bulk(values: np.ndarray) -> tuple[float, float]:
+    """`moments`, without any values so far out that they would squeeze the rest to a point."""
+    if len(distinct := np.unique(values[~np.isnan(values)])) < 10:
+        return moments(values)
+    low, high = np.quantile(distinct, [0.25, 0.75])
+    return moments(values[np.abs(values - low) <= 1000 * (high - low)])
 
 
 def knots(values: np.ndarray, most: int) -> tuple[float, ...]:
@@ -162,9 +171,10 @@ class CategoryColumn:
         notes = self.labels.merges(cells)
         if not seen.all():
             unseen = [text or "(empty)" for text in dict.fromkeys(cells.strings(~seen))]
-            notes.append(
+            note = (
                 f"Column {shown(self.name)} has a category that the prior's rows lack in "
                 f"{counted(int((~seen).sum()), 'row')} ({listed(unseen, 3)}): "
                 "read as none of the known ones."
             )
+            notes.append(Caution(note) if (~seen).mean() > _USUAL_SHARE_UNSEEN else note)
         return notes

@@ -11,6 +11,7 @@ from pyro_pacbnn.data.encoding.columns import (
     NumberColumn,
     knots,
     moments,
+    moments_of_the_bulk,
     other_readings,
 )
 from pyro_pacbnn.data.encoding.labels import Labels
@@ -160,7 +161,8 @@ def _embedded(
     if isinstance(column, CategoryColumn):
         return replace(column, indexed=column.width > MOST_ONE_HOT)
     values = column.read(whole, options.date_order, training=True)[rows]
-    return replace(column, knots=knots((values - column.mean) / column.scale, bins))
+    mean, scale = moments_of_the_bulk(values)
+    return replace(column, mean=mean, scale=scale, knots=knots((values - mean) / scale, bins))
 
 
 def _asked(table: Table, options: ReadOptions, target: str) -> dict[str, str]:

@@ -27,7 +27,7 @@ _DELIMITERS = "\t;|, "
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _BLOCK = 2**22
 _WESTERN = Caution("The file is not UTF-8: read it as Windows-1252 (--encoding changes that).")
-_NAME_IT = "Save it as UTF-8, or name its encoding, as in --encoding cp1251."
+_NAME_IT = "Save text as UTF-8, or name its encoding, as in --encoding cp1251."
 
 
 def read_delimited(
@@ -59,20 +59,20 @@ def _encoding(file: IO[bytes]) -> str:
     found = chardet.detect(
         sample, max_bytes=_BLOCK, include_encodings=_ENCODINGS, compat_names=False
     )
-    if found["encoding"] is None:
-        raise DataError(f"The file is not text, .xlsx, Parquet or .npz. If it is text: {_NAME_IT}")
-    return found["encoding"]
+    return found["encoding"] or "utf-8"
 
 
 def _lines(file: IO[bytes], encoding: str) -> Iterator[str]:
     file.seek(0)
     try:
-        text = io.TextIOWrapper(file, encoding, newline="")
-        yield from (line.rstrip("\x1a") for line in text)  # Old programs end a file with it.
+        with io.TextIOWrapper(file, encoding, newline="") as text:
+            yield from (line.rstrip("\x1a") for line in text)  # Old programs end a file with it.
     except LookupError:
         raise DataError(f"--encoding {shown(encoding)} is not a known text encoding.") from None
     except UnicodeError:
-        raise DataError(f"Part of the file is not {encoding} text. {_NAME_IT}") from None
+        raise DataError(
+            f"The file is not text in {encoding} throughout, nor .xlsx, Parquet or .npz. {_NAME_IT}"
+        ) from None
 
 
 def _rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:

@@ -1,5 +1,6 @@
 """The options that settle what a file leaves ambiguous."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -55,8 +56,9 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         for name in ("drop", "categorical", "numeric", "missing", "not_missing"):
-            given = getattr(self, name) or ()
-            values = [given] if isinstance(given, str) else given
+            values = getattr(self, name)
+            if isinstance(values, str) or not isinstance(values, Iterable):
+                values = [] if values in (None, "") else [values]
             object.__setattr__(self, name, tuple(map(str, values)))
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in (None, *choices):

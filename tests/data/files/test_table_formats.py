@@ -113,6 +113,12 @@ def test_a_file_in_two_encodings_is_not_read_in_silence(save, read):
     assert "not UTF-8" in read(save(CLEAN.encode() + b"1,2,K\xf6ln,3,malin\n")).notes
 
 
+def test_colour_codes_in_every_cell_do_not_hide_that_it_is_text(save, read):
+    lines = (",".join(f"\x1b[1m{cell}\x1b[0m" for cell in ("1.5", "aab"[i % 3])) for i in range(30))
+    text = "x,y\n" + "\n".join(line.replace("1.5", f"{i}.5") for i, line in enumerate(lines))
+    assert read(save(text)).encoder.classes == ("a", "b")
+
+
 def test_header_option_counts_lines_of_the_file(save, read, refusal):
     path = save("y,y,y,y,y\n\n" + CLEAN)
     assert_clean(read(path, header=3))
