@@ -25,9 +25,9 @@ from pyro_pacbnn.workflow.job import Job
 from pyro_pacbnn.workflow.settings import Settings
 from studies.runner import Cell, Preset, Result, Table, cell, measured, repeated
 
-TUNED_ON = ("letter", "pendigits", "spambase", "adult", "concrete")
+TUNED_ON = ("letter", "pendigits", "spambase", "adult", "concrete", "diabetes")
 CLASSIFICATION = ("letter", "pendigits", "spambase", "adult", "mammography", "wine", "cancer")
-REGRESSION = ("boston", "concrete", "energy", "kin8nm", "power")
+REGRESSION = ("concrete", "diabetes", "energy", "kin8nm", "power")
 BUNDLED = {
     "wine": datasets.load_wine,
     "cancer": datasets.load_breast_cancer,
@@ -40,7 +40,7 @@ BASELINES: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
 
 
 def opened(name: str) -> Source:
-    task: Any = "regression" if name in (*REGRESSION, "diabetes") else "classification"
+    task: Any = "regression" if name in REGRESSION else "classification"
     options = ReadOptions(target="target", task=task)
     if name not in BUNDLED:
         return read_labelled(data_folder() / f"{name}.csv", options)
@@ -132,7 +132,7 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table]:
             {"data": name, "tuned on": "yes" if name in TUNED_ON else "no", "method": method}
             | measured(results.get((name, method)), ["bound %", "error %", *columns, "seconds"])
             for name, method in cells(preset)
-            if (name in (*REGRESSION, "diabetes")) == is_regression
+            if (name in REGRESSION) == is_regression
         ]
 
     notes = [

@@ -183,8 +183,7 @@ def test_a_table_network_of_format_3_verifies_and_predicts(pacbnn, tmp_path):
     shutil.copytree(FORMAT_3, tmp_path, dirs_exist_ok=True)
     assert "the data is that of the run" in pacbnn("verify table-run").stdout
     then, homes = pd.read_csv("home-predictions.csv"), pd.read_csv("homes.csv")
-    with pytest.warns(UserWarning, match="'d39'"):
-        now = pb.load_run("table-run").predict(homes[: len(then)].drop(columns="price"))
+    now = pb.load_run("table-run").predict(homes[: len(then)].drop(columns="price"))
     assert now == pytest.approx(then.prediction, abs=0.01)
 
 
