@@ -11,31 +11,24 @@ from typing import Any, TypeAlias
 import pyro
 import torch
 from pyro import poutine
-from pyro.infer.autoguide import AutoNormal
 from torch import Tensor, nn
 
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.seen import Seen, Visits
-from pyro_pacbnn.model import discovery, hand_written, marks, pickles, provenance
-from pyro_pacbnn.model.arguments import check_arguments, check_prior, own_likelihood
+from pyro_pacbnn.model import building, discovery, hand_written, marks, pickles, provenance
+from pyro_pacbnn.model.arguments import check_arguments, own_likelihood
 from pyro_pacbnn.model.attributes import copy_around
 from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.guides import Guide, GuideFactory, Normals
-from pyro_pacbnn.model.guides.from_pyro import PyroGuide
-from pyro_pacbnn.model.guides.mean_field import MeanField
-from pyro_pacbnn.model.initialisation import is_frozen, running_norms
 from pyro_pacbnn.model.isolation import announce_param
-from pyro_pacbnn.model.latents import Latent, find_latents, fixed_priors
+from pyro_pacbnn.model.latents import Latent, fixed_priors
 from pyro_pacbnn.model.likelihoods import Categorical, Likelihood, is_plain
 from pyro_pacbnn.model.observing import Network, Observation, Observer, Predictor, with_rows
 from pyro_pacbnn.model.ownership import owned_copy
-from pyro_pacbnn.model.patterns import match_patterns
 from pyro_pacbnn.model.priors import Gaussian
-from pyro_pacbnn.model.program import PriorProgram, PriorsOnParameters
 from pyro_pacbnn.model.sequences import run_at
 from pyro_pacbnn.model.set_up import set_up
 from pyro_pacbnn.model.site import Prior
-from pyro_pacbnn.model.start import choose_start, typical_trace
 from pyro_pacbnn.model.tensors import all_tensors, digest
 from pyro_pacbnn.model.watch import Watch
 
@@ -78,6 +71,8 @@ class BNN(nn.Module):
 
     prior: PriorSpec
     first_net: nn.Module
+    slots: dict[str, str]
+    frozen_norms: list[str]
     observer: Observer | None
     own_latents: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
@@ -107,10 +102,10 @@ class BNN(nn.Module):
         self.input_form: discovery.Form | None = None
         self.net = owned_copy(net)
         self.has_pyro_modules = hand_written.silence_pyro(self.net)
-        self.program = self._build_program(net)
+        self.program = building.prior_program(self, net)
         self.latents, self.variational, weights = self.build_guide()
         self.sites = {name: value.shape for name, value in weights.items()}
-        self._settle_net(weights)
+        building.settle_net(self, weights)
 
         if likelihood is None:
             likelihood = prior.likelihood if isinstance(prior, FittedPrior) else Categorical()
@@ -156,56 +151,8 @@ class BNN(nn.Module):
             )
         super().__delattr__(name)
 
-    def _build_program(self, original: nn.Module) -> PriorProgram:
-        if self.is_hand_written:
-            floats = (t for t in all_tensors(self.net).values() if t.is_floating_point())
-            return hand_written.DeclaredPriors(original, self.net, next(floats, torch.zeros(())))
-        priors: Mapping[str, Prior | None]
-        if isinstance(self.prior, FittedPrior):
-            priors = self.prior.install(self.net)
-        else:
-            patterns = self.prior if isinstance(self.prior, Mapping) else {"*": self.prior}
-            priors = match_patterns(self.net, patterns)
-        for prior in priors.values():
-            check_prior(prior)
-        random = {name: prior for name, prior in priors.items() if prior is not None}
-        return PriorsOnParameters(self.net, random, self.seed)
-
     def build_guide(self) -> tuple[dict[str, Latent], Guide, dict[str, Tensor]]:
-        with seeded(self.seed, "start"):
-            trace, weights = typical_trace(self.program)
-            latents = find_latents(trace)
-            own = None
-            if not self.is_hand_written:
-                own = {n: self.net.get_parameter(n) for n in weights if n not in self.own_latents}
-            start = choose_start(self.program, trace, latents, own, self.init_scale)
-        if self.guide_spec == "mean-field" or not latents:
-            return latents, MeanField(latents, start, self.program.anchor), weights
-        factory = AutoNormal if isinstance(self.guide_spec, str) else self.guide_spec
-        return latents, PyroGuide(factory, self.program, latents, start), weights
-
-    def _settle_net(self, weights: dict[str, Tensor]) -> None:
-        """Leave in `net` only what is not random, and note where the random weights go."""
-        if isinstance(self.program, PriorsOnParameters):
-            self.program.seal()
-        else:
-            hand_written.turn_samples_into_parameters(self.net, weights)
-        norms = running_norms(self.net)
-        fitted = isinstance(self.prior, FittedPrior)
-        self.frozen_norms = [name for name, norm in norms.items() if fitted or is_frozen(norm)]
-        for name in self.centred_on("init"):
-            if (layer := name.rpartition(".")[0]) in norms:
-                norms[layer].reset_running_stats()
-        site_of = {id(self.net.get_parameter(name)): name for name in self.sites}
-        # Tied weights sit in several slots, and a layer used twice is one slot with two names.
-        self.slots = {
-            f"{path}.{leaf}".lstrip("."): site_of[id(parameter)]
-            for path, module in self.net.named_modules()
-            for leaf, parameter in module._parameters.items()
-            if id(parameter) in site_of
-        }
-        for name in self.sites:
-            self.net.get_parameter(name).requires_grad_(False)
+        return building.new_guide(self)
 
     def centred_on(self, kind: str) -> list[str]:
         return [name for name in self.sites if (self.program.centre(name) or [None])[0] == kind]
