@@ -185,6 +185,9 @@ def test_a_table_network_of_format_3_verifies_and_predicts(pacbnn, tmp_path):
     then, homes = pd.read_csv("home-predictions.csv"), pd.read_csv("homes.csv")
     now = pb.load_run("table-run").predict(homes[: len(then)].drop(columns="price"))
     assert now == pytest.approx(then.prediction, abs=0.01)
+    # An unseen category is a warning only where it is common.
+    with pytest.warns(UserWarning, match="'d39'"):
+        pb.load_run("table-run").predict(homes[homes.district == "d39"].drop(columns="price"))
 
 
 def test_an_updated_ensemble_of_format_3_verifies():
