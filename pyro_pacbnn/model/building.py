@@ -1,7 +1,7 @@
 """Build a BNN's parts: the prior's program, the guide and the network's slots."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from pyro.infer.autoguide import AutoNormal
@@ -22,11 +22,8 @@ from pyro_pacbnn.model.site import Prior
 from pyro_pacbnn.model.start import choose_start, typical_trace
 from pyro_pacbnn.model.tensors import all_tensors
 
-if TYPE_CHECKING:
-    from pyro_pacbnn.model.bnn import BNN
 
-
-def prior_program(bnn: "BNN", original: nn.Module) -> PriorProgram:
+def prior_program(bnn: Any, original: nn.Module) -> PriorProgram:
     if bnn.is_hand_written:
         floats = (t for t in all_tensors(bnn.net).values() if t.is_floating_point())
         return hand_written.DeclaredPriors(original, bnn.net, next(floats, torch.zeros(())))
@@ -42,7 +39,7 @@ def prior_program(bnn: "BNN", original: nn.Module) -> PriorProgram:
     return PriorsOnParameters(bnn.net, random, bnn.seed)
 
 
-def new_guide(bnn: "BNN") -> tuple[dict[str, Latent], Guide, dict[str, Tensor]]:
+def new_guide(bnn: Any) -> tuple[dict[str, Latent], Guide, dict[str, Tensor]]:
     with seeded(bnn.seed, "start"):
         trace, weights = typical_trace(bnn.program)
         latents = find_latents(trace)
@@ -56,7 +53,7 @@ def new_guide(bnn: "BNN") -> tuple[dict[str, Latent], Guide, dict[str, Tensor]]:
     return latents, PyroGuide(factory, bnn.program, latents, start), weights
 
 
-def settle_net(bnn: "BNN", weights: dict[str, Tensor]) -> None:
+def settle_net(bnn: Any, weights: dict[str, Tensor]) -> None:
     """Leave in `net` only what is not random, and note where the random weights go."""
     if isinstance(bnn.program, PriorsOnParameters):
         bnn.program.seal()
