@@ -9,7 +9,7 @@ from typing import Any
 
 from pyro_pacbnn import _aliases  # noqa: F401
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _HOMES = {
     alias.name: statement.module

@@ -27,7 +27,8 @@ Columns = list[str] | None
 
 _DATA = (
     "A table (CSV, TSV, Excel, Parquet), an .npz file, a folder with a subfolder of images per "
-    "class, or one of digits, diabetes, mnist, mnist-binary, fashion-mnist, cifar10, svhn, boston."
+    "class, or one of digits, diabetes, mnist, mnist-binary, fashion-mnist, cifar10, svhn, "
+    "boston, sst2."
 )
 _PRIOR = (
     "split (the default: trained on part of the data), gaussian, zero-gaussian, scale-mixture, "
@@ -37,11 +38,15 @@ _CLAIM = (
     "Also prove recall:CLASS, precision:CLASS, answered-error or group-error:COLUMN. A target "
     "follows =, as in recall:ill=0.9, answered-error=0.01 or coverage=0.95. Repeatable."
 )
+_BACKBONE = (
+    "A frozen pretrained network that reads the images or the text: a model on the Hugging Face "
+    "Hub such as facebook/dinov2-small, one of timm, or a folder. --text has a default."
+)
 _PREDICTOR = "ensemble (the default), gibbs for fresh weights each time, or draw for one network."
 _SETTINGS = (
     *("net", "prior", "fraction", "test_fraction", "epochs", "prior_epochs", "batch_size", "lr"),
     *("objective", "predictor", "delta", "passes", "choices", "smoothing", "tolerance", "cap"),
-    *("target_range", "seed", "group"),
+    *("target_range", "seed", "group", "backbone"),
 )
 
 
@@ -74,6 +79,8 @@ def run(
     net: Annotated[
         Text, option("linear, mlp:100,100, cnn, bn-cnn:32 or file.py:factory.", "SPEC")
     ] = None,
+    backbone: Annotated[Text, option(_BACKBONE, "NAME")] = None,
+    text: Annotated[Columns, option("Read as sentences. Repeatable.", "COLUMN")] = None,
     prior: Annotated[Text, option(_PRIOR, "SPEC")] = None,
     fraction: Annotated[Number, option("The share of rows for the prior.", "SHARE")] = None,
     test_fraction: Annotated[
@@ -170,6 +177,7 @@ def predict(
     seed: Annotated[int, option("Default: 0.", "N")] = 0,
     net: shared.OwnNet = None,
     prior: shared.OwnPrior = None,
+    backbone: shared.MovedBackbone = None,
     delimiter: shared.Delimiter = None,
     decimal: shared.Decimal = None,
     encoding: shared.Encoding = None,
@@ -189,7 +197,7 @@ def predict(
         from pyro_pacbnn.runs.stored import open_run
 
         predictions = FilePredictions(
-            open_run(folder, net=net, prior=prior),
+            open_run(folder, net=net, prior=prior, backbone=backbone),
             file,
             _read_options(context.params),
             draws=draws,
@@ -223,6 +231,7 @@ def verify(
     no_data: Annotated[bool, option("Skip the empirical risk.", None, "--no-data")] = False,
     net: shared.OwnNet = None,
     prior: shared.OwnPrior = None,
+    backbone: shared.MovedBackbone = None,
 ) -> None:
     """Recompute a run's certificate from its model and its data."""
     with one_line_errors():
@@ -230,7 +239,9 @@ def verify(
             raise ValueError("Give --data or --no-data, not both.")
         from pyro_pacbnn.runs.verification import verify_run
 
-        verified = verify_run(folder, data=data, use_data=not no_data, net=net, prior=prior)
+        verified = verify_run(
+            folder, data=data, use_data=not no_data, net=net, prior=prior, backbone=backbone
+        )
         for sentence in (*(f"ok: {check}" for check in verified.checks), *verified.notes):
             say(sentence)
         for statement in verified.statements:

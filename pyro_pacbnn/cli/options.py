@@ -12,6 +12,7 @@ def option(text: str, metavar: str | None = None, *names: str) -> Any:
 Folder = Annotated[str, typer.Argument(help="A run folder.", metavar="DIR", show_default=False)]
 OwnNet = Annotated[str | None, option("The run's network, if it was your code.", "FILE.py:NAME")]
 OwnPrior = Annotated[str | None, option("The run's prior, if it was your code.", "FILE.py:NAME")]
+MovedBackbone = Annotated[str | None, option("The run's backbone, if it has moved.", "FOLDER")]
 
 Delimiter = Annotated[str | None, option("Between fields; also tab or space. Detected.", "CHAR")]
 Decimal = Annotated[str | None, option("The decimal mark. Detected.", ".|,")]

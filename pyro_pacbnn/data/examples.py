@@ -36,6 +36,8 @@ class Examples:
         source: The tensors, if the source is in memory and so reads the same every time.
         flaw: Why the source is not one copy of each example, if it is not.
         has_own_collate: Whether the user's code joins examples, so that a batch may change them.
+        keys: A hash for each row of the source, where its inputs were computed and so differ in
+            their last digits between processors. It stands for the row in place of its values.
     """
 
     read: Callable[[Tensor], Batch]
@@ -43,6 +45,7 @@ class Examples:
     source: Batch | None
     flaw: str | None = None
     has_own_collate: bool = False
+    keys: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -141,6 +144,8 @@ def input_batches(x: Any, size: int) -> Iterator[Tensor]:
 
 def row_hashes(examples: Examples, batch_size: int = 512) -> Tensor:
     """A 64-bit hash of each example's inputs and targets."""
+    if examples.keys is not None:
+        return examples.keys[examples.rows]
     return unpacked(b"".join(hash_rows(*batch) for batch in examples.batches(batch_size)))
 
 

@@ -42,8 +42,9 @@ def read_labelled(path: str | Path, options: ReadOptions | None = None) -> Sourc
     path, options = Path(path).expanduser(), options or ReadOptions()
     with _reading(path):
         kind = _format(path)
-        if kind in ("folder", "npz") and (options.drop or options.categorical or options.numeric):
-            raise DataError("--drop, --categorical and --numeric apply to tables only.")
+        names_columns = options.drop or options.categorical or options.numeric or options.text
+        if kind in ("folder", "npz") and names_columns:
+            raise DataError("--drop, --categorical, --numeric and --text apply to tables only.")
         if kind != "folder" and options.image_size is not None:
             raise DataError("--image-size applies to a folder of images only.")
         if kind == "image":
@@ -93,6 +94,8 @@ def _unlabelled(
             yield images.read_unlabelled_images(path, options)
         elif kind == "npz":
             yield arrays.read_unlabelled_arrays(path, options)
+        elif encoder.backbone and not isinstance(inputs, TableInputs):
+            raise DataError("The model takes images, not a table. Name an image or a folder.")
         elif not isinstance(inputs, TableInputs):
             raise DataError(
                 f"The model takes arrays of shape {encoder.input_shape}, not a table. Give it "

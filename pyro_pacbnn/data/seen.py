@@ -33,6 +33,8 @@ class Seen:
 
     @classmethod
     def of(cls, examples: Examples) -> "Seen":
+        if examples.keys is not None:
+            return cls(packed(examples.keys[examples.rows]))
         batches = examples.batches(1 if examples.has_own_collate else 512)
         rows, inputs = map(b"".join, zip(*starmap(_hashes, batches), strict=True))
         first, again = (hash_rows(examples.take(slice(32))[0]) for _ in range(2))

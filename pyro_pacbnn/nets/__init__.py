@@ -13,11 +13,13 @@ import torch
 from torch import nn
 
 from pyro_pacbnn._random import seeded
+from pyro_pacbnn.nets.backbones import backbone
 from pyro_pacbnn.nets.scattering import Scattering
 
 __all__ = [
     "GaussianNoise",
     "Scattering",
+    "backbone",
     "batch_norm_cnn",
     "cnn",
     "mlp",

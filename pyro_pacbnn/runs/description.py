@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pyro_pacbnn import __version__
-from pyro_pacbnn.data.files import ReadOptions
+from pyro_pacbnn.data.files import Encoder, ReadOptions
 from pyro_pacbnn.runs.folder import FORMAT
 from pyro_pacbnn.workflow.inputs import Inputs
 from pyro_pacbnn.workflow.settings import Settings
@@ -33,6 +33,7 @@ def before_training(inputs: Inputs, settings: Settings) -> list[str]:
     return [
         f"Task: {task}, target {encoder.target!r} ({encoder.task_reason}).",
         f"Examples: {', '.join(uses)}.",
+        *[f"Backbone {settings.backbone}, frozen."] * bool(settings.backbone),
         f"Network {settings.net}, prior {settings.prior}, seed {settings.seed}.",
         *[f"Claims: {', '.join(settings.claims)}."] * bool(settings.claims),
     ]
@@ -56,6 +57,10 @@ def plan(
     recorded = replace(
         settings, net=without_folder(settings.net), prior=without_folder(settings.prior)
     )
+    if (backbone := inputs.encoder.backbone) is not None:
+        encoding = {"weights": backbone.checksum, "side": backbone.image_size}
+        name = Path(backbone.name).name if backbone.is_folder else backbone.name
+        recorded = replace(recorded, backbone=name)
     return {
         "format": FORMAT,
         "version": __version__,
@@ -70,6 +75,14 @@ def plan(
         "settings": recorded.to_dict(),
         "code": {part: code_checksum(spec) for part, spec in specs.items() if is_user_code(spec)},
     }
+
+
+def stored_encoder(encoder: Encoder, out: Path) -> dict[str, Any]:
+    """The content of encoder.json."""
+    if (backbone := encoder.backbone) is not None and backbone.is_folder:
+        moved = replace(backbone, name=_relative(Path(backbone.name), out.resolve()))
+        encoder = replace(encoder, backbone=moved)
+    return encoder.to_dict()
 
 
 def _relative(path: Path, start: Path) -> str:

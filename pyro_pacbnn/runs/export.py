@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from pyro_pacbnn._files import write_bytes, write_json
 from pyro_pacbnn._random import generator
 from pyro_pacbnn.data.encoding.columns import CategoryColumn
+from pyro_pacbnn.data.encoding.features import TextColumn
 from pyro_pacbnn.data.encoding.table_inputs import TableInputs
 from pyro_pacbnn.data.files import Encoder
 from pyro_pacbnn.data.formats.cells import MISSING, PLACEHOLDERS
@@ -88,6 +89,11 @@ def export_run(path: str | Path, *, net: str | None, prior: str | None) -> tuple
         raise UsageError(
             "This certificate is about fresh weights for each prediction, and so about no fixed "
             "function. Run again with --predictor ensemble."
+        )
+    if run.encoder.backbone is not None:
+        raise UsageError(
+            "The certified function of this run includes its backbone, which is not exported. "
+            "Deploy the run folder, with `pacbnn predict` or load_run."
         )
     function = _CertifiedFunction(run).eval()
     # Some rows are near the data and some far, so that both answers occur.
@@ -179,6 +185,7 @@ def _preprocessing(encoder: Encoder) -> Iterator[dict[str, Any]]:
             yield {"mean": mean, "scale": scale, "rule": rule}
         return
     for column in inputs.columns:
+        assert not isinstance(column, TextColumn)
         entry: dict[str, Any] = {"column": column.name}
         if isinstance(column, CategoryColumn):
             entry["exact"] = column.labels.exact

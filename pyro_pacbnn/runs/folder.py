@@ -18,7 +18,7 @@ from pyro_pacbnn._files import NO_ROOM, write_json
 from pyro_pacbnn.errors import StorageError
 from pyro_pacbnn.workflow.settings import FURTHER_LOSSES, Settings
 
-FORMAT = 3  # Folders go from 1 to 3, to share their number with models and certificates.
+FORMAT = 4
 
 PLAN = "run.json"
 ENCODER = "encoder.json"
@@ -163,7 +163,7 @@ class RunFolder:
                 f"{FORMAT}. Upgrade pyro-pacbnn."
             )
         sections = manifest.get("certified"), manifest.get("reports")
-        if found not in (1, FORMAT) or not (
+        if found not in (1, 3, FORMAT) or not (
             isinstance(sections[0], dict) and isinstance(sections[1], dict)
         ):
             raise StorageError(f"{self.path / MANIFEST} is damaged. {_RESTORE}")

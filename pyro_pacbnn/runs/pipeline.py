@@ -12,7 +12,6 @@ import pyro_pacbnn as pb
 from pyro_pacbnn._files import write_bytes, write_json
 from pyro_pacbnn.bounds.certificates.risks import NoisyNetworkError
 from pyro_pacbnn.data.files import ReadOptions, write_csv
-from pyro_pacbnn.data.named import DataSet
 from pyro_pacbnn.runs import description, folder, reporting
 from pyro_pacbnn.runs.folder import RunFolder
 from pyro_pacbnn.storage.tensor_files import plain_copies
@@ -59,15 +58,15 @@ def run(
     target, read_options = RunFolder(out), read_options or ReadOptions()
     with target.in_use():
         target.check_writable(overwrite=overwrite, resume=resume)
-        choose_device(device)
+        how = {"device": choose_device(device), "progress": progress}
         opened = open_data(data, read_options)
         is_continued = resume and (target.is_interrupted or (target.has_result and not overwrite))
         begun = target.stored_plan().get("settings", {}) if is_continued else None
         if settings is None:
-            job = _default_job(opened, recipe, options or {}, begun)
+            job = _default_job(opened, recipe, options or {}, begun, **how)
         else:
-            job = Job.set_up(opened, settings)
-        settings, inputs, is_named = job.settings, job.inputs, isinstance(opened, DataSet)
+            job = Job.set_up(opened, settings, **how)
+        settings, inputs, is_named = job.settings, job.inputs, bool(opened.name)
         del opened
         for sentence in (*inputs.notes, *description.before_training(inputs, settings)):
             tell(sentence)
@@ -111,23 +110,28 @@ def run(
 
 
 def _default_job(
-    opened: Opened, recipe: str | None, options: Mapping[str, Any], begun: dict[str, Any] | None
+    opened: Opened,
+    recipe: str | None,
+    options: Mapping[str, Any],
+    begun: dict[str, Any] | None,
+    **how: Any,
 ) -> Job:
     """`begun` has the settings of a run that is continued."""
     choose = partial(choose_settings, opened, recipe, options)
     try:
         # A run that began before the ensemble was the default ends as it began.
-        return Job.set_up(opened, choose(begun is None or begun.get("predictor") == "ensemble"))
+        settings = choose(begun is None or begun.get("predictor") == "ensemble")
+        return Job.set_up(opened, settings, **how)
     except NoisyNetworkError:
         if {"predictor", "claims"} & {*options}:
             raise
-        return Job.set_up(opened, choose(False))
+        return Job.set_up(opened, choose(False), **how)
 
 
 def _store(target: RunFolder, plan: dict[str, Any], model: CertifiedModel) -> None:
     target.clear_result()
     pb.save(model.bnn, target.path / folder.MODEL, overwrite=True)
-    write_json(target.path / folder.ENCODER, model.encoder.to_dict())
+    write_json(target.path / folder.ENCODER, description.stored_encoder(model.encoder, target.path))
     for name, certificate in model.certificates.items():
         write_json(target.path / folder.certificate_file(name), certificate.to_dict())
     if (network := model.certificates[None].network) is not None:

@@ -38,24 +38,37 @@ class StoredRun(CertifiedModel):
             raise pb.DataError("This model takes pixels from 0 to 1. Divide scikit-learn's by 16.")
 
 
-def load_run(path: str | Path, *, net: str | None = None, prior: str | None = None) -> Any:
+def load_run(
+    path: str | Path,
+    *,
+    net: str | None = None,
+    prior: str | None = None,
+    backbone: str | Path | None = None,
+) -> Any:
     """Open a folder of `pacbnn run` as a fitted `BNNClassifier` or `BNNRegressor`.
 
     Args:
         path: The run folder.
         net: The run's `--net` again, if it was your own code, which a folder never runs by itself.
         prior: Its `--prior` again, in the same case.
+        backbone: Where its backbone is now, if that has moved. Other weights are refused.
 
     Raises:
         StorageError: If a file is missing or altered.
     """
     from pyro_pacbnn.scikit import as_estimator
 
-    run = open_run(path, net=net, prior=prior)
+    run = open_run(path, net=net, prior=prior, backbone=backbone)
     return as_estimator(run, run.notes)
 
 
-def open_run(path: str | Path, *, net: str | None = None, prior: str | None = None) -> StoredRun:
+def open_run(
+    path: str | Path,
+    *,
+    net: str | None = None,
+    prior: str | None = None,
+    backbone: str | Path | None = None,
+) -> StoredRun:
     """Check the folder and load it. The only code that runs is what `net` and `prior` name."""
     source = RunFolder(path)
     source.check()
@@ -70,7 +83,7 @@ def open_run(path: str | Path, *, net: str | None = None, prior: str | None = No
         net=_passed_again("net", settings.net, net),
         prior=_passed_again("prior", settings.prior, prior),
     )
-    encoder = Encoder.from_dict(source.read(folder.ENCODER))
+    encoder = _located(Encoder.from_dict(source.read(folder.ENCODER)), source.path, backbone)
     example = apply_features(settings.features, torch.zeros(2, *encoder.input_shape))
     bnn = pb.load(
         source.path / folder.MODEL,
@@ -88,6 +101,18 @@ def open_run(path: str | Path, *, net: str | None = None, prior: str | None = No
     if unit_note := certificates[None].note:
         notes += (unit_note,)
     return StoredRun(settings, encoder, bnn, certificates, plan, notes)
+
+
+def _located(encoder: Encoder, home: Path, given: str | Path | None) -> Encoder:
+    """A backbone's folder is recorded relative to the run's."""
+    if (record := encoder.backbone) is None:
+        if given is not None:
+            raise UsageError("This run has no backbone. Leave --backbone out.")
+        return encoder
+    place = home / record.name if given is None else Path(given).expanduser()
+    is_folder = record.is_folder if given is None else place.is_dir()
+    name = str(place.resolve() if is_folder else given or record.name)
+    return replace(encoder, backbone=replace(record, name=name, is_folder=is_folder))
 
 
 def _passed_again(part: str, recorded: str, given: str | None) -> str:

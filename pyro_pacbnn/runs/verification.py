@@ -29,6 +29,7 @@ def verify_run(
     use_data: bool = True,
     net: str | None = None,
     prior: str | None = None,
+    backbone: str | None = None,
 ) -> Verified:
     """Raise `StorageError` or `CertificateError`, naming the file, unless everything holds.
 
@@ -37,12 +38,12 @@ def verify_run(
     """
     source = RunFolder(path)
     checks = [f"{source.check(reports=True)} files match their checksums"]
-    run = open_run(path, net=net, prior=prior)
+    run = open_run(path, net=net, prior=prior, backbone=backbone)
     inputs, why_not = _inputs(run, source.path, data) if use_data else (None, "--no-data")
     given: dict[str, Any] = {}
     if inputs is not None:
         claims = make_claims(run.settings, inputs)
-        given = {"data": inputs.train, "claims": claims, "groups": inputs.subjects}
+        given = {"data": inputs.examples, "claims": claims, "groups": inputs.subjects}
         checks.append("the data is that of the run")
     for name, certificate in run.certificates.items():
         file = folder.certificate_file(name)

@@ -1,6 +1,7 @@
 """`BNNClassifier` and `BNNRegressor`."""
 
 import io
+import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,8 +23,9 @@ from pyro_pacbnn.data.formats.wording import listed
 from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.subjects import require_aligned
 from pyro_pacbnn.errors import DataError
-from pyro_pacbnn.scikit.sources import as_cells, as_frame, new_source, with_claims
+from pyro_pacbnn.scikit.sources import as_cells, as_frame, as_images, new_source, with_claims
 from pyro_pacbnn.scikit.wording import errors_with_arguments, warn_of, with_arguments
+from pyro_pacbnn.training.loop import choose_device
 from pyro_pacbnn.workflow.deciding import CertifiedModel
 from pyro_pacbnn.workflow.defaults import choose_settings
 from pyro_pacbnn.workflow.job import Job
@@ -51,6 +53,8 @@ class _Certified(BaseEstimator):
         epochs: int | None = None,
         categorical: Sequence[str] | str = (),
         numeric: Sequence[str] | str = (),
+        text: Sequence[str] | str = (),
+        backbone: Any = None,
         drop: Sequence[str] | str = (),
         missing: Sequence[Any] | str = (),
         decimal: Any = None,
@@ -62,7 +66,11 @@ class _Certified(BaseEstimator):
         self.net, self.fraction, self.epochs = net, fraction, epochs
         self.categorical, self.numeric, self.drop = categorical, numeric, drop
         self.missing, self.decimal, self.date_order = missing, decimal, date_order
+        self.text, self.backbone = text, backbone
         self.device, self.random_state = device, random_state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"text": (), "backbone": None} | state)  # Release 0.3.0 lacks them.
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -77,14 +85,19 @@ class _Certified(BaseEstimator):
 
         Args:
             X: A DataFrame with numbers, text, categories, dates and missing values, or an array.
+                With a `backbone` for images, an array of them or a list of their files.
             y: The target of each row.
             groups: The subject of each row, or the column that has it, if rows share subjects.
         """
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)  # A failed fit must not leave an earlier certificate in place.
-        frame = as_frame(X, self, _FEWEST_ROWS)
+        has_images = self.backbone is not None and not self.text and not hasattr(X, "columns")
+        images = as_images(X) if has_images else None
+        rows = X if images is None else np.arange(len(images))[:, None]
+        frame = as_frame(rows, self, _FEWEST_ROWS)
         with errors_with_arguments():
             source = self._source(frame, y, is_array=not hasattr(X, "columns"))
+            source = source if images is None else replace(source, inputs=images)
             if isinstance(groups, pd.Series) and groups.equals(frame.get(str(groups.name))):
                 groups = str(groups.name)  # So that it is no input.
             if not (groups is None or isinstance(groups, str)):
@@ -97,14 +110,17 @@ class _Certified(BaseEstimator):
                 raise DataError(f"groups and a GroupError are both called {groups!r}: rename one.")
             given = self._options() | {"claims": claims, "group": groups}
             options = {name: value for name, value in given.items() if value is not None}
-            job = Job.set_up(source, choose_settings(source, None, options))
+            settings = choose_settings(source, None, options)
+            device, progress = choose_device(self.device), sys.stderr.isatty()
+            job = Job.set_up(source, settings, device=device, progress=progress)
             notes = [*job.inputs.notes]
             warn_of(notes)
             model, self.history_ = job.run(None, notes.append, device=self.device, progress=False)
         warn_of(notes[len(job.inputs.notes) :])
         certificate = model.certificates[None]
         certificate = replace(certificate, assumptions=(*certificate.assumptions, _NOTHING_FITTED))
-        self._adopt(replace(model, certificates={None: certificate}), notes, frame.columns)
+        names = [] if has_images else frame.columns
+        self._adopt(replace(model, certificates={None: certificate}), notes, names)
         if not column_names(X):
             del self.feature_names_in_
         return self
@@ -112,7 +128,7 @@ class _Certified(BaseEstimator):
     def _source(self, frame: pd.DataFrame, y: Any, is_array: bool) -> Source:
         if y is None:
             raise DataError("fit requires y to be passed, but the target y is None")
-        reading = ("categorical", "numeric", "drop", "missing", "decimal", "date_order")
+        reading = ("categorical", "numeric", "text", "drop", "missing", "decimal", "date_order")
         options = ReadOptions(**{name: getattr(self, name) for name in reading})
         if is_array:  # It has no names to tell a row number by.
             asked = (*options.categorical, *options.drop)
@@ -154,6 +170,7 @@ class _Certified(BaseEstimator):
         if not isinstance(seed, Integral):
             seed = check_random_state(seed).randint(2**31)
         return {name: getattr(self, name) for name in ("delta", "choices", "net", "fraction")} | {
+            "backbone": self.backbone and str(self.backbone),
             "prior_epochs": self.epochs,
             "predictor": "ensemble",
             "test_fraction": 0.0,
@@ -210,6 +227,8 @@ class BNNClassifier(ClassifierMixin, _Certified):
         epochs: The length of training.
         categorical: Columns to read as categories.
         numeric: Columns to read as numbers, with any text in them as missing.
+        text: Columns to read as sentences, with the backbone.
+        backbone: As `--backbone`: the name or folder of a pretrained model. `text` has a default.
         drop: Columns that are no inputs.
         missing: Further values that mean "missing", such as -999.
         decimal: The decimal mark of numbers that come as text.
@@ -282,6 +301,8 @@ class BNNRegressor(RegressorMixin, _Certified):
         epochs: int | None = None,
         categorical: Sequence[str] | str = (),
         numeric: Sequence[str] | str = (),
+        text: Sequence[str] | str = (),
+        backbone: Any = None,
         drop: Sequence[str] | str = (),
         missing: Sequence[Any] | str = (),
         decimal: Any = None,
@@ -317,6 +338,8 @@ def as_estimator(model: CertifiedModel, notes: Sequence[str]) -> BNNClassifier |
         choices=settings.choices,
         net=settings.net,
         fraction=settings.fraction,
+        text=[text.name for text in encoder.texts] or (),
+        backbone=encoder.backbone and encoder.backbone.name,
         random_state=settings.seed,
     )
     if isinstance(estimator, BNNClassifier):

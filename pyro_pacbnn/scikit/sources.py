@@ -1,6 +1,9 @@
 """What an estimator is given, in the form in which the workflow gets a file."""
 
+import os
 from dataclasses import replace
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +17,7 @@ from pyro_pacbnn.data.files import Encoder, ReadOptions, Source
 from pyro_pacbnn.data.formats.arrays import as_inputs
 from pyro_pacbnn.data.formats.cells import Cells
 from pyro_pacbnn.data.formats.typed import frame_table
-from pyro_pacbnn.data.formats.wording import listed
+from pyro_pacbnn.data.formats.wording import listed, shown
 from pyro_pacbnn.data.reading import new_examples
 from pyro_pacbnn.data.subjects import require_aligned
 from pyro_pacbnn.errors import CertificateError, DataError
@@ -32,6 +35,19 @@ def as_frame(x: Any, estimator: Any, fewest: int = 1) -> pd.DataFrame:
     if len(x) < fewest or not x.shape[1]:
         raise DataError(f"X has shape {x.shape}, and needs a column and {fewest} or more rows.")
     return x
+
+
+def as_images(x: Any) -> np.ndarray | tuple[Path, ...]:
+    if isinstance(x, str | PathLike) or not len(x):
+        raise DataError("X must be an array of images, or a list of their files.")
+    if not all(isinstance(item, str | PathLike) for item in x):
+        return as_inputs(np.asarray(x), "X")
+    if absent := [item for item in x if not os.path.isfile(item)]:  # noqa: PTH113 (any text)
+        raise DataError(
+            f"There is no image file {shown(absent[0])}. For texts, pass a DataFrame and name its "
+            "column with text=."
+        )
+    return (*map(Path, x),)
 
 
 def as_cells(name: str, values: Any, x: pd.DataFrame, options: ReadOptions) -> Cells:
@@ -79,5 +95,5 @@ def new_source(x: Any, encoder: Encoder, options: ReadOptions) -> Source:
             raise DataError(f"The model takes a DataFrame with the columns {listed(names)}.")
         options = inputs.with_spellings(options)
         return new_examples(frame_table(x, options), inputs, options)
-    array = as_inputs(np.asarray(x), "X")
+    array = as_images(x) if encoder.backbone else as_inputs(np.asarray(x), "X")
     return Source(inputs=array, target=None, options=options, lines=range(len(array)))

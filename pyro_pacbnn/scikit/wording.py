@@ -24,7 +24,8 @@ _PHRASES = {
 }
 _WITH_VALUE = re.compile(
     r"(?<=pass )--(?P<name>[a-z-]+) (?P<value>'[^']*'|[^\s,]*[^\s,.:]|[.,])|"
-    r"--(?P<listed>drop|numeric|categorical) (?P<column>\S+|'[^']*')(?= (?:reads|leaves it|keeps))"
+    r"--(?P<listed>drop|numeric|categorical|text) (?P<column>\S+|'[^']*')"
+    r"(?= (?:reads|leaves it|keeps))"
 )
 
 

@@ -1,5 +1,7 @@
 """How far an input lies from those that a model has learned from."""
 
+import copy
+
 import torch
 from torch import Tensor, nn
 
@@ -58,6 +60,18 @@ class Familiarity(nn.Module):
         limit = 1.01 * distances[shares >= _SHARE_FAMILIAR][0]
         self.precisions /= limit.clamp_min(1e-3).square()
         return self
+
+    def agrees_with(self, other: "Familiarity") -> bool:
+        """As functions, since rounding may flip or turn the directions of one and the same."""
+        ours, theirs = (copy.deepcopy(part).cpu().float() for part in (self, other))
+        if ours.directions.shape != theirs.directions.shape:
+            return False
+        directions = torch.cat([ours.directions, theirs.directions], 1).T
+        with seeded(0, "familiarity"):
+            steps = torch.cat([directions, torch.randn(64, len(directions)) @ directions])
+            steps += 0.1 * torch.randn_like(steps) / steps.shape[1] ** 0.5
+        x = ours.centre + ours.scale * torch.cat([steps, 10 * steps])
+        return torch.allclose(ours(x), theirs(x), rtol=0.02, atol=1e-3)
 
     def forward(self, x: Tensor) -> Tensor:
         standard = (x.reshape(x.shape[0], -1).to(self.centre) - self.centre) / self.scale

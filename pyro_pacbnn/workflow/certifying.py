@@ -28,7 +28,7 @@ def certify_run(bnn: pb.BNN, inputs: Inputs, settings: Settings, losses: Losses)
     for name, loss in losses.items():
         certificate = pb.certify(
             bnn,
-            inputs.train,
+            inputs.examples,
             loss=loss,
             predictor=predictor,
             claims=make_claims(settings, inputs),

@@ -14,6 +14,7 @@ import pyro_pacbnn as pb
 from pyro_pacbnn.data import files
 from pyro_pacbnn.sampling.gibbs import gibbs_outputs
 from pyro_pacbnn.uncertainty.classification import default_threshold
+from pyro_pacbnn.workflow.backbones import Embedder, recorded
 from pyro_pacbnn.workflow.modelling import network_outputs
 from pyro_pacbnn.workflow.networks import apply_features
 from pyro_pacbnn.workflow.settings import Settings, UsageError
@@ -48,6 +49,9 @@ class CertifiedModel:
         _check_options(encoder, draws, threshold, level)
         if level is not None and getattr(certificate.rule, "limit", None) is not None:
             raise UsageError("--level does not apply: this run has a certified coverage.")
+        if encoder.backbone is not None:
+            embedder = Embedder(recorded(encoder.backbone, self.bnn.device), keep=False)
+            source = embedder.added_to(source, [text.name for text in encoder.texts])
         level, encoded = level or 0.9, encoder.encode(source)
         x = torch.from_numpy(encoded.x)
         self.check_inputs(x)

@@ -9,6 +9,7 @@ import numpy as np
 
 from pyro_pacbnn.data.formats.table import Table
 from pyro_pacbnn.data.named import DataSet
+from pyro_pacbnn.workflow.backbones import DEFAULT_FOR_TEXT
 from pyro_pacbnn.workflow.inputs import Opened
 from pyro_pacbnn.workflow.networks import is_table_network
 from pyro_pacbnn.workflow.priors import parse_prior
@@ -37,7 +38,11 @@ def choose_settings(
         changes["prior"], scale = parse_prior(changes["prior"])
         if scale is not None:
             changes["prior_scale"] = scale
-    if recipe is None:
+    if recipe is None and not isinstance(opened, DataSet) and opened.options.text:
+        changes.setdefault("backbone", DEFAULT_FOR_TEXT)
+    if recipe is None and "backbone" in changes:
+        base = _for_features(opened, changes.get("prior", "split"))
+    elif recipe is None:
         base = _defaults(opened, changes.get("prior", "split"), changes.get("net"))
     else:
         base = _recipe(opened, recipe)
@@ -74,9 +79,11 @@ def _with_bayesian_prior(base: Settings, opened: Opened, changes: Mapping[str, A
         training = replace(point, epochs=point.epochs * 4 // 3, options={"kl_weight": 0.1})
         return replace(base, bayesian="head", prior_training=training)
     rows = _rows(opened)
+    aside = 0 if opened.test is not None else changes.get("test_fraction", base.test_fraction)
+    if "backbone" in changes:
+        return _for_a_table(base, rows * (1 - aside), {"fraction": base.fraction, **changes})
     if is_table_network(changes.get("net", "table")) and _is_table(opened):
-        aside = 0 if opened.test is not None else changes.get("test_fraction", base.test_fraction)
-        return _for_a_table(base, rows * (1 - aside), changes)
+        return replace(_for_a_table(base, rows * (1 - aside), changes), net="table")
     epochs = round((3000 if rows < 2000 else 6000) / math.ceil(base.fraction * rows / 128))
     return replace(base, bayesian="*", prior_training=Training(epochs=min(max(epochs, 12), 600)))
 
@@ -88,10 +95,11 @@ def _is_table(opened: Opened) -> bool:
 def _for_a_table(base: Settings, rows: float, changes: Mapping[str, Any]) -> Settings:
     # The bound's margin shrinks with the root of its rows, so a large table can spare more.
     share = round(min(max(0.5 + 0.125 * math.log10(max(rows, 1) / 200), 0.5), 0.75), 2)
-    steps_in_epoch = max(1, math.ceil(changes.get("fraction", share) * rows / 128))
+    share = changes.get("fraction", share)
+    steps_in_epoch = max(1, math.ceil(share * rows / 128))
     epochs = min(max(round(TABLE_STEPS / steps_in_epoch), 6), 600)
     training = Training(epochs=epochs)
-    return replace(base, net="table", fraction=share, bayesian="*", prior_training=training)
+    return replace(base, fraction=share, bayesian="*", prior_training=training)
 
 
 def _refuse_unused(opened: Opened, prior: str, changes: Mapping[str, Any]) -> None:
@@ -105,7 +113,7 @@ def _refuse_unused(opened: Opened, prior: str, changes: Mapping[str, Any]) -> No
 
 
 def _recipe(opened: Opened, name: str) -> Settings:
-    recipes = RECIPES.get(opened.name, {}) if isinstance(opened, DataSet) else {}
+    recipes = RECIPES.get(opened.name, {})
     if name not in recipes:
         known = "; ".join(f"{data}: {', '.join(names)}" for data, names in RECIPES.items())
         raise UsageError(f"There is no recipe {name!r} for this data. The recipes are {known}.")
@@ -128,6 +136,12 @@ def _defaults(opened: Opened, prior: str, net: str | None) -> Settings:
         return settings
     mean, scale = (0.5, 0.25) if x.shape[1] == 3 else (0.15, 0.3)
     return replace(settings, input_mean=mean, input_scale=scale)
+
+
+def _for_features(opened: Opened, prior: str) -> Settings:
+    """A backbone's features need only a linear layer."""
+    base = _by_size(_rows(opened), False, prior, None)
+    return replace(base, net="linear", choices=TUNED_CHOICES if opened.name else 1)
 
 
 def _rows(opened: Opened) -> int:

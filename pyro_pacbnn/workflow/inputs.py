@@ -14,14 +14,16 @@ from pyro_pacbnn._random import derive_seed
 from pyro_pacbnn.data import files
 from pyro_pacbnn.data.encoding.table_inputs import TableInputs
 from pyro_pacbnn.data.encoding.targets import quantities, unit_note
-from pyro_pacbnn.data.examples import as_examples, row_hashes
+from pyro_pacbnn.data.examples import Data, as_examples, hash_rows, row_hashes, unpacked
 from pyro_pacbnn.data.formats.table import Table
 from pyro_pacbnn.data.formats.wording import Caution, listed
-from pyro_pacbnn.data.named import NAMES, DataSet, load_dataset
+from pyro_pacbnn.data.named import NAMES, DataSet, data_folder, load_dataset
 from pyro_pacbnn.data.splits import split_indices
 from pyro_pacbnn.data.subjects import Subjects
 from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.nets.backbones import backbone
 from pyro_pacbnn.workflow import groupings
+from pyro_pacbnn.workflow.backbones import Embedder, recorded, text_columns
 from pyro_pacbnn.workflow.claims import grouping_columns
 from pyro_pacbnn.workflow.networks import apply_features, is_table_network
 from pyro_pacbnn.workflow.settings import Settings, UsageError
@@ -45,6 +47,7 @@ class Inputs:
         unit_note: How the target's unit was read, if it is not that of the file.
         subjects: The subject of each row of `train`, if rows share them.
         columns: For each row of `train`, its value in each column that a claim groups by.
+        keys: With a backbone, a hash of each row of `train` as the data has it.
     """
 
     encoder: files.Encoder
@@ -57,6 +60,12 @@ class Inputs:
     unit_note: str
     subjects: np.ndarray | None
     columns: dict[str, np.ndarray]
+    keys: Tensor | None
+
+    @property
+    def examples(self) -> Data:
+        """`train`, in the form in which its rows are recognised on any machine."""
+        return self.train if self.keys is None else replace(as_examples(self.train), keys=self.keys)
 
     def only(self, rows: Tensor) -> "Inputs":
         """With these rows of `train`, all of which count."""
@@ -66,32 +75,58 @@ class Inputs:
             bound_rows=torch.arange(len(rows)),
             subjects=_of_rows(self.subjects, rows),
             columns={name: values[rows.numpy()] for name, values in self.columns.items()},
+            keys=None if self.keys is None else self.keys[rows],
         )
 
 
 def open_data(data: str, options: files.ReadOptions) -> Opened:
     """A name wins over a file of that name, which `./NAME` selects."""
     is_word = data == Path(data).stem and not Path(data).exists()
-    if data not in NAMES and not is_word:
+    if data not in (*NAMES, "sst2") and not is_word:
         return files.read_labelled(data, options)
-    named = load_dataset(data)
+    named = _sst2() if data == "sst2" else load_dataset(data)
     unset = files.ReadOptions().to_dict()
     if given := [name for name, value in options.to_dict().items() if value != unset[name]]:
         raise UsageError(f"--{given[0].replace('_', '-')} applies to files, not to the set {data}.")
-    if named.train is None:
+    if isinstance(named, DataSet) and named.train is None:
         raise DataError(f"{data} has test images only, so nothing can be trained on it.")
     return named
 
 
-def prepare(opened: Opened, settings: Settings, encoder: files.Encoder | None = None) -> Inputs:
+def _sst2() -> files.Source:
+    """The Stanford Sentiment Treebank's whole sentences, which have no standard download."""
+    paths = [data_folder() / f"sst2-{part}.csv" for part in ("train", "test")]
+    if not all(path.exists() for path in paths):
+        raise DataError(
+            f"Put {paths[0].name} and {paths[1].name}, with the columns sentence and target, in "
+            f"{data_folder()}. $PACBNN_DATA selects another folder."
+        )
+    options = files.ReadOptions(target="target", text=("sentence",))
+    train, test = (files.read_labelled(path, options) for path in paths)
+    return replace(train, test=test, name="sst2")
+
+
+def prepare(
+    opened: Opened,
+    settings: Settings,
+    encoder: files.Encoder | None = None,
+    *,
+    device: torch.device | str = "cpu",
+    progress: bool = False,
+) -> Inputs:
     """Split and encode. Given a run's stored `encoder`, this rebuilds what that run saw."""
     subjects = None if settings.group is None else groupings.subjects(opened, settings.group)
     grouped = {n: groupings.column(opened, n, "--claim") for n in grouping_columns(settings.claims)}
-    unit, columns = "", {}
+    unit, columns, keys, is_new = "", {}, None, encoder is None
+    embedder = _embedder(opened, settings, encoder, device, progress)
     if isinstance(opened, DataSet):
+        opened = _first_examples(opened, settings.subset)
+        if embedder:
+            opened, keys = _with_features(opened, embedder)
         encoder, train, test, is_fitted = _from_named(opened, settings, encoder)
         notes: tuple[str, ...] = ()
     else:
+        opened = embedder.added_to(opened, text_columns(opened)) if embedder else opened
         rows, test_rows = _set_test_aside(opened, settings, subjects)
         subjects, exact = _of_rows(subjects, rows), opened.options.exact_labels
         columns = {n: groupings.group_names(c, exact)[rows.numpy()] for n, c in grouped.items()}
@@ -99,11 +134,15 @@ def prepare(opened: Opened, settings: Settings, encoder: files.Encoder | None = 
         encoder = encoder or _fit_encoder(opened, prior_rows, settings)
         train, test, notes = _from_file(opened, encoder, rows, test_rows)
         notes += groupings.subject_hints(opened) if subjects is None else ()
-        is_fitted = True
+        is_fitted, keys = True, None if opened.keys is None else opened.keys[rows.numpy()]
         if opened.target is not None and not encoder.classes and (unit := unit_note(opened.target)):
             notes += (unit,)
+    if embedder and is_new:
+        assumptions = (*encoder.assumptions, embedder.record.assumption)
+        encoder = replace(encoder, backbone=embedder.record, assumptions=assumptions)
+    hashes = None if keys is None else _raw_hashes(keys, train, encoder)
     fingerprint = hashlib.sha256()
-    for part in train:
+    for part in train if hashes is None else [hashes]:
         fingerprint.update(part.contiguous().numpy().data)
     for names in (*([] if subjects is None else [subjects]), *columns.values()):
         fingerprint.update(json.dumps(names.tolist()).encode())
@@ -116,9 +155,53 @@ def prepare(opened: Opened, settings: Settings, encoder: files.Encoder | None = 
         test = apply_features(settings.features, test[0]), test[1]
     digest, prior_size = fingerprint.hexdigest(), size - len(bound_rows)
     inputs = Inputs(
-        encoder, train, test, bound_rows, prior_size, notes, digest, unit, subjects, columns
+        encoder, train, test, bound_rows, prior_size, notes, digest, unit, subjects, columns, hashes
     )
     return inputs.only(bound_rows) if settings.prior != "split" and is_fitted else inputs
+
+
+def _embedder(
+    opened: Opened,
+    settings: Settings,
+    encoder: files.Encoder | None,
+    device: torch.device | str,
+    progress: bool,
+) -> Embedder | None:
+    if encoder is not None and encoder.backbone is not None:
+        return Embedder(recorded(encoder.backbone, device), progress=progress)
+    if settings.backbone is None:
+        return None
+    side = None
+    if isinstance(opened, files.Source):
+        text_columns(opened)  # A misspelt column should not wait for a download.
+        side = opened.options.image_size
+    return Embedder(backbone(settings.backbone, image_size=side).to(device), progress=progress)
+
+
+def _first_examples(named: DataSet, subset: tuple[int, int] | None) -> DataSet:
+    if subset is None:
+        return named
+    train, test = (
+        part and (part[0][:size].clone(), part[1][:size])
+        for part, size in zip((named.train, named.test), subset, strict=True)
+    )
+    return replace(named, train=train, test=test)
+
+
+def _with_features(named: DataSet, embedder: Embedder) -> tuple[DataSet, np.ndarray]:
+    assert named.train is not None
+    features, keys = embedder.of_images(named.train[0].numpy())
+    train, test = (torch.from_numpy(features), named.train[1]), named.test
+    if test is not None:
+        test = torch.from_numpy(embedder.of_images(test[0].numpy())[0]), test[1]
+    return replace(named, train=train, test=test), keys
+
+
+def _raw_hashes(keys: np.ndarray, train: Pair, encoder: files.Encoder) -> Tensor:
+    """Of each text or image itself, the other columns and the target."""
+    x, y = train
+    others = x.shape[1] - sum(text.width for text in encoder.texts) if encoder.texts else 0
+    return unpacked(hash_rows(torch.cat([torch.tensor(keys), x[:, :others]], 1), y))
 
 
 def take(pair: Pair, rows: Tensor) -> Pair:
@@ -149,10 +232,12 @@ def _from_named(
     in_own_units = named.task == "regression"
     mean, scale = torch.tensor(settings.input_mean), torch.tensor(settings.input_scale)
     target_mean, target_scale = 0.0, 1.0
-    if in_own_units:
+    is_fitted = in_own_units or bool(settings.backbone and settings.prior == "split")
+    if is_fitted:
         prior_x, prior_y = (p.double() for p in take((x, y), split(len(y), settings)[0]))
         mean, scale = prior_x.mean(0).float(), prior_x.std(0).float()
         scale = scale.where(scale > 0, 1.0)
+    if in_own_units:
         target_mean, target_scale = float(prior_y.mean()), float(prior_y.std())
     encoder = encoder or files.Encoder.plain(
         x.shape[1:],
@@ -165,7 +250,7 @@ def _from_named(
         scale=scale.numpy(),
     )
     test = named.test and ((named.test[0] - mean).div_(scale), named.test[1])
-    return encoder, ((x - mean).div_(scale), y), test, in_own_units
+    return encoder, ((x - mean).div_(scale), y), test, is_fitted
 
 
 def _set_test_aside(

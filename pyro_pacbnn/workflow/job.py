@@ -34,9 +34,9 @@ class Job:
     bnn: pb.BNN | None
 
     @classmethod
-    def set_up(cls, opened: Opened, settings: Settings) -> "Job":
-        """All that can fail before training."""
-        inputs = prepare(opened, settings)
+    def set_up(cls, opened: Opened, settings: Settings, **how: Any) -> "Job":
+        """All that can fail before training. `how` is the device and progress of a backbone."""
+        inputs = prepare(opened, settings, **how)
         if settings.predictor == "ensemble" and not settings.claims and settings.prior == "split":
             labels = inputs.train[1][split(len(inputs.train[1]), settings, inputs.subjects)[0]]
             claims = for_a_rare_class(inputs.encoder.classes, labels.numpy())

@@ -116,7 +116,7 @@ def train_prior(
         keywords |= {"bayesian": True, "prior": prior}
     return pb.fit_prior(
         net,
-        inputs.train,
+        inputs.examples,
         fraction=settings.fraction,
         groups=inputs.subjects,
         scale=settings.prior_scale,
@@ -147,7 +147,7 @@ def train_posterior(
 ) -> pd.DataFrame:
     return pb.fit(
         bnn,
-        inputs.train,
+        inputs.examples,
         objective=settings.objective,
         loss=loss if settings.objective == "certificate" else None,
         augment=_augmentation(settings.training, settings),

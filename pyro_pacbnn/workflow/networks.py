@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_pacbnn import nets
-from pyro_pacbnn.data.encoding.columns import NumberColumn
+from pyro_pacbnn.data.encoding.columns import CategoryColumn, NumberColumn
 from pyro_pacbnn.data.encoding.table_inputs import TableInputs
 from pyro_pacbnn.data.files import Encoder
 from pyro_pacbnn.nets.tables import TableFeatures, table_network
@@ -30,7 +30,7 @@ def _table(encoder: Encoder, *hidden: int) -> nn.Module:
     for column in encoder.inputs.columns:
         if isinstance(column, NumberColumn):
             knots[at] = column.knots
-        elif column.indexed:
+        elif isinstance(column, CategoryColumn) and column.indexed:
             categories[at] = len(column.labels.keys) + 1
         at += column.width
     features = TableFeatures(at, knots, categories)

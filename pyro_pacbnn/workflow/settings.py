@@ -44,6 +44,8 @@ class Settings:
 
     Attributes:
         net: A name in `networks.NETWORKS` with its sizes (`mlp:100,100`), or `file.py:name`.
+        backbone: The pretrained network that turns the images, or the columns of text, into inputs.
+        subset: Use only this many of a named set's first training and test examples.
         features: A name in `networks.FEATURES`: a fixed map without parameters, applied to
             the inputs once instead of in every epoch.
         prior: `split` (trained on part of the data), `gaussian` (data-free, centred on the
@@ -79,6 +81,8 @@ class Settings:
     """
 
     net: str = "mlp:100"
+    backbone: str | None = None
+    subset: tuple[int, int] | None = None
     features: str | None = None
     prior: str = "split"
     prior_scale: float | dict[str, float | None] | None = None

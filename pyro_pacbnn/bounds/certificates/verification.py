@@ -17,7 +17,7 @@ from pyro_pacbnn.bounds.certificates.evidence import Effort, Evidence, Request
 from pyro_pacbnn.bounds.certificates.held_out import as_fixed_model
 from pyro_pacbnn.bounds.certificates.logistic import LogisticCertificate
 from pyro_pacbnn.bounds.certificates.predictors import PREDICTORS
-from pyro_pacbnn.bounds.certificates.predictors.base import require_close, same_kl, same_values
+from pyro_pacbnn.bounds.certificates.predictors.base import require_close, same_kl
 from pyro_pacbnn.bounds.certificates.request import as_claims, build_request
 from pyro_pacbnn.bounds.certificates.risks import Risks, measuring
 from pyro_pacbnn.bounds.certificates.rows import divide_rows
@@ -194,13 +194,10 @@ def _check_request(c: Certificate, found: Evidence) -> None:
         raise CertificateError(
             "the certificate's claims, or what they pay, are not those asked for"
         )
-    if (
-        c.members
-        and c.network
-        and found.network
-        and not same_values(c.network, found.network, 0.02)
-    ):
-        raise CertificateError("the stored network is not the one that this data gives")
+    if c.members and c.network and found.network:  # The members were checked without the data.
+        ours, theirs = (getattr(e.network, "familiarity", None) for e in (c, found))
+        if not (ours.agrees_with(theirs) if ours and theirs else ours is theirs):
+            raise CertificateError("the stored network is not the one that this data gives")
 
 
 def _check_risk(c: Certificate, risks: Risks, request: Request | None) -> str:

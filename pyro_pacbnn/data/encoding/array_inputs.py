@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pyro_pacbnn.data.encoding.columns import moments
+from pyro_pacbnn.data.encoding.features import IMAGES
 from pyro_pacbnn.data.formats import limits
 from pyro_pacbnn.data.formats.images import common_shape, load_images
 from pyro_pacbnn.data.formats.source import Source
@@ -40,7 +41,7 @@ class ArrayInputs:
 
     def _values(self, source: Source, rows: np.ndarray) -> tuple[np.ndarray, list[str]]:
         limits.check_encoded(len(source), math.prod(self.shape), _SMALLER)
-        inputs, notes = source.inputs, []
+        inputs, notes = source.features.get(IMAGES, source.inputs), []
         if isinstance(inputs, np.ndarray):
             raw = self._shaped(inputs[rows])
         elif isinstance(inputs, Table) or not self.eight_bit or self.shape[0] not in (1, 3):
@@ -82,7 +83,7 @@ class ArrayInputs:
 
 
 def fit_arrays(source: Source, rows: np.ndarray) -> ArrayInputs:
-    inputs = source.inputs
+    inputs = source.features.get(IMAGES, source.inputs)
     assert not isinstance(inputs, Table)
     if isinstance(inputs, np.ndarray):
         shape, eight_bit = inputs.shape[1:], inputs.ndim == 4 and inputs.dtype == np.uint8

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from pyro_pacbnn._records import from_stored
 from pyro_pacbnn.data.encoding.array_inputs import ArrayInputs, fit_arrays
 from pyro_pacbnn.data.encoding.columns import NumberColumn
+from pyro_pacbnn.data.encoding.features import BackboneRecord, TextColumn
 from pyro_pacbnn.data.encoding.labels import Labels, label_key
 from pyro_pacbnn.data.encoding.table_inputs import TableInputs, fit_table
 from pyro_pacbnn.data.encoding.targets import Target, fit_target
@@ -63,12 +64,14 @@ class Encoder:
     Attributes:
         notes: Which columns were left out or read as categories, in sentences for the user.
         assumptions: What a certificate on the encoded data takes on trust.
+        backbone: The pretrained network whose features it takes in place of texts or images.
     """
 
     inputs: TableInputs | ArrayInputs = field(repr=False)
     output: Target = field(repr=False)
     notes: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()
+    backbone: BackboneRecord | None = field(default=None, repr=False)
 
     @property
     def task(self) -> Task:
@@ -90,6 +93,10 @@ class Encoder:
     @property
     def input_shape(self) -> tuple[int, ...]:
         return self.inputs.shape
+
+    @property
+    def texts(self) -> list[TextColumn]:
+        return [c for c in getattr(self.inputs, "columns", ()) if isinstance(c, TextColumn)]
 
     @property
     def outputs(self) -> int:
@@ -152,6 +159,8 @@ class Encoder:
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values. They hold statistics, categories and classes of the prior's rows."""
         content = json.loads(json.dumps({"format": FORMAT, **asdict(self)}))
+        if self.backbone is None:
+            del content["backbone"]
         for column in content["inputs"].get("columns", ()):
             for key, unset in _LATER_KEYS.items():
                 if column.get(key, ...) == unset:
@@ -194,7 +203,7 @@ def fit_encoder(source: Source, rows: ArrayLike, *, embedded: bool = False) -> E
         return Encoder(fit_arrays(source, chosen), output, (), tuple(assumptions))
     options = source.options
     assumptions.append(_NOTATION)
-    if options.drop or options.categorical or options.numeric or options.missing:
+    if options.drop or options.categorical or options.numeric or options.text or options.missing:
         assumptions.append(_OPTIONS)
     inputs, notes = fit_table(source, chosen, embedded)
     return Encoder(inputs, output, tuple(notes), tuple(assumptions))

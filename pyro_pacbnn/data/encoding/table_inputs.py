@@ -14,6 +14,7 @@ from pyro_pacbnn.data.encoding.columns import (
     moments_of_the_bulk,
     other_readings,
 )
+from pyro_pacbnn.data.encoding.features import TextColumn
 from pyro_pacbnn.data.encoding.labels import Labels
 from pyro_pacbnn.data.formats import limits
 from pyro_pacbnn.data.formats.cells import Cells
@@ -42,12 +43,17 @@ _VOID = "and the certificate does not hold."
 _DROPPED = "as --drop asks"
 _CONSTANT = "constant or empty in the prior's rows"
 _ROW_NUMBER = "a row number or identifier; --numeric COLUMN keeps it"
-_FREE_TEXT = "text that hardly repeats, like names or codes; --categorical COLUMN keeps it"
+_FREE_TEXT = (
+    "text that hardly repeats, like names or codes; --categorical COLUMN keeps it, and "
+    "--text COLUMN reads it as sentences"
+)
 
 
 @dataclass(frozen=True)
 class TableInputs:
-    columns: tuple[Column, ...]
+    """Any columns of text come last."""
+
+    columns: tuple[Column | TextColumn, ...]
     identifiers: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
     not_missing: tuple[str, ...] = ()
@@ -102,6 +108,9 @@ class TableInputs:
             if isinstance(column, CategoryColumn):
                 notes += column.fill(out, cells)
                 continue
+            if isinstance(column, TextColumn):
+                column.fill(out, source)
+                continue
             values = column.read(cells, source.options.date_order, source.target is not None)
             column.fill(out, values)
             notes += column.compare_units(cells, values)
@@ -116,11 +125,11 @@ class TableInputs:
 def fit_table(source: Source, rows: np.ndarray, embedded: bool) -> tuple[TableInputs, list[str]]:
     table, options = source.inputs, source.options
     assert isinstance(table, Table) and source.target is not None
-    asked = _asked(table, options, source.target.name)
+    asked = columns_by_option(table, options, source.target.name)
     columns: list[Column] = []
     left_out: dict[str, list[str]] = defaultdict(list)
     for name in dict.fromkeys(table.names):
-        if name == source.target.name:
+        if name == source.target.name or asked.get(name) == "text":
             continue
         found: Column | str = _DROPPED
         if asked.get(name) != "drop":
@@ -133,7 +142,8 @@ def fit_table(source: Source, rows: np.ndarray, embedded: bool) -> tuple[TableIn
         (str if why in (_DROPPED, _CONSTANT) else Caution)(f"Left out {listed(names)}: {why}.")
         for why, names in left_out.items()
     ]
-    if not columns:
+    texts = [TextColumn.fit(name, source, rows) for name in asked if asked[name] == "text"]
+    if not columns and not texts:
         cause = " ".join(notes) or "If the file has more columns, pass --delimiter."
         raise DataError(f"No column is left to predict from. {cause}")
     if categories := [c.name for c in columns if isinstance(c, CategoryColumn)]:
@@ -150,7 +160,7 @@ def fit_table(source: Source, rows: np.ndarray, embedded: bool) -> tuple[TableIn
         bins = min(MOST_BINS, MOST_BINS_IN_ALL // max(numbers, 1), len(rows) // ROWS_IN_BIN)
         columns = [_embedded(c, table.find(c.name), rows, bins, options) for c in columns]
     identifiers = (*left_out[_ROW_NUMBER], *left_out[_FREE_TEXT])
-    inputs = TableInputs(tuple(columns), identifiers, options.missing, options.not_missing)
+    inputs = TableInputs((*columns, *texts), identifiers, options.missing, options.not_missing)
     inputs.check_size(len(source))
     return inputs, notes
 
@@ -165,10 +175,10 @@ def _embedded(
     return replace(column, mean=mean, scale=scale, knots=knots((values - mean) / scale, bins))
 
 
-def _asked(table: Table, options: ReadOptions, target: str) -> dict[str, str]:
+def columns_by_option(table: Table, options: ReadOptions, target: str) -> dict[str, str]:
     """The option that names each column."""
     asked: dict[str, str] = {}
-    for option in ("drop", "categorical", "numeric"):
+    for option in ("drop", "categorical", "numeric", "text"):
         for given in getattr(options, option):
             for name in [given] if table.named(given) else given.split(","):
                 if not table.named(name):

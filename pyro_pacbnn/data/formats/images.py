@@ -136,6 +136,13 @@ def load_images(paths: Sequence[Path], shape: Sequence[int]) -> tuple[np.ndarray
     return pixels, resized
 
 
+def load_rgb(path: Path) -> np.ndarray:
+    """One image at its own size, as bytes [3, height, width]."""
+    with _opened(path) as stored:
+        image = _eight_bit(ImageOps.exif_transpose(stored)).convert("RGB")
+    return np.array(image).transpose(2, 0, 1)
+
+
 def _eight_bit(image: Image.Image) -> Image.Image:
     """Pillow's own conversion would clip 16-bit pixels, and show what transparency hides."""
     if image.mode.startswith(("I", "F")):

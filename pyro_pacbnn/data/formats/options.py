@@ -15,6 +15,7 @@ OPTION_HELP = {
     "drop": "Leave this column out. Repeat for several.",
     "categorical": "Read this column as categories. Repeat for several.",
     "numeric": "Read this column as numbers, and any text in it as missing. Repeat for several.",
+    "text": "Read this column as sentences, with a pretrained model. Repeat for several.",
     "exact_labels": "Keep apart labels that differ only in spelling, like Yes and yes, 1 and 1.0.",
     "image_size": "Resize images to a square of this many pixels a side.",
     "delimiter": "The character between fields, or tab or space. Default: detected.",
@@ -43,6 +44,7 @@ class ReadOptions:
     drop: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     numeric: tuple[str, ...] = ()
+    text: tuple[str, ...] = ()
     exact_labels: bool = False
     image_size: int | None = None
     delimiter: str | None = None
@@ -55,7 +57,7 @@ class ReadOptions:
     date_order: Literal["dmy", "mdy"] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("drop", "categorical", "numeric", "missing", "not_missing"):
+        for name in ("drop", "categorical", "numeric", "text", "missing", "not_missing"):
             values = getattr(self, name)
             if isinstance(values, str) or not isinstance(values, Iterable):
                 values = [] if values in (None, "") else [values]

@@ -23,6 +23,9 @@ class Source:
         test: The test examples, where the file has its own.
         identifiers: In a table read for prediction, the columns that identify its rows.
         beside: Columns that came apart from the inputs, such as each row's subject.
+        features: A backbone's vectors for the images, or for each column of text.
+        keys: With `features`, a row of bytes for each example that names what they came from.
+        name: That of a named data set.
     """
 
     inputs: Table | np.ndarray | tuple[Path, ...] = field(repr=False)
@@ -34,6 +37,9 @@ class Source:
     test: "Source | None" = None
     identifiers: dict[str, list[str]] = field(default_factory=dict, repr=False)
     beside: dict[str, Cells] = field(default_factory=dict, repr=False)
+    features: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    keys: np.ndarray | None = field(default=None, repr=False)
+    name: str = ""
 
     def __len__(self) -> int:
         return len(self.lines)

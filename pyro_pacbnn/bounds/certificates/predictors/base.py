@@ -67,16 +67,10 @@ def same_kl(first: float, second: float) -> bool:
     return math.isclose(first, second, rel_tol=1e-6, abs_tol=1e-3)
 
 
-def same_values(first: torch.nn.Module, second: torch.nn.Module, slack: float = 0.0) -> bool:
-    """`slack` is a share of each tensor's largest value."""
+def same_values(first: torch.nn.Module, second: torch.nn.Module) -> bool:
     ours, theirs = all_tensors(first), all_tensors(second)
     return ours.keys() == theirs.keys() and all(
-        ours[name].shape == value.shape
-        and torch.allclose(
-            ours[name].to(value),
-            value,
-            atol=1e-8 + slack * float(value.detach().abs().max() if value.numel() else 0),
-        )
+        ours[name].shape == value.shape and torch.allclose(ours[name].to(value), value)
         for name, value in theirs.items()
     )
 

@@ -1,0 +1,130 @@
+"""A backbone's vector for each text or image, computed once and kept on disk."""
+
+import hashlib
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from pyro_pacbnn.data.formats.images import load_rgb
+from pyro_pacbnn.data.named import data_folder
+from pyro_pacbnn.errors import StorageError
+from pyro_pacbnn.nets.backbones import Backbone, ImageBackbone, TextBackbone
+
+# A text, an image's file, or an image as bytes [C, H, W].
+Item = str | Path | np.ndarray
+
+# Small batches stay in a processor's cache, and large ones fill a GPU.
+_IMAGES_AT_ONCE, _TOKENS_AT_ONCE, _GPU_FACTOR = 4, 1024, 16
+
+
+def item_key(item: Item) -> bytes:
+    """Names the content, and not the place that it has in the data."""
+    if isinstance(item, Path):
+        content = item.read_bytes()
+    elif isinstance(item, str):
+        content = item.encode(errors="surrogatepass")
+    else:
+        content = str(item.shape).encode() + item.tobytes()
+    return hashlib.sha256(content).digest()[:16]
+
+
+def embed(
+    backbone: Backbone,
+    items: Sequence[Item],
+    keys: Sequence[bytes],
+    *,
+    keep: bool,
+    progress: bool = False,
+) -> np.ndarray:
+    """float32 [N, width]. With `keep`, each batch is stored as it ends, so a kill loses one."""
+    item_of = dict(zip(keys, items, strict=True))
+    with _cache(backbone, keep) as cache:
+        found = {key: row[0] for key in item_of if (row := cache.execute(_READ, [key]).fetchone())}
+        absent = [key for key in item_of if key not in found]
+        with tqdm(
+            desc="Features",
+            total=len(item_of),
+            initial=len(found),
+            disable=not (progress and absent),
+            leave=False,
+        ) as bar:
+            for places, vectors in _computed(backbone, [item_of[key] for key in absent]):
+                new = {absent[p]: _as_bytes(v) for p, v in zip(places, vectors, strict=True)}
+                with cache:
+                    cache.executemany(_WRITE, new.items())
+                found |= new
+                bar.update(len(new))
+    table = bytearray().join(found[key] for key in keys)
+    return np.frombuffer(table, "<f4").reshape(len(keys), backbone.width)
+
+
+_READ = "SELECT vector FROM features WHERE key = ?"
+_WRITE = "INSERT OR REPLACE INTO features VALUES (?, ?)"
+
+
+def _as_bytes(vector: Tensor) -> bytes:
+    return vector.cpu().numpy().astype("<f4").tobytes()
+
+
+def is_same_function(sample: Sequence[float], backbone: Backbone) -> bool:
+    """Whether `sample` is the start of its sample outputs, but for rounding."""
+    ours, theirs = backbone.sample_outputs()[: len(sample)], torch.tensor(sample)
+    return ours.shape == theirs.shape and bool((ours - theirs).norm() <= 0.01 * theirs.norm())
+
+
+@contextmanager
+def _cache(backbone: Backbone, keep: bool) -> Iterator[sqlite3.Connection]:
+    name = f"{backbone.checksum[:24]}-{getattr(backbone, 'side', 'text')}.sqlite"
+    path = data_folder() / "features" / name
+    try:
+        if keep:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with closing(sqlite3.connect(path if keep else ":memory:", timeout=60)) as cache:
+            with cache:
+                cache.execute("CREATE TABLE IF NOT EXISTS features (key PRIMARY KEY, vector)")
+                if keep:
+                    _drop_if_stale(cache, backbone)
+            yield cache
+    except (sqlite3.Error, PermissionError) as error:
+        raise StorageError(
+            f"Cannot use the cache of features {path} ({error}). Delete it, make room, or set "
+            "$PACBNN_DATA to another folder."
+        ) from error
+
+
+def _drop_if_stale(cache: sqlite3.Connection, backbone: Backbone) -> None:
+    """The same weights give other features behind another tokenizer."""
+    row = cache.execute(_READ, [b"sample"]).fetchone()
+    if not (row and is_same_function(np.frombuffer(row[0], "<f4").tolist(), backbone)):
+        cache.execute("DELETE FROM features")
+        cache.execute(_WRITE, [b"sample", _as_bytes(backbone.sample_outputs())])
+
+
+@torch.no_grad()
+def _computed(backbone: Backbone, items: Sequence[Any]) -> Iterator[tuple[Sequence[int], Tensor]]:
+    device = next(backbone.parameters()).device
+    factor = 1 if device.type == "cpu" else _GPU_FACTOR
+    if isinstance(backbone, ImageBackbone):
+        size = factor * _IMAGES_AT_ONCE
+        for start in range(0, len(items), size):
+            pixels = (
+                load_rgb(i) if isinstance(i, Path) else i for i in items[start : start + size]
+            )
+            images = [backbone.resized(torch.tensor(p[None], device=device)) for p in pixels]
+            yield range(start, start + len(images)), backbone(torch.cat(images))
+        return
+    assert isinstance(backbone, TextBackbone)
+    # Texts of one length share a batch, so that little of it is padding.
+    lengths = np.clip(backbone.lengths(items) if items else [], 1, backbone.most_tokens)
+    waiting = np.argsort(-lengths, kind="stable")
+    while len(waiting):
+        places, waiting = np.split(waiting, [factor * _TOKENS_AT_ONCE // lengths[waiting[0]]])
+        tokens = backbone.tokenize([items[place] for place in places])
+        yield places.tolist(), backbone(**{n: part.to(device) for n, part in tokens.items()})

@@ -1,0 +1,163 @@
+import io
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+import pyro_pacbnn as pb
+from pyro_pacbnn.nets.backbones import TextBackbone
+from pyro_pacbnn.workflow import backbones
+from tests.backbones import WORDS, image_model, reviews, text_model, timm_model
+
+RUN = "run reviews.csv --target liked --text review --backbone bert --prior-epochs 40 --no-reports"
+
+
+@pytest.fixture
+def frame(pacbnn, tmp_path, monkeypatch):
+    monkeypatch.setenv("PACBNN_DATA", str(tmp_path / "cache"))
+    backbones._recorded.cache_clear()
+    text_model(tmp_path / "bert")
+    texts, labels = reviews(300)
+    frame = pd.DataFrame({"review": texts, "liked": np.array(["no", "yes"])[labels]})
+    frame.to_csv("reviews.csv", index=False)
+    return frame
+
+
+@pytest.fixture
+def texts_read(monkeypatch):
+    """The size of each batch, but for the single sentence by which a backbone is recognised."""
+    sizes, tokenize = [], TextBackbone.tokenize
+
+    def counting(self, texts):
+        sizes.extend([len(texts)] * ("Fixed" not in texts[0]))
+        return tokenize(self, texts)
+
+    monkeypatch.setattr(TextBackbone, "tokenize", counting)
+    return sizes
+
+
+def test_text_goes_from_a_file_to_claims_and_predictions(pacbnn, frame, tmp_path, texts_read):
+    output = pacbnn(f"{RUN} --claim recall:yes".replace("--no-reports", "")).stdout
+    assert sum(texts_read) == frame.review.nunique()
+    certificate = json.loads((tmp_path / "runs/reviews/certificate.json").read_text())
+    assert certificate["bound"] < 0.25 and "recall" in output
+    assert any("backbone bert was not trained on" in a for a in certificate["assumptions"])
+    assert not any(str(tmp_path) in f.read_text() for f in tmp_path.glob("runs/*/*.json"))
+    assert "matches the data" in pacbnn("verify runs/reviews").stdout
+    assert sum(texts_read) == frame.review.nunique()
+
+    new = pd.DataFrame(dict(zip(["review", "truth"], reviews(60, seed=1), strict=True)))
+    new.to_csv("new.csv", index=False)
+    table = pd.read_csv(io.StringIO(pacbnn("predict runs/reviews new.csv").stdout))
+    assert ((table.prediction == "yes") == new.truth).mean() > 0.85
+    assert [*pb.load_run("runs/reviews").predict(new)] == [*table.prediction]
+    assert "not exported" in pacbnn.error("export runs/reviews")
+
+
+def test_a_run_verifies_where_the_features_round_otherwise(pacbnn, frame, tmp_path, monkeypatch):
+    pacbnn(RUN)
+    shutil.rmtree(tmp_path / "cache")
+    exact = TextBackbone.forward
+    monkeypatch.setattr(TextBackbone, "forward", lambda *a, **k: exact(*a, **k) * (1 + 3e-7))
+    assert "matches the data" in pacbnn("verify runs/reviews").stdout
+    frame.assign(review=frame.review + " film").to_csv("reviews.csv", index=False)
+    assert "not the data" in pacbnn.error("verify runs/reviews")
+
+
+def test_a_killed_run_keeps_the_features_that_it_had(pacbnn, frame, monkeypatch, texts_read):
+    counting = TextBackbone.tokenize
+
+    def dying(self, texts):
+        if texts_read:
+            raise KeyboardInterrupt
+        return counting(self, texts)
+
+    monkeypatch.setattr(TextBackbone, "tokenize", dying)
+    pacbnn(RUN, status=130)
+    assert 0 < sum(texts_read) < frame.review.nunique()
+    monkeypatch.setattr(TextBackbone, "tokenize", counting)
+    pacbnn(f"{RUN} --resume")
+    assert sum(texts_read) == frame.review.nunique()
+
+
+def test_a_run_finds_a_moved_backbone_and_refuses_another(pacbnn, frame, tmp_path, texts_read):
+    pacbnn(RUN)
+    (tmp_path / "bert").rename(tmp_path / "moved")
+    assert "Name it with --backbone" in pacbnn.error("predict runs/reviews reviews.csv")
+    pacbnn("verify runs/reviews --backbone moved")
+    text_model(tmp_path / "bert", seed=1)
+    assert "weights of" in pacbnn("predict runs/reviews reviews.csv", status=1).stderr
+    text_model(tmp_path / "bert", words=["a", *WORDS[1:-1], "with"])
+    assert "other features" in pacbnn("verify runs/reviews", status=1).stderr
+    texts_read.clear()
+    pacbnn(f"{RUN} --overwrite")
+    assert sum(texts_read) == frame.review.nunique()  # None came from the other tokenizer's cache.
+
+
+def test_long_and_missing_texts_are_read_and_the_long_ones_named(pacbnn, frame):
+    frame.loc[[4, 9], "review"] = ["good film " * 40, None]
+    frame.to_csv("reviews.csv", index=False)
+    assert "1 text of more than 24 tokens (first: line 6)" in pacbnn(RUN).stdout
+
+
+def test_other_columns_are_used_beside_the_text(frame, tmp_path):
+    stars = np.random.default_rng(0).normal(size=len(frame))
+    y = 3 * (frame.liked == "yes") + 2 * stars
+    x = frame[["review"]].assign(stars=stars)
+    model = pb.BNNRegressor(text="review", backbone=tmp_path / "bert", epochs=80).fit(x, y)
+    assert model.score(x[["stars", "review"]], y) > 0.85  # Either alone explains at most 64%.
+    stored = pickle.dumps(model)
+    assert b"transformers" not in stored
+    assert (pickle.loads(stored).predict(x) == model.predict(x)).all()
+
+
+def photos(count):
+    rng, labels = np.random.default_rng(0), np.arange(count) % 2
+    pixels = rng.integers(0, 120, (count, 20, 20, 3), np.uint8)
+    pixels[np.arange(count), :, :, labels] += 100
+    return pixels, np.array(["red", "green"])[labels]
+
+
+@pytest.mark.parametrize("build", [image_model, timm_model])
+def test_a_folder_of_images_of_any_size(pacbnn, frame, tmp_path, build):
+    build(tmp_path / "eyes")
+    for index, (pixels, label) in enumerate(zip(*photos(100), strict=True)):
+        (tmp_path / "photos" / label).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels[index % 5 :]).save(f"photos/{label}/{index}.png")
+    pacbnn("run photos --backbone eyes --image-size 16 --prior-epochs 30 --no-reports")
+    assert "matches the data" in pacbnn("verify runs/photos").stdout
+    table = pd.read_csv(io.StringIO(pacbnn("predict runs/photos photos").stdout))
+    assert (table.prediction == table.file.str.partition("/")[0]).mean() > 0.95
+    assert "takes images" in pacbnn.error("predict runs/photos reviews.csv")
+
+
+def test_the_estimator_reads_an_array_of_images_and_their_files_alike(frame, tmp_path):
+    image_model(tmp_path / "eyes")
+    pixels, labels = photos(100)
+    model = pb.BNNClassifier(backbone=tmp_path / "eyes", epochs=30).fit(pixels, labels)
+    Image.fromarray(pixels[0]).save("first.png")
+    assert model.score(pixels / 255, labels) > 0.95
+    assert model.predict_proba(["first.png"]) == pytest.approx(model.predict_proba(pixels[:1]))
+    with pytest.raises(pb.DataError, match="name its column with text="):
+        model.fit([*frame.review], frame.liked)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("reviews.csv --target liked --backbone bert", "a column of text that --text names"),
+        ("reviews.csv --target liked --text reveiw --backbone absent", "Did you mean 'review'"),
+        ("reviews.csv --target liked --text review --backbone eyes", "is for images"),
+        ("reviews.csv --target liked --text liked --backbone bert", "names the target"),
+        ("digits --backbone bert", "is for text"),
+        ("digits --backbone eyes", "needs grey or RGB images"),
+        ("sst2", "Put sst2-train.csv"),
+    ],
+)
+def test_a_backbone_that_does_not_fit_the_data(pacbnn, frame, tmp_path, options, message):
+    image_model(tmp_path / "eyes")
+    assert message in pacbnn.error(f"run {options}")
