@@ -1,13 +1,13 @@
 """One indexed view of the kinds of data that users pass: arrays, a Dataset or a DataLoader."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import starmap
 from typing import Any, TypeAlias
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 from torch.utils.data import (
@@ -20,10 +20,9 @@ from torch.utils.data import (
 )
 
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.data.frames import require_numbers
+from pyro_pacbnn.data.batches import Batch, as_batch
+from pyro_pacbnn.data.bundles import Bundle, parts_of
 from pyro_pacbnn.errors import DataError
-
-Batch: TypeAlias = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,11 +65,20 @@ class Examples:
     def batches(self, size: int) -> Iterator[Batch]:
         return (self.read(rows) for rows in self.rows.split(size))
 
+    def require_equal_targets(self) -> None:
+        if self.has_own_collate and len({y.shape for _, y in self.batches(1)}) > 1:
+            raise DataError(
+                "the examples' targets differ in length. Pad them and their inputs to one length "
+                "in the Dataset, with a label that Categorical(ignore_label=...) names"
+            )
+
     def subset(self, indices: Tensor | slice | Sequence[int]) -> "Examples":
         return replace(self, rows=self.rows[indices])
 
 
-Data: TypeAlias = tuple[Any, Any] | list[Any] | Dataset[Any] | DataLoader[Any] | Examples
+Data: TypeAlias = (
+    tuple[Any, ...] | list[Any] | Mapping[str, Any] | Dataset[Any] | DataLoader[Any] | Examples
+)
 
 
 def as_examples(data: Data) -> Examples:
@@ -88,65 +96,42 @@ def as_examples(data: Data) -> Examples:
     return examples
 
 
-def as_batch(pair: Any) -> Batch:
-    if not isinstance(pair, tuple | list) or len(pair) != 2:
-        raise DataError(
-            "data must be a pair (inputs, targets), or a Dataset or DataLoader of such pairs; "
-            f"got {type(pair).__name__}"
-        )
-    x, y = as_tensor(pair[0], "inputs"), as_tensor(pair[1], "targets")
-    if len(x) != len(y):
-        raise DataError(f"there are {len(x)} inputs but {len(y)} targets")
-    return x, y
-
-
-def as_tensor(values: Any, what: str) -> Tensor:
-    if isinstance(values, pd.DataFrame):
-        require_numbers(values, what)
-    if not isinstance(values, Tensor):
-        try:
-            array = np.asarray(values)
-            # A DataFrame that mixes numbers and booleans comes out as objects.
-            dtype = float if array.dtype == object else None
-            values = torch.from_numpy(np.require(array, dtype, requirements=["C", "W"]))
-        except (TypeError, ValueError) as error:
-            raise DataError(
-                f"the {what} must be a rectangular array of numbers: encode text first"
-            ) from error
-    if values.ndim == 0:
-        raise DataError(f"the {what} need a first axis that runs over the examples")
-    # A sum is far cheaper than a mask, and is finite unless an entry is not or it overflows.
-    if values.is_floating_point() and not values.sum().isfinite():
-        bad_rows = (~values.isfinite()).reshape(len(values), -1).any(1).nonzero()
-        if len(bad_rows):
-            raise DataError(
-                f"the {what} hold NaN or infinite values in {len(bad_rows)} row(s), first in "
-                f"row {int(bad_rows[0])}: remove or impute them"
-            )
-    return values.detach()
-
-
-def input_batches(x: Any, size: int) -> Iterator[Tensor]:
-    """Batches of inputs, in order, from an array, a Dataset or a DataLoader; labels are ignored."""
-    if isinstance(x, Dataset):
-        x = DataLoader(x, batch_size=size, generator=torch.Generator())
-    if isinstance(x, Examples):
-        yield from (inputs for inputs, _ in x.batches(size))
-    elif isinstance(x, DataLoader):
-        for batch in x:
-            yield as_tensor(batch[0] if isinstance(batch, tuple | list) else batch, "inputs")
-    else:
-        inputs = as_tensor(x, "inputs")
-        if not len(inputs):
-            raise DataError("the inputs hold no examples")
-        yield from inputs.split(size)
-
-
 def row_hashes(examples: Examples, batch_size: int = 512) -> Tensor:
-    """A 64-bit hash of each example's inputs and targets."""
+    """A 64-bit hash of each example's inputs and targets, without any padding that a batch adds."""
     if examples.keys is not None:
         return examples.keys[examples.rows]
-    return unpacked(b"".join(hash_rows(*batch) for batch in examples.batches(batch_size)))
+    hashes = _hashes_in_batches(examples, batch_size)
+    if not examples.has_own_collate or batch_size == 1:
+        return hashes
+    # Stored models know a single tensor by its padded rows, wherever all batches pad alike.
+    if not isinstance(examples.take([0])[0], Bundle) and all(
+        torch.equal(hashes, _hashes_in_batches(examples, size))
+        for size in {512, 383} - {batch_size}
+    ):
+        return hashes
+    return _hashes_in_batches(examples, 1) if _is_only_padded(examples) else hashes
+
+
+def _hashes_in_batches(examples: Examples, size: int) -> Tensor:
+    return unpacked(b"".join(hash_rows(*batch) for batch in examples.batches(size)))
+
+
+def _is_only_padded(examples: Examples) -> bool:
+    """Whether each example is in its batch what it is alone, with more at one end of its inputs."""
+    alone = examples.batches(1)
+    for x, y in examples.batches(512):
+        for row, (own_x, own_y) in zip(range(len(y)), alone, strict=False):
+            pairs = zip(parts_of(x[row : row + 1]), parts_of(own_x), strict=True)
+            if not (torch.equal(y[row], own_y[0]) and all(starmap(_extends, pairs))):
+                return False
+    return True
+
+
+def _extends(padded: Tensor, plain: Tensor) -> bool:
+    starts, ends = (*map(slice, plain.shape),), (*(slice(-n, None) for n in plain.shape),)
+    return padded.ndim == plain.ndim and any(
+        torch.equal(padded[at], plain) for at in (starts, ends)
+    )
 
 
 def hash_rows(*parts: Tensor) -> bytes:
@@ -159,7 +144,8 @@ def hash_rows(*parts: Tensor) -> bytes:
 
 
 def as_stored(*parts: Tensor) -> np.ndarray:
-    flat = [part.detach().reshape(len(part), -1).to("cpu", torch.float32) for part in parts]
+    tensors = (tensor.detach() for part in parts for tensor in parts_of(part))
+    flat = [tensor.reshape(len(tensor), -1).to("cpu", torch.float32) for tensor in tensors]
     rows = torch.cat(flat, 1).add_(0.0).numpy().astype("<f4", copy=False)  # + 0.0 turns -0 to 0
     return np.ascontiguousarray(rows)
 
@@ -182,7 +168,7 @@ def _read_tensors(pair: Batch, rows: Tensor) -> Batch:
 
 
 def _read_dataset(dataset: Any, collate: Callable[[list[Any]], Any], rows: Tensor) -> Batch:
-    x, y = as_batch(collate([dataset[row] for row in rows.tolist()]))
+    x, y = as_batch(collate([dataset[row] for row in rows.tolist()]), is_collated=True)
     if len(x) != len(rows):
         raise DataError(
             f"the loader's collate_fn made {len(x)} examples out of {len(rows)}: "
@@ -236,7 +222,7 @@ def _from_stream(loader: DataLoader[Any]) -> Examples:
             if loader.batch_size and loader.collate_fn is not default_collate:
                 items = [*iter(loader.dataset)]  # type: ignore[call-overload]
                 return _collated(items, loader, torch.arange(len(items)), None)
-            batches = [as_batch(batch) for batch in loader]
+            batches = [as_batch(batch, is_collated=True) for batch in loader]
         if not batches:
             raise DataError("the data holds no examples")
         return _from_pair((torch.cat([x for x, _ in batches]), torch.cat([y for _, y in batches])))

@@ -10,6 +10,7 @@ import scipy
 import torch
 from torch import Tensor
 
+from pyro_pacbnn.data.bundles import parts_of
 from pyro_pacbnn.data.examples import Examples, as_stored, hash_rows, packed, unpacked
 
 # Repeats come in pairs, which the test ignores: honest samples fail it up to 100 times as often.
@@ -59,7 +60,8 @@ def target_order(examples: Examples) -> bytes:
 
 def _hashes(x: Tensor, y: Tensor) -> tuple[bytes, bytes]:
     """Those of the inputs leave out zeros at the end, which padding adds."""
-    inputs = (row.tobytes().rstrip(b"\0") for row in as_stored(x))
+    rows = zip(*map(as_stored, parts_of(x)), strict=True)
+    inputs = (b"".join(part.tobytes().rstrip(b"\0") for part in row) for row in rows)
     return hash_rows(x, y), b"".join(hashlib.sha256(row).digest()[:8] for row in inputs)
 
 
@@ -91,7 +93,7 @@ class Visits:
         self.last_sum: float | None = None
 
     def add(self, x: Tensor, y: Tensor) -> None:
-        total = float(x.detach().sum() + y.detach().sum())
+        total = float(sum(part.detach().sum() for part in (*parts_of(x), y)))
         # MCMC passes one batch for ever, and augmentation makes new rows for ever.
         if total != self.last_sum and len(self.counts) < _MOST_VISITED:
             hashes = (unpacked(part).tolist() for part in _hashes(x, y))

@@ -39,7 +39,7 @@ def _differ(first: Any, second: Any, depth: int) -> bool:
     """Where in doubt, they differ: that only costs a closer look."""
     if first is second:
         return False
-    if type(first) is not type(second) or not depth:
+    if type(first) is not type(second) or not depth or callable(first):
         return True
     if isinstance(first, Number | str | bytes):
         return bool(first != second)
@@ -49,4 +49,9 @@ def _differ(first: Any, second: Any, depth: int) -> bool:
         first, second = [*first.items()], [*second.items()]
     if isinstance(first, list | tuple):
         return any(_differ(a, b, depth - 1) for a, b in zip_longest(first, second, fillvalue=...))
-    return not isinstance(first, set) or first != second
+    if isinstance(first, set | frozenset):
+        return bool(first != second)
+    try:  # Any other object, such as a configuration, is what a copy of it would be made from.
+        return _differ(first.__reduce_ex__(4), second.__reduce_ex__(4), depth - 1)
+    except Exception:
+        return True

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -14,18 +14,21 @@ from pyro import poutine
 from torch import Tensor, nn
 
 from pyro_pacbnn._random import seeded
+from pyro_pacbnn.data.bundles import each
 from pyro_pacbnn.data.seen import Seen, Visits
-from pyro_pacbnn.model import building, discovery, hand_written, marks, pickles, provenance
+from pyro_pacbnn.model import building, calling, hand_written, marks, pickles, provenance
 from pyro_pacbnn.model.arguments import check_arguments, own_likelihood
 from pyro_pacbnn.model.attributes import copy_around
+from pyro_pacbnn.model.calling import gathered, with_rows
 from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.guides import Guide, GuideFactory, Normals
 from pyro_pacbnn.model.isolation import announce_param
 from pyro_pacbnn.model.latents import Latent, fixed_priors
 from pyro_pacbnn.model.likelihoods import Categorical, Likelihood, is_plain
-from pyro_pacbnn.model.observing import Network, Observation, Observer, Predictor, with_rows
+from pyro_pacbnn.model.observing import Network, Observation, Observer, Predictor
 from pyro_pacbnn.model.ownership import owned_copy
 from pyro_pacbnn.model.priors import Gaussian
+from pyro_pacbnn.model.recording import Recording
 from pyro_pacbnn.model.sequences import run_at
 from pyro_pacbnn.model.set_up import set_up
 from pyro_pacbnn.model.site import Prior
@@ -45,7 +48,8 @@ class BNN(nn.Module):
     It is in evaluation mode except inside `fit`.
 
     Args:
-        net: Any `nn.Module` from a batch of inputs to a batch of outputs, or a `PyroModule` with
+        net: Any `nn.Module` from a batch of inputs to a batch of outputs, or to an object that has
+            them as `.logits`; or a `PyroModule` with
             `PyroSample` priors of its own, whose `forward(x, y=None)` may also sample latents and
             observe `y`. It is copied and never changed. Parameters with `requires_grad=False`
             stay fixed.
@@ -99,7 +103,6 @@ class BNN(nn.Module):
         self.has_default_prior = self.prior is DEFAULT_PRIOR
         self.guide_spec, self.init_scale, self.seed = guide, init_scale, seed
 
-        self.input_form: discovery.Form | None = None
         self.net = owned_copy(net)
         self.has_pyro_modules = hand_written.silence_pyro(self.net)
         self.program = building.prior_program(self, net)
@@ -113,6 +116,7 @@ class BNN(nn.Module):
         self.observer = None
         fitted = prior if isinstance(prior, FittedPrior) else None
         self.columns = fitted.columns if fitted else ()
+        self.input_form: calling.Form | None = fitted.input_form if fitted else None
         self.provenance = provenance.record(
             self.net,
             self.outside_the_guide(),
@@ -184,7 +188,7 @@ class BNN(nn.Module):
         """Learn what `forward` and the likelihood sample, which only a run can show."""
         if not self.is_set_up:
             with torch.inference_mode(False), torch.no_grad(), poutine.block(), seeded(self.seed):
-                set_up(self, self.place(torch.as_tensor(x)).detach())
+                set_up(self, self.place(gathered(x)).detach())
 
     def outside_the_guide(self) -> dict[str, Tensor]:
         """Each tensor that the KL does not pay for. A plain likelihood's reach no loss."""
@@ -197,7 +201,7 @@ class BNN(nn.Module):
 
     def model(self, x: Tensor, y: Tensor | None = None, size: int | None = None) -> Tensor:
         """The Pyro model. `size` is that of the whole data set when `x` is a minibatch."""
-        x, y = torch.as_tensor(x), None if y is None else torch.as_tensor(y)
+        x, y = gathered(x), None if y is None else torch.as_tensor(y)
         self.set_up(x)
         weights = self.program()
         parts = {"net": self.net, "likelihood": self.likelihood, "observer": self.observer}
@@ -236,9 +240,17 @@ class BNN(nn.Module):
         If its `forward` samples or fetches values that shape the outputs, the copy is wrapped in
         a module that fixes those too.
         """
-        weights = self.mean_weights() if weights is None else weights
+        return self.networks([self.mean_weights() if weights is None else weights])[0]
+
+    def networks(self, draws: Sequence[Mapping[str, Tensor]]) -> list[nn.Module]:
+        """`network` for each draw. They share one copy of the frozen parameters."""
         self.note_training()
-        plain = copy.deepcopy(self.net).eval()
+        own = self.net.named_parameters()
+        frozen = [p for name, p in own if not p.requires_grad and name not in self.sites]
+        shared = {id(parameter): copy.deepcopy(parameter) for parameter in frozen}
+        return [self._filled(copy.deepcopy(self.net, dict(shared)).eval(), w) for w in draws]
+
+    def _filled(self, plain: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
         for name in self.sites:
             parameter = plain.get_parameter(name)
             parameter.detach().copy_(weights[name].detach())
@@ -305,11 +317,12 @@ class BNN(nn.Module):
             return fixed_priors(self.program, self.latents, without)
 
     def place(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
+        device, dtype = self.device, self.dtype
+        return each(tensor, lambda t: t.to(device, dtype if t.is_floating_point() else None))
 
     def run(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
         """The network's outputs at the given weights."""
-        return self.run_layers(weights, x, None)
+        return self.run_layers(weights, gathered(x), None)
 
     def run_layers(self, weights: Mapping[str, Tensor], x: Tensor, layers: slice | None) -> Tensor:
         """`run` for part of an `nn.Sequential`, or with None for the whole network."""
@@ -346,12 +359,16 @@ class BNN(nn.Module):
             values = self.mean_weights() | values
         return {name: values[name] for name in self.own_latents}
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any = None, *more: Any, **named: Any) -> Tensor:
         """The outputs under one draw of the weights from the guide."""
+        x = gathered(x, *more, **named)
         self.set_up(x)
         drawn = self.variational.trace().nodes
         weights = self.weights_at({name: drawn[name]["value"] for name in self.latents})
-        outputs = self.run(weights, self.place(x))
+        x = x if isinstance(x, Recording) else self.place(x)
+        outputs = self.run(weights, x)
         if outputs.requires_grad:  # A backward pass means a training loop of the user's own.
-            outputs.register_hook(lambda _: self._visits.add(x, x.new_empty(len(x), 0)))
+            outputs.register_hook(
+                lambda _: self._visits.add(x, torch.empty(len(x), 0, device=x.device))
+            )
         return outputs

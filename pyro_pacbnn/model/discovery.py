@@ -13,32 +13,19 @@ import pyro
 import torch
 from torch import Tensor, distributions, nn
 
+from pyro_pacbnn.data.bundles import each
+from pyro_pacbnn.model.calling import Form, made_up_inputs, unfilled
 from pyro_pacbnn.model.distributions import tensors_in
 from pyro_pacbnn.model.following import Follower
 from pyro_pacbnn.model.isolation import ParamShelf
 from pyro_pacbnn.model.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood, is_plain
 from pyro_pacbnn.model.likelihoods.base import InModel
+from pyro_pacbnn.model.likelihoods.classification import for_log_probs
 from pyro_pacbnn.model.observing import Network, Observer
 from pyro_pacbnn.model.predictions import core_of
 from pyro_pacbnn.model.sequences import run_at
 from pyro_pacbnn.model.start import middle_of
 from pyro_pacbnn.model.watch import Site, Watch, is_unweighted, own_scale
-
-# The shape of one input, and the name of its type.
-Form = tuple[list[int], str]
-
-
-def form_of(x: Tensor) -> Form:
-    dtype = "float32" if x.is_floating_point() else str(x.dtype).removeprefix("torch.")
-    return list(x.shape[1:]), dtype
-
-
-def made_up_inputs(form: Form, count: int = 2, fill: float | None = None) -> Tensor:
-    shape = torch.Size([count, *form[0]])
-    values = torch.arange(shape.numel(), dtype=torch.float64).cos()
-    return (
-        (values if fill is None else values.fill_(fill)).reshape(shape).to(getattr(torch, form[1]))
-    )
 
 
 def usable_fill(run: Callable[[Tensor], Any], form: Form) -> float | None:
@@ -62,15 +49,14 @@ class _Explore(Watch):
         return {n: s for n, s in self.sites.items() if not s["is_observed"] and n != self.observed}
 
 
-def second_argument(net: nn.Module) -> list[inspect.Parameter]:
+def second_argument(net: nn.Module, x: Tensor) -> list[inspect.Parameter]:
     """The argument of `forward` that may be for the targets, if it has one."""
-    arguments = [*inspect.signature(net.forward).parameters.values()][1:]
-    named = [a for a in arguments if a.kind in (a.POSITIONAL_OR_KEYWORD, a.KEYWORD_ONLY)]
+    named = [a for a in unfilled(net, x) if a.kind in (a.POSITIONAL_OR_KEYWORD, a.KEYWORD_ONLY)]
     return ([a for a in named if a.name in ("y", "obs")] or named)[:1]
 
 
-def no_targets(net: nn.Module) -> dict[str, None]:
-    return {a.name: None for a in second_argument(net) if a.default is a.empty}
+def no_targets(net: nn.Module, x: Tensor) -> dict[str, None]:
+    return {a.name: None for a in second_argument(net, x) if a.default is a.empty}
 
 
 def find_observer(
@@ -80,11 +66,11 @@ def find_observer(
 
     `made_up` holds two batches of different sizes: what grows between them is observed.
     """
-    shelf, named = ParamShelf(), second_argument(net)
+    shelf, named = ParamShelf(), second_argument(net, x)
 
     def alone(x: Tensor) -> _Explore:
         with pyro.validation_enabled(False), _Explore({}, shelf) as watch:
-            network(x, **no_targets(net))
+            network(x, **no_targets(net, x))
         return watch
 
     samples = bool(alone(x).latents or shelf.constraints)
@@ -163,7 +149,7 @@ def require_same_priors(first: Mapping[str, Site], second: Mapping[str, Site]) -
 def reader_for(distribution: Any, likelihood: Likelihood) -> Likelihood:
     core = core_of(distribution)
     if isinstance(core, distributions.Categorical):
-        return Categorical(unknown_label=getattr(likelihood, "unknown_label", None))
+        return for_log_probs(likelihood)
     return Bernoulli() if isinstance(core, distributions.Bernoulli) else Gaussian()
 
 
@@ -209,7 +195,7 @@ class RerunPriors(nn.Module):
     def forward(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         network = partial(run_at, self.net, self.slots, weights, None)
         observer, like = self.observer, torch.zeros(())  # The program has set torch's defaults.
-        x = self.x.to(like.device, like.dtype if self.x.is_floating_point() else None)
+        x = each(self.x, lambda t: t.to(like.device, like.dtype if t.is_floating_point() else None))
         watch = _Release({}, observer.shelf, observer.site)
         observer.run(network, self.likelihood, watch, x, None)
         return {name: site["value"] for name, site in watch.sites.items() if "is_released" in site}

@@ -13,6 +13,7 @@ from pyro_pacbnn.data.examples import packed
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.data.splits import Split
 from pyro_pacbnn.model import marks
+from pyro_pacbnn.model.calling import Form
 from pyro_pacbnn.model.likelihoods import Likelihood
 from pyro_pacbnn.model.priors import Gaussian
 from pyro_pacbnn.model.site import Prior, Site
@@ -58,6 +59,7 @@ class FittedPrior:
         history: The training history, a row an epoch. It is not saved.
         tagged_rows: If the split went by subject, a hash of each row with its subject.
         columns: The names of the inputs, if they came as a DataFrame.
+        input_form: The inputs' shapes and keywords, if there were several tensors.
     """
 
     state: dict[str, Tensor] = field(repr=False)
@@ -69,6 +71,7 @@ class FittedPrior:
     history: "pd.DataFrame | None" = field(default=None, repr=False)
     tagged_rows: Tensor | None = field(default=None, repr=False)
     columns: tuple[str, ...] = field(default=(), repr=False)
+    input_form: Form | None = field(default=None, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"knows_seals": True}

@@ -12,7 +12,7 @@ import pyro
 import torch
 from torch import Tensor, nn
 
-from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.model.calling import arguments, gathered, with_rows
 from pyro_pacbnn.model.distributions import copy_of
 from pyro_pacbnn.model.isolation import ParamShelf, module_local_params
 from pyro_pacbnn.model.likelihoods import Likelihood
@@ -151,19 +151,11 @@ class Predictor(nn.Module):
         for index, value in enumerate(values.values()):
             self.register_buffer(f"latent_{index}", value.detach().clone())
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any = None, *more: Any, **named: Any) -> Tensor:
         values = dict(zip(self.names, self._buffers.values(), strict=True))
-        seen = self.observer(self.net, self.likelihood, values, x)
+        seen = self.observer(self._network, self.likelihood, values, gathered(x, *more, **named))
         return seen.prediction if self.predicts else seen.outputs
 
-
-def with_rows(outputs: Any, x: Tensor) -> Tensor:
-    if isinstance(outputs, Tensor) and outputs.shape[:1] != x.shape[:1] == (1,):
-        outputs = outputs.unsqueeze(0)  # A final `squeeze()` took the batch axis too.
-    if not isinstance(outputs, Tensor) or outputs.shape[:1] != x.shape[:1]:
-        found = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else type(outputs)
-        raise DataError(
-            f"the network must return one tensor with a row for each of its {len(x)} inputs, "
-            f"but returned {found}"
-        )
-    return outputs
+    def _network(self, x: Tensor, /, **targets: Any) -> Any:
+        positional, named = arguments(self.net, x)
+        return self.net(*positional, **named, **targets)

@@ -26,6 +26,8 @@ def owned_copy(net: nn.Module) -> nn.Module:
         ) from error
     rebind_priors(twin, memo)
     for module in twin.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False  # The KL gives every row a gradient anyway.
         for name in [name for name, value in vars(module).items() if isinstance(value, Tensor)]:
             module.register_buffer(name, vars(module).pop(name), persistent=False)
     return twin

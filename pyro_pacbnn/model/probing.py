@@ -10,10 +10,12 @@ from pyro import poutine
 from torch import Tensor
 
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.data.examples import Examples, as_tensor
+from pyro_pacbnn.data.batches import as_tensor
+from pyro_pacbnn.data.bundles import Bundle, described
+from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.data.frames import frame_of, in_order
 from pyro_pacbnn.errors import CertificateError, DataError
-from pyro_pacbnn.model import discovery
+from pyro_pacbnn.model import calling, discovery
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.likelihoods import is_plain
 from pyro_pacbnn.model.modes import evaluating
@@ -65,14 +67,14 @@ def trial_outputs(bnn: BNN, x: Tensor) -> Tensor:
         outputs = bnn.run(weights, bnn.place(x))
         if bnn.observer is not None:
             bnn.observe(weights, bnn.place(x))
-    bnn.input_form = discovery.form_of(x)
+    bnn.input_form = calling.form_of(x)
     return outputs
 
 
 def made_up_inputs(bnn: BNN) -> Tensor:
     assert bnn.input_form is not None
     fill = bnn.observer.fill if bnn.observer else None
-    return bnn.place(discovery.made_up_inputs(bnn.input_form, 2, fill))
+    return bnn.place(calling.made_up_inputs(bnn.input_form, 2, fill))
 
 
 def require_untransformed(bnn: BNN, examples: Examples) -> None:
@@ -105,11 +107,12 @@ def _naming_the_inputs(x: Tensor) -> Iterator[None]:
         yield
     except NotImplementedError:
         raise
-    except (RuntimeError, IndexError) as error:
-        shape = ", ".join(["N", *map(str, x.shape[1:])])
-        raise DataError(
-            f"the network cannot take inputs of shape [{shape}] and type {x.dtype}: {error}"
-        ) from error
+    except (RuntimeError, IndexError, TypeError, AttributeError) as error:
+        if isinstance(error, TypeError | AttributeError) and not (
+            isinstance(x, Bundle) or "forward() missing" in str(error)
+        ):
+            raise
+        raise DataError(f"the network cannot take inputs of {described(x)}: {error}") from error
 
 
 @torch.no_grad()

@@ -6,6 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from pyro_pacbnn.model.calling import arguments
+from pyro_pacbnn.model.recording import Recording
+
 
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
@@ -30,10 +33,12 @@ def run_at(
 ) -> Any:
     """All of `slots` is filled even for a few `layers`, as one may reach another's weights."""
     values = {slot: weights[name] for slot, name in slots.items()}
+    if isinstance(x, Recording):
+        return x.replay(net, values)
+    positional, named = arguments(net, x.clone())  # A first layer may work in place.
     if layers is not None:
         net, values = _Layers(net, layers), {f"net.{slot}": w for slot, w in values.items()}
-    inputs = x.clone()  # A first layer may work in place.
-    return functional_call(net, values, (inputs,), targets, tie_weights=False)
+    return functional_call(net, values, positional, named | targets, tie_weights=False)
 
 
 class _Layers(nn.Module):
@@ -41,7 +46,7 @@ class _Layers(nn.Module):
         super().__init__()
         self.net, self.layers = net, layers
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, input: Any) -> Any:  # The name is that of `nn.Sequential`'s argument.
         for layer in [*self.net._modules.values()][self.layers]:
-            x = layer(x)  # type: ignore[misc]
-        return x
+            input = layer(input)  # type: ignore[misc]
+        return input

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_pacbnn.model import discovery, marks, provenance
+from pyro_pacbnn.model import calling, discovery, marks, provenance
 from pyro_pacbnn.model.attributes import copy_around
 from pyro_pacbnn.model.distributions import tensors_in
 from pyro_pacbnn.model.likelihoods import is_plain
@@ -26,16 +26,17 @@ def set_up(bnn: Any, x: Tensor) -> None:
     """Nothing in `bnn` changes unless all of it works."""
     if bnn.own_latents:
         raise ValueError("this model's guide is for the latents of its likelihood: build a new BNN")
-    may_sample = bnn.has_pyro_modules or discovery.second_argument(bnn.net)
+    may_sample = bnn.has_pyro_modules or discovery.second_argument(bnn.net, x)
     if not may_sample and is_plain(bnn.likelihood):
         bnn.observer, bnn.examined = None, (bnn.likelihood, bnn.likelihood)
         return
     # A copy, as a layer may set itself up from the first batch that it sees.
     net, likelihood = copy_around(bnn.net, all_tensors(bnn.net)).eval(), bnn.likelihood
-    weights, form = bnn.mean_weights(), discovery.form_of(x)
+    weights, form = bnn.mean_weights(), calling.form_of(x)
     network = partial(run_at, net, bnn.slots, weights, None)
-    fill = discovery.usable_fill(lambda x: network(bnn.place(x), **discovery.no_targets(net)), form)
-    made_up = [bnn.place(discovery.made_up_inputs(form, count, fill)) for count in (2, 3)]
+    blank = discovery.no_targets(net, x)
+    fill = discovery.usable_fill(lambda x: network(bnn.place(x), **blank), form)
+    made_up = [bnn.place(calling.made_up_inputs(form, count, fill)) for count in (2, 3)]
     observer = discovery.find_observer(net, network, likelihood, x, made_up)
     if observer is not None:
         observer.to(bnn.device, bnn.dtype)

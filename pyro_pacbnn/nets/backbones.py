@@ -1,5 +1,6 @@
 """Pretrained networks by name, as frozen maps from an image or a text to one vector."""
 
+import copy
 import hashlib
 import json
 import sys
@@ -100,6 +101,12 @@ class TextBackbone(Backbone):
         self.most_tokens = min(tokenizer.model_max_length, positions, _MOST_TOKENS)
         self.width = len(self.sample_outputs())
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self.tokenizer)] = self.tokenizer  # It is large, and no part of the network.
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(vars(self), memo))
+        return twin
+
     def tokenize(self, texts: Sequence[str]) -> dict[str, Tensor]:
         """Inputs for `forward`. A text beyond `most_tokens` is cut there."""
         tokens = self.tokenizer(
@@ -114,7 +121,9 @@ class TextBackbone(Backbone):
     def lengths(self, texts: Sequence[str]) -> list[int]:
         return [*map(len, self.tokenizer([*texts], verbose=False)["input_ids"])]
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+    def forward(self, input_ids: Any, attention_mask: Any = None) -> Tensor:
+        if attention_mask is None:  # As the first layer of an `nn.Sequential` it gets the dict.
+            input_ids, attention_mask = input_ids["input_ids"], input_ids["attention_mask"]
         states = self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
         mask = attention_mask.unsqueeze(-1).to(states)
         return (states * mask).sum(1) / mask.sum(1).clamp_min(1)

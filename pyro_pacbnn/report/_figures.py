@@ -20,7 +20,7 @@ from pyro_pacbnn.report import plots
 from pyro_pacbnn.report._measurements import BINS, LEVEL, Measurements
 from pyro_pacbnn.report.plots._claims import answers
 from pyro_pacbnn.uncertainty.classification import ClassificationPrediction
-from pyro_pacbnn.uncertainty.evaluation import with_unknown_class
+from pyro_pacbnn.uncertainty.evaluation import Labelled
 from pyro_pacbnn.uncertainty.regression import RegressionPrediction
 
 _WIDTH, _HEIGHT = 4.7, 3.0
@@ -130,7 +130,8 @@ def _of_regression(measured: Measurements, target_name: str) -> Iterator[Picture
 
 
 def _of_classification(measured: Measurements) -> Iterator[Picture]:
-    prediction, y, _ = with_unknown_class(measured.bnn, measured.prediction, measured.y)
+    labelled = Labelled.of(measured.bnn, measured.prediction, measured.y)
+    prediction, y, classes = labelled.prediction, labelled.y, measured.prediction.probs.shape[-1]
     yield _picture(
         "Is its confidence honest?",
         "Dots below the dashed line are overconfident. Larger dots hold more examples; small "
@@ -146,7 +147,7 @@ def _of_classification(measured: Measurements) -> Iterator[Picture]:
     right = prediction.labels == y
     groups = {
         f"{name} ({int(mask.sum()):,})": ClassificationPrediction(
-            measured.prediction.draw_log_probs[:, mask]
+            prediction.draw_log_probs[:, mask][..., :classes]
         )
         for name, mask in [("right answers", right), ("wrong answers", ~right)]
         if mask.any()

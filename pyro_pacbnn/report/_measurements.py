@@ -16,7 +16,8 @@ from pyro_pacbnn.bounds.losses.base import SHIPPED
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.likelihoods import Categorical, Gaussian
+from pyro_pacbnn.model.likelihoods import Gaussian
+from pyro_pacbnn.model.likelihoods.classification import for_log_probs, is_labelled
 from pyro_pacbnn.model.probing import matched
 from pyro_pacbnn.uncertainty.classification import default_threshold
 from pyro_pacbnn.uncertainty.ensemble import Reading
@@ -136,7 +137,8 @@ def _decisions(certificate: Certificate, examples: Examples, y: Tensor) -> pd.Da
     reading = Reading.joined(certificate._read(x) for x, _ in examples.batches(BATCH_SIZE))
     rows = Sample(reading, y.cpu().reshape(-1)).under(rule, "answer")
     columns = {"wrong": rows.wrong, "answered": rows.answered, "sure": rule.chance_right(reading)}
-    return pd.DataFrame({name: values.numpy() for name, values in columns.items()})
+    kept = is_labelled(getattr(certificate.network, "reader", None), y.cpu())
+    return pd.DataFrame({name: values[kept].numpy() for name, values in columns.items()})
 
 
 def _shown(value: float | None, is_rate: bool) -> str:
@@ -168,13 +170,14 @@ def _certified_risk(
         loss = SHIPPED[certificate.loss](**certificate.loss_settings)
         likelihood: Any
         if bnn.reader.task == "classification":
-            likelihood = Categorical(unknown_label=getattr(bnn.reader, "unknown_label", None))
+            likelihood = for_log_probs(bnn.reader)
             averaged = predictor == "average"
             by_draw = prediction.probs.log()[None] if averaged else prediction.draw_log_probs
         else:
             likelihood = Gaussian()
             by_draw = prediction.mean[None] if predictor == "average" else prediction.draw_means
         targets = likelihood.targets(by_draw[0], y)
-        return torch.stack([loss(likelihood, out, targets) for out in by_draw]).mean().item()
+        values = torch.stack([loss(likelihood, out, targets) for out in by_draw])
+        return values[:, is_labelled(likelihood, y)].mean().item()
     except CertificateError:  # A test target lies outside the declared range.
         return None

@@ -19,11 +19,13 @@ from pyro_pacbnn._random import generator, seeded
 from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.likelihoods.classification import is_labelled
 from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.probing import matched, prepare, require_untransformed
 from pyro_pacbnn.sampling.draws import Values, latent_draws
 from pyro_pacbnn.uncertainty._arrays import as_array, as_floats, shaped
 from pyro_pacbnn.uncertainty.classification import class_labels
+from pyro_pacbnn.uncertainty.evaluation import Labelled
 from pyro_pacbnn.uncertainty.predicting import (
     BATCH_SIZE,
     Prediction,
@@ -100,7 +102,7 @@ def to_arviz(
             _exhaust(networks(source))
         elif source == "posterior":
             prediction = run_draws(bnn, x.split(BATCH_SIZE), partial(networks, source), seed=seed)
-            groups = _data_groups(prediction, name, rows, y, chains, class_names, seed)
+            groups = _data_groups(bnn, prediction, name, rows, y, chains, class_names, seed)
         else:
             drawn = as_array(_prior_targets(bnn, x, networks(source), seed))[None]
             like = groups["posterior_predictive"][name]
@@ -214,8 +216,10 @@ def _chosen_examples(bnn: BNN, data: Data, most: int, seed: int) -> tuple[Tensor
     x, y = examples.take(rows)
     prepare(bnn, x[:8])
     require_untransformed(bnn, examples)
-    if (unknown_label := getattr(bnn.reader, "unknown_label", None)) is not None:
-        known = (y != unknown_label).reshape(len(y), -1).all(1).cpu()
+    if getattr(bnn.reader, "skipped_labels", ()):
+        known = is_labelled(bnn.reader, y).cpu()
+        if (unknown_label := bnn.reader.unknown_label) is not None:
+            known &= (y != unknown_label).reshape(len(y), -1).all(1).cpu()
         if not known.any():
             raise DataError("no example has a known label: export the model without data")
         rows, x, y = rows[known], x[known], y[known]
@@ -241,6 +245,7 @@ def _prior_targets(bnn: BNN, x: Tensor, networks: Iterable[Values], seed: int) -
 
 
 def _data_groups(
+    bnn: BNN,
     prediction: Prediction,
     variable: str,
     rows: Tensor,
@@ -250,10 +255,10 @@ def _data_groups(
     seed: int,
 ) -> dict[str, xarray.Dataset]:
     groups = {}
-    log_likelihood = _arviz.fit_for_loo(as_array(prediction.log_likelihood(y)))
     if isinstance(prediction, RegressionPrediction):
-        drawn = prediction.sample(seed)
+        drawn, scores = prediction.sample(seed), prediction.log_likelihood(y)
     else:
+        scores = Labelled.of(bnn, prediction, y).log_likelihood()
         probs, noise = prediction.draw_probs, generator(seed, "export targets")
         drawn = probs.flatten(0, -2).multinomial(1, generator=noise).view(probs.shape[:-1])
         if class_names is not None:
@@ -269,6 +274,7 @@ def _data_groups(
     }
     observed = shaped(as_floats(y, "y"), tuple(drawn.shape[1:]), "y").astype(as_array(drawn).dtype)
     groups["observed_data"] = xarray.Dataset({variable: (tuple(axes), observed)}, axes)
+    log_likelihood = _arviz.fit_for_loo(as_array(scores))
     by_draw = {"posterior_predictive": as_array(drawn), "log_likelihood": log_likelihood}
     for name, values in by_draw.items():
         array = values.reshape(chains, -1, *values.shape[1:])

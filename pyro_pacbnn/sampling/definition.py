@@ -10,7 +10,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from pyro_pacbnn._random import seeded
+from pyro_pacbnn._random import generator_state, seeded
 from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
@@ -18,6 +18,7 @@ from pyro_pacbnn.model.probing import require_finite, trial_outputs
 from pyro_pacbnn.model.sequences import has_forward_hooks
 from pyro_pacbnn.sampling import rounding
 from pyro_pacbnn.sampling.draws import weight_draws
+from pyro_pacbnn.sampling.frozen import FrozenFeatures
 
 Weights: TypeAlias = Mapping[str, Tensor]
 # From outputs and targets as the data has them to losses in [0, 1].
@@ -72,6 +73,13 @@ class Definition:
         """`bnn.run`, safe from a layer that edits its weights, as `Embedding(max_norm=)` does."""
         return self.bnn.run(_copy(weights) if self._writes_weights else weights, x)
 
+    def frozen_features(self) -> FrozenFeatures | None:
+        """The table of the network's frozen part, if it gives these examples their outputs."""
+        frozen = None if self.is_noisy else FrozenFeatures.open(self.bnn, self.x)
+        if frozen and self._is_close(self.run(self._drawn, frozen(self.x)), self.outputs):
+            return frozen
+        return None
+
     def require_separate_examples(self) -> None:
         """Refuse unless an example in a batch gets the outputs that it gets alone."""
         if not self.is_noisy:
@@ -85,7 +93,7 @@ class Definition:
         for index in {0, len(self.x) // 2, len(self.x) - 1}:
             x = self.bnn.place(self.examples.take(self.rows[index : index + 1])[0])
             with seeded(0, "definition"):  # Noise lines up only between batches of one shape.
-                copies = self.run(self._drawn, x.expand(len(self.x), *x.shape[1:]))
+                copies = self.run(self._drawn, torch.cat([x] * len(self.x)))
             if not self._is_close(copies[index, None], self.outputs[index, None]):
                 raise CertificateError(DEPENDS_ON_BATCH)
 
@@ -149,13 +157,6 @@ class Definition:
                 # A network with state moves on any rerun, and that is no rounding.
                 return self._is_close(self._alone(weights, x), plain)
         return False
-
-
-def generator_state(device: torch.device) -> bytes:
-    states = [torch.get_rng_state()]
-    if device.type == "cuda":
-        states.append(torch.cuda.get_rng_state(device))
-    return torch.cat(states).numpy().tobytes()
 
 
 def _is_stock(bnn: BNN, examples: Examples) -> bool:

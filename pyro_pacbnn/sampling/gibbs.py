@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import derive_seed, seeded
+from pyro_pacbnn.data.bundles import as_rows
 from pyro_pacbnn.data.examples import as_examples
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.modes import evaluating
@@ -19,7 +20,9 @@ from pyro_pacbnn.sampling.per_example import plan_per_example
 @torch.no_grad()
 def gibbs_outputs(bnn: BNN, x: Tensor, seed: int) -> Tensor:
     """The draws depend on the inputs too, or calls with one row each would share a network."""
-    seed = derive_seed(seed, "gibbs", hashlib.sha256(x.cpu().numpy().tobytes()).hexdigest())
+    seed = derive_seed(
+        seed, "gibbs", hashlib.sha256(as_rows(x).cpu().numpy().tobytes()).hexdigest()
+    )
     with evaluating(bnn), seeded(seed, "own noise"):
         definition = Definition(bnn, as_examples((x, torch.zeros(len(x)))))
         plan = plan_per_example(definition, at_any_cost=True)

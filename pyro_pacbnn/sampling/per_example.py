@@ -12,6 +12,7 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.guides import Normals
 from pyro_pacbnn.sampling.definition import Definition, Weights
 from pyro_pacbnn.sampling.draws import device_generator
+from pyro_pacbnn.sampling.frozen import FrozenFeatures
 from pyro_pacbnn.sampling.layers import Layer, UnplannedUseError, Usage, WeightWatch, probe_usage
 
 # A Gaussian number, and its use as a weight of its own, cost about this many multiplications.
@@ -24,11 +25,19 @@ class PerExampleDraws:
     """Dense layers draw their outputs, which is exact for them. The others draw real weights.
 
     The first `fixed_depth` layers have no random weights, so many draws can share their `features`.
+    With `frozen`, so can all the work that no random weight reaches.
     """
 
-    def __init__(self, bnn: BNN, normals: Normals, usage: Usage, fixed_depth: int) -> None:
+    def __init__(
+        self,
+        bnn: BNN,
+        normals: Normals,
+        usage: Usage,
+        fixed_depth: int,
+        frozen: FrozenFeatures | None = None,
+    ) -> None:
         self.bnn, self.normals, self.kinds = bnn, normals, usage.kinds
-        self.fixed_depth = fixed_depth
+        self.fixed_depth, self.frozen = fixed_depth, frozen
         self.variances = {name: scale.square() for name, (_, scale) in normals.items()}
         # If a weight reaches the outputs by a path that is not watched, they come out as NaN.
         self.stand_ins = {n: m.new_full((), math.nan).expand_as(m) for n, (m, _) in normals.items()}
@@ -37,7 +46,7 @@ class PerExampleDraws:
 
     def features(self, x: Tensor) -> Tensor:
         if not self.fixed_depth:
-            return x
+            return self.frozen(x) if self.frozen else x
         with WeightWatch(self.stand_ins, {}, len(x)):
             return self.bnn.run_layers(self.stand_ins, x, slice(self.fixed_depth))
 
@@ -51,7 +60,9 @@ class PerExampleDraws:
         return outputs, map(draw.weights_of, range(len(shown)))
 
 
-def plan_per_example(definition: Definition, *, at_any_cost: bool) -> PerExampleDraws | str:
+def plan_per_example(
+    definition: Definition, *, at_any_cost: bool, frozen: FrozenFeatures | None = None
+) -> PerExampleDraws | str:
     """Per-example draws for this network, or the reason why it can have none."""
     bnn = definition.bnn
     normals = {
@@ -72,9 +83,10 @@ def plan_per_example(definition: Definition, *, at_any_cost: bool) -> PerExample
         return "the noise would cost more than a few forward passes"
     # Wider than the posterior, which may be too narrow to show a mix-up.
     wide = {n: (m, s.clamp_min(m.norm() / (2 * m.numel() ** 0.5))) for n, (m, s) in normals.items()}
-    for depth in dict.fromkeys([sequences.fixed_depth(bnn.net, bnn.sites), 0]):
-        if _passes_trial(PerExampleDraws(bnn, wide, usage, depth), definition):
-            return PerExampleDraws(bnn, normals, usage, depth)
+    splits = [(0, frozen)] * bool(frozen) + [(sequences.fixed_depth(bnn.net, bnn.sites), None)]
+    for split in dict.fromkeys([*splits, (0, None)]):
+        if _passes_trial(PerExampleDraws(bnn, wide, usage, *split), definition):
+            return PerExampleDraws(bnn, normals, usage, *split)
     return "its layers do not keep one row for each example"
 
 

@@ -23,15 +23,17 @@ from pyro_pacbnn.errors import StorageError
 from pyro_pacbnn.model import likelihoods, marks, priors, provenance
 from pyro_pacbnn.model.arguments import own_likelihood
 from pyro_pacbnn.model.bnn import BNN, LikelihoodSpec, PriorSpec
-from pyro_pacbnn.model.discovery import made_up_inputs
+from pyro_pacbnn.model.calling import made_up_inputs
 from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.guides import GuideFactory
+from pyro_pacbnn.model.guides.kronecker import AutoKronecker
 from pyro_pacbnn.model.likelihoods.base import InModel
 from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.ownership import keep_dropout_on, layers_with_dropout_on, owned_copy
 from pyro_pacbnn.model.patterns import some_names
 from pyro_pacbnn.model.probing import prepare
 from pyro_pacbnn.model.tensors import alike, all_tensors
+from pyro_pacbnn.storage.backbones import described, require_the_same, tensors_of
 from pyro_pacbnn.storage.signature import signature_outputs
 from pyro_pacbnn.storage.tensor_files import (
     plain_number,
@@ -41,12 +43,13 @@ from pyro_pacbnn.storage.tensor_files import (
     write_tensors,
 )
 
-FORMAT = 3
+FORMAT = 4
 TENSORS, DESCRIPTION = "model.safetensors", "model.json"
 _PRIORS = {name: getattr(priors, name) for name in priors.__all__ if name != "Site"}
 _LIKELIHOODS = {
     name: getattr(likelihoods, name) for name in likelihoods.__all__ if name != "Likelihood"
 } | {"InModel": InModel}
+_GUIDES = {"point": AutoDelta, "kronecker": AutoKronecker}
 _OWN_CODE = "custom"
 
 
@@ -61,7 +64,9 @@ def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
         raise StorageError(f"a model is a folder, and {folder} is a file")
     if (folder / TENSORS).exists() and not overwrite:
         raise StorageError(f"{folder} holds a model already: pass overwrite=True to replace it")
-    tensors = with_prefix("model", all_tensors(bnn))
+    named = described(bnn)
+    left_out = tensors_of(bnn.net, named)
+    tensors = with_prefix("model", {n: t for n, t in all_tensors(bnn).items() if n not in left_out})
     bnn.note_training()
     record = dict(vars(bnn.provenance))
     if split := record.pop("split"):
@@ -94,6 +99,7 @@ def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
         "trained_on": {name: [*map(samples.index, seen)] for name, seen in trained_on.items()},
         "provenance": record | {"seen": [*map(samples.index, record["seen"])]},
     }
+    description |= {"backbones": named} if named else {}
     description |= {"columns": bnn.columns} if bnn.columns else {}
     description = json.loads(json.dumps(description, default=plain_number))
     # Without its copy the model still opens, so a crash between these lines loses nothing.
@@ -118,7 +124,8 @@ def load(
 
     Args:
         path: The folder that `save` wrote.
-        net: A network of the same architecture. Its values do not matter.
+        net: A network of the same architecture. Its values do not matter, but for those of a
+            `nets.backbone`, which are not saved.
         prior: The prior again, if it was your own function or a dict that holds one.
         guide: The guide's function again, if it was not given by name.
         likelihood: The likelihood again, if it was your own function or class.
@@ -140,6 +147,8 @@ def load(
         raise StorageError(f"{folder} was saved with a guide function of your own: pass guide=...")
 
     net = owned_copy(net).to("cpu", getattr(torch, stored["dtype"]))
+    require_the_same(net, stored.get("backbones", {}))
+    state |= tensors_of(net, stored.get("backbones", {}))
     if stored["format"] == 1:
         _upgrade_format_1(stored, tensors, dict(net.named_buffers()))
     net_state = {n.removeprefix("net."): t for n, t in state.items() if n.startswith("net.")}
@@ -165,7 +174,7 @@ def load(
         raise StorageError(f"{folder} was saved with a prior of your own: pass prior=...")
     elif prior is None:
         prior = _build_prior(stored["prior"])
-    named = AutoDelta if stored["guide"] == "point" else stored["guide"]
+    named = _GUIDES.get(stored["guide"], stored["guide"])
     bnn = BNN(net, prior, likelihood, guide or named, seed=stored["seed"])
     bnn.to(getattr(torch, stored["dtype"]))
     bnn.columns = (*stored.get("columns", ()),)
@@ -278,7 +287,7 @@ def _describe_likelihood(likelihood: likelihoods.Likelihood) -> dict[str, Any]:
 def _describe_guide(guide: Any) -> str:
     if isinstance(guide, str):
         return guide
-    return "point" if guide is AutoDelta else _OWN_CODE
+    return next((name for name, known in _GUIDES.items() if guide is known), _OWN_CODE)
 
 
 def _describe_prior(prior: Any) -> dict[str, Any]:

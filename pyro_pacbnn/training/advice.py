@@ -112,10 +112,11 @@ class Adviser:
         reader = self.bnn.reader
         if not isinstance(reader, Classification):
             return self._unexplained(last) >= _NEAR_A_CONSTANT**2
-        labels = self.targets.reshape(len(self.targets), -1).clamp_min(0).cpu()
+        labels, known = reader.known(self.targets.reshape(len(self.targets), -1).cpu())
         counts = torch.zeros(int(labels.max()) + 1, labels.shape[1])
-        shares = counts.scatter_add_(0, labels, torch.ones(labels.shape)) / len(labels)
-        error, entropy = 1 - shares.amax(0).mean(), -shares.xlogy(shares).sum()
+        counts.scatter_add_(0, labels, torch.ones(labels.shape) if known is None else known.float())
+        error = 1 - counts.amax(0).sum() / counts.sum()
+        entropy = -counts.xlogy(counts / counts.sum(0).clamp_min(1)).sum() / len(labels)
         # A model of a rare class may never predict it, and still know much about it.
         return bool(
             last["error"] >= _NEAR_A_CONSTANT * error > 0

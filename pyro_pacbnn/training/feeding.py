@@ -3,21 +3,28 @@
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import takewhile
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
+from tqdm.auto import tqdm
 
-from pyro_pacbnn.data.examples import Batch, Data, Examples, as_batch, as_examples, row_hashes
+from pyro_pacbnn.data.batches import Batch, as_batch
+from pyro_pacbnn.data.bundles import Bundle
+from pyro_pacbnn.data.examples import Data, Examples, as_examples, row_hashes
 from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.data.splits import Split
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.calling import gathered
 from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.predictions import require_in_support
 from pyro_pacbnn.model.probing import matched, require_targets_fit
+from pyro_pacbnn.sampling.frozen import FrozenFeatures
 
-Augmentation = Callable[[Tensor], Tensor]
+Augmentation = Callable[[Any], Any]
 
 
 class Feed:
@@ -45,6 +52,8 @@ class Feed:
         self._trial, self.probe = require_targets_fit(bnn, x, y), bnn.place(x)
         bnn.columns = bnn.columns or column_names(data)
         self.tensors: Batch | None = None
+        self.frozen: FrozenFeatures | None = None
+        self.places: Tensor | None = None
         if self.examples.in_memory:
             self.tensors = self.prepared(*self.examples.tensors())
 
@@ -56,9 +65,20 @@ class Feed:
             self.sizes[-2:] = [batch_size + 1]  # Batch norm cannot train on one example.
         self.steps = len(self.sizes if self.loader is None else self.loader)  # type: ignore[arg-type]
 
+    def run_frozen_part_once(self, progress: bool) -> None:
+        """Call it in the mode of training. Augmented inputs never come twice."""
+        self.frozen = None if self.augment else FrozenFeatures.open(self.bnn, self.probe)
+        if self.frozen is not None and self.tensors is not None:
+            batches = self.tensors[0].split(max(self.sizes))
+            bar = tqdm(batches, "frozen layers", disable=not progress, leave=False, delay=1)
+            places = [*takewhile(lambda found: found is not None, map(self.frozen.places, bar))]
+            self.places = torch.cat(places) if len(places) == len(batches) else None  # type: ignore[arg-type]
+
     def __iter__(self) -> Iterator[Batch]:
         for x, y in self._shuffled():
-            yield (x if self.augment is None else self.augment(x)), y
+            if self.augment is not None:
+                x = gathered(self.augment(x.as_given() if isinstance(x, Bundle) else x))
+            yield (self.frozen(x) if self.frozen and self.places is None else x), y
 
     def checked(self, data: Data) -> Examples:
         """Other data for the same model, tried now so that it does not fail after an epoch."""
@@ -74,7 +94,7 @@ class Feed:
 
     def _shuffled(self) -> Iterator[Batch]:
         if self.loader is not None:
-            yield from (self.prepared(*as_batch(batch)) for batch in self.loader)  # type: ignore[union-attr]
+            yield from (self.prepared(*as_batch(batch, True)) for batch in self.loader)  # type: ignore[union-attr]
             return
         order = torch.randperm(len(self.examples))
         if self.tensors is None:
@@ -84,14 +104,17 @@ class Feed:
             return
         x, y = self.tensors
         for rows in order.to(x.device).split(self.sizes):
-            yield x.index_select(0, rows), y.index_select(0, rows)
+            if self.frozen is not None and self.places is not None:
+                yield self.frozen.at(self.places.index_select(0, rows)), y.index_select(0, rows)
+            else:
+                yield x.index_select(0, rows), y.index_select(0, rows)
 
     def prepared(self, x: Tensor, y: Tensor) -> Batch:
         bnn, trial = self.bnn, self._trial
         targets = bnn.likelihood.targets(trial.outputs, y)
         if bnn.observer is None:
             return bnn.place(x), targets
-        if getattr(bnn.reader, "unknown_label", None) is None:
+        if not getattr(bnn.reader, "skipped_labels", ()):
             require_in_support(trial.distribution, targets)
         return bnn.place(x), bnn.place(y)  # The user's model gets them as the user gave them.
 

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.bounds.losses.base import mean_per_example
-from pyro_pacbnn.bounds.losses.classification import mistakes
+from pyro_pacbnn.bounds.losses.classification import label_mean, mistakes
 from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.likelihoods import Classification, Likelihood
+from pyro_pacbnn.model.likelihoods.classification import is_labelled
 from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.observing import Observation
 from pyro_pacbnn.sampling.draws import weight_draws
+from pyro_pacbnn.sampling.frozen import FrozenFeatures
 
 _PENDING_VALUES = 2**18
 _VALIDATION_BATCH = 256
@@ -43,27 +44,30 @@ class Meter:
             errors = mistakes(self.likelihood, outputs, targets).float()
         else:
             errors = (self.likelihood.mean(outputs) - targets).square()  # type: ignore[operator]
-        self.count += len(outputs)
+        self.count += int(is_labelled(self.likelihood, targets).sum())
         self.nll -= float((scores[0] if scores else self.likelihood.score(outputs, targets)).sum())
-        self.error += float(mean_per_example(errors).sum())
+        self.error += float(label_mean(self.likelihood, errors, targets).sum())
         self.pending.clear()
 
     def means(self, prefix: str = "") -> dict[str, float]:
         self._score_pending()
-        nll, error = self.nll / self.count, self.error / self.count
+        nll, error = (total / max(1, self.count) for total in (self.nll, self.error))
         if isinstance(self.likelihood, Classification):
             return {prefix + "nll": nll, prefix + "error": error}
         return {prefix + "nll": nll, prefix + "rmse": math.sqrt(error)}
 
 
 @torch.no_grad()
-def validation_scores(bnn: BNN, examples: Examples, seed: int) -> dict[str, float]:
+def validation_scores(
+    bnn: BNN, examples: Examples, seed: int, frozen: FrozenFeatures | None = None
+) -> dict[str, float]:
     """The Gibbs predictor's scores. The noise is the same each epoch, so that they compare."""
     meter = Meter(bnn.reader)
     size = min(_VALIDATION_BATCH, math.ceil(len(examples) / 8))
     with evaluating(bnn), seeded(seed, "validation"):
         draws = weight_draws(bnn, math.ceil(len(examples) / size), seed, "validation")
         for (x, y), weights in zip(examples.batches(size), draws, strict=True):
-            seen = bnn.observe(weights, bnn.place(x), bnn.place(y))
+            x = bnn.place(x)
+            seen = bnn.observe(weights, frozen(x) if frozen else x, bnn.place(y))
             meter.add(replace(seen, targets=bnn.reader.targets(seen.prediction, seen.targets)))
     return meter.means("validation_")

@@ -29,10 +29,12 @@ from pyro_pacbnn.data.examples import Data, Examples, row_hashes
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.errors import StorageError, TrainingError
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.initialisation import is_frozen
 from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.patterns import some_names
 from pyro_pacbnn.model.probing import noise_parameters, require_bnn
 from pyro_pacbnn.sampling.estimators import ESTIMATORS
+from pyro_pacbnn.sampling.frozen import FrozenFeatures
 from pyro_pacbnn.training.advice import Adviser
 from pyro_pacbnn.training.checkpoints import (
     Checkpoint,
@@ -176,7 +178,10 @@ def fit(
 
     with remembering(bnn, seen, feed.probe), _training_mode(bnn, for_bound), torch.enable_grad():
         step = build_step(bnn, goal, estimator, feed.probe)
-        trainer = _Trainer(bnn, feed, step, optimiser, pace, schedule, seed)
+        feed.run_frozen_part_once(progress)
+        with evaluating(bnn):
+            frozen = FrozenFeatures.open(bnn, feed.probe) if held_out and feed.frozen else None
+        trainer = _Trainer(bnn, feed, step, optimiser, pace, schedule, seed, frozen)
         total, initial = pace.epochs * feed.steps, len(done.rows) * feed.steps
         # On a small table, writing a checkpoint takes longer than an epoch.
         stride = math.ceil(_STEPS_BETWEEN_CHECKPOINTS / feed.steps) if pace.epochs > 100 else 1
@@ -226,6 +231,7 @@ class _Trainer:
     pace: Pace
     schedule: str
     seed: int
+    frozen: FrozenFeatures | None
     losses: list[float] = field(default_factory=list)
 
     def epoch(self, index: int, validation: Examples | None, bar: Any) -> dict[str, float]:
@@ -253,7 +259,7 @@ class _Trainer:
         finally:
             self.optimiser.clear_gradients()
         if validation is not None:
-            row |= validation_scores(self.bnn, validation, self.seed)
+            row |= validation_scores(self.bnn, validation, self.seed, self.frozen)
         shown = {key: f"{row[key]:.4g}" for key in row if key not in ("epoch", "lr", "nll")}
         bar.set_description(f"epoch {index + 1}/{self.pace.epochs}", refresh=False)
         bar.set_postfix(shown, refresh=False)
@@ -292,8 +298,11 @@ def _training_mode(bnn: BNN, for_bound: bool) -> Iterator[None]:
     """A certificate is about the network in evaluation mode, so that is what it trains."""
     with evaluating(bnn):
         bnn.train(not for_bound)
+        # A frozen part trains as it will predict, without dropout, so that its outputs can be kept.
+        paths = [slot.split(".") for slot in bnn.slots]
+        learning = {".".join(path[:depth]) for path in paths for depth in range(len(path))}
         for name, layer in bnn.net.named_modules():
-            if name in bnn.frozen_norms:
+            if name in bnn.frozen_norms or (name not in learning and is_frozen(layer)):
                 layer.eval()
             elif isinstance(layer, nn.RNNBase) and bnn.device.type == "cuda":
                 layer.train()  # cuDNN has no backward pass otherwise.

@@ -9,9 +9,11 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from pyro_pacbnn._checks import require_count, require_positive
+from pyro_pacbnn._checks import require_count, require_one_of, require_positive
 from pyro_pacbnn._random import derive_seed, seeded
 from pyro_pacbnn.bounds.certificates.rows import check_hashes_tell_rows_apart, stable_hashes
+from pyro_pacbnn.bounds.losses.classification import label_mean
+from pyro_pacbnn.data.bundles import Bundle
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
 from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.splits import split_indices
@@ -24,8 +26,10 @@ from pyro_pacbnn.model.initialisation import fresh_copy
 from pyro_pacbnn.model.likelihoods import Classification
 from pyro_pacbnn.model.ownership import owned_copy
 from pyro_pacbnn.model.patterns import match_patterns, some_names
+from pyro_pacbnn.model.priors import Gaussian
 from pyro_pacbnn.model.probing import matched, prepare
 from pyro_pacbnn.model.tensors import all_tensors
+from pyro_pacbnn.sampling.frozen import FrozenFeatures
 from pyro_pacbnn.sampling.moments import weight_moments
 from pyro_pacbnn.training.feeding import Augmentation
 from pyro_pacbnn.training.loop import fit
@@ -38,6 +42,7 @@ _LABELS_CHANGED = 0.001
 _SQUARED_ERROR_ADDED = 0.01
 _SCALE_EXAMPLES = 2048
 _MOMENT_DRAWS = 200
+_NEAR_THE_PRETRAINED = Gaussian(0.1, "pretrained", fan_in=True)
 
 
 def fit_prior(
@@ -46,6 +51,7 @@ def fit_prior(
     *,
     fraction: float = 0.5,
     groups: Any = None,
+    start: str = "fresh",
     bayesian: bool = False,
     prior: PriorSpec = None,
     kl_weight: float | None = None,
@@ -65,9 +71,9 @@ def fit_prior(
 ) -> FittedPrior:
     """Train a copy of `net` on a random part of the data, and centre a Gaussian prior on it.
 
-    The copy starts from a fresh initialisation, whatever `net` has learned; only parameters with
-    `requires_grad=False` keep their values. The prior remembers both parts of the split, so pass
-    the same `data` to `fit` and `certify`, which counts only the other part.
+    By default the copy starts from a fresh initialisation, whatever `net` has learned; only
+    parameters with `requires_grad=False` keep their values. The prior remembers both parts of the
+    split, so pass the same `data` to `fit` and `certify`, which counts only the other part.
 
     Args:
         net: A plain module. It is not changed.
@@ -75,9 +81,12 @@ def fit_prior(
         fraction: The share that the prior is trained on.
         groups: The subject of each row, where a subject may have several. The split and any
             validation then go by subject. Pass them to `certify` too.
+        start: `"pretrained"` fine-tunes from the network's own values, at a default `lr` of 1e-4.
+            A certificate then assumes that they have not seen the bound's examples.
         bayesian: Train a posterior, and give each weight its mean and standard deviation. A `BNN`
             built on the result starts as that posterior, and `fit` updates it on the other part.
-        prior: With `bayesian`, the prior of that posterior, as for `BNN`.
+        prior: With `bayesian`, the prior of that posterior, as for `BNN`. From a pretrained start
+            the default is `Gaussian(0.1, "pretrained", fan_in=True)`.
         kl_weight: With `bayesian`, the weight of its KL. By default it is chosen from 0.01 to 1,
             with a learned noise, on validation rows of the first part.
         scale: Without `bayesian`, the prior's standard deviation, or a dict from name patterns to
@@ -94,22 +103,30 @@ def fit_prior(
     if isinstance(net, nn.Module) and is_hand_written(net):
         raise ValueError("this PyroModule has priors of its own: pass a plain module to fit_prior")
     _check_kind(bayesian, prior, kl_weight, scale)
+    require_one_of("start", start, ("fresh", "pretrained"))
     trial = BNN(net, None, likelihood)  # Checks the arguments before any work.
     examples = as_examples(matched(trial, data))
     if groups is not None:
         require_aligned(groups, data, "groups")
     prior_rows, bound_rows = split_indices(len(examples), fraction, seed, groups)
     subjects = None if groups is None else Subjects.of(groups, len(examples))
-    fresh = fresh_copy(owned_copy(net), derive_seed(seed, "prior"))
+    is_fresh, fresh = start == "fresh", owned_copy(net)
+    fresh = fresh_copy(fresh, derive_seed(seed, "prior")) if is_fresh else fresh.cpu()
     scales: Mapping[str, float | Tensor] | None = _given_scales(fresh, scale)
     hashes, own = stable_hashes(examples), examples.subset(prior_rows)
 
-    frozen = [name for name, p in fresh.named_parameters() if not p.requires_grad]
+    kept = [name for name, p in fresh.named_parameters() if not (p.requires_grad and is_fresh)]
     kept_statistics = [f"{name}.running_*" for name in provenance.norms_with_history(fresh)]
-    given = (*frozen, *kept_statistics, *provenance.other_buffers(fresh))
+    given = (*kept, *kept_statistics, *provenance.other_buffers(fresh))
     marks.keep_marks(fresh, given)
-    first_prior = (DEFAULT_PRIOR if prior is None else prior) if bayesian else None
-    bnn = BNN(fresh, first_prior, likelihood, seed=seed if bayesian else 0)
+    if bayesian and prior is None:
+        prior = DEFAULT_PRIOR if is_fresh else _NEAR_THE_PRETRAINED
+    bnn = BNN(fresh, prior, likelihood, seed=seed if bayesian else 0)
+    if is_fresh and bnn.centred_on("pretrained"):
+        raise ValueError(
+            "fit_prior starts from a fresh initialisation, so the prior has no pretrained values "
+            'to be centred on. Pass start="pretrained", or freeze the layers that keep theirs'
+        )
     check_hashes_tell_rows_apart(examples, hashes, bnn.dtype)
     options: dict[str, Any] = {
         "epochs": epochs,
@@ -132,7 +149,7 @@ def fit_prior(
         )
         state, scales = _means_and_scales(bnn, seed)
     else:
-        history = _fit_point(bnn, own, weight_decay, options)
+        history = _fit_point(bnn, own, weight_decay, is_fresh, options)
         scales = _widest_harmless_scales(bnn, own, seed) if scales is None else scales
     return FittedPrior(
         state={
@@ -145,6 +162,7 @@ def fit_prior(
         likelihood=bnn.likelihood.cpu(),
         history=history,
         columns=column_names(data),
+        input_form=bnn.input_form if isinstance(own.take([0])[0], Bundle) else None,
         tagged_rows=subjects.tagged(hashes)[torch.cat([prior_rows, bound_rows])]
         if subjects
         else None,
@@ -163,11 +181,14 @@ def _check_kind(bayesian: bool, prior: PriorSpec, kl_weight: float | None, scale
 
 
 def _fit_point(
-    bnn: BNN, own: Examples, weight_decay: float | None, options: dict[str, Any]
+    bnn: BNN, own: Examples, weight_decay: float | None, is_fresh: bool, options: dict[str, Any]
 ) -> pd.DataFrame:
     if options["optimizer"] == "adamw":
         decay = 0.05 if weight_decay is None else weight_decay
-        options = options | {"lr": options["lr"] or 3e-3, "weight_decay": decay}
+        options = options | {
+            "lr": options["lr"] or (3e-3 if is_fresh else 1e-4),
+            "weight_decay": decay,
+        }
     if options["epochs"] is None:
         steps = math.ceil(len(own) / options["batch_size"])
         options = options | {"epochs": min(100, max(10, math.ceil(1500 / steps)))}
@@ -180,11 +201,6 @@ def _fit_posterior(
     prepare(bnn, own.take(slice(8))[0])
     if not bnn.sites:
         raise ValueError("bayesian=True needs a prior that makes some weights random")
-    if bnn.centred_on("pretrained"):
-        raise ValueError(
-            "fit_prior starts from a fresh initialisation, so the prior has no pretrained values "
-            "to be centred on. Freeze the layers that are to keep theirs"
-        )
     if bnn.own_latents:
         raise ValueError(
             f"bayesian=True carries over the posterior of weights only, and would lose that of "
@@ -226,6 +242,9 @@ def _widest_harmless_scales(point: BNN, examples: Examples, seed: int) -> dict[s
     chosen = examples.subset(slice(_SCALE_EXAMPLES))
     batches = [(point.place(x), y) for x, y in chosen.batches(math.ceil(len(chosen) / 16))]
 
+    frozen = FrozenFeatures.open(point, batches[0][0])
+    inputs = [frozen(x) if frozen else x for x, _ in batches]
+
     def outputs_at(share: float) -> Tensor:
         def noisy() -> dict[str, Tensor]:
             return {
@@ -234,7 +253,7 @@ def _widest_harmless_scales(point: BNN, examples: Examples, seed: int) -> dict[s
 
         with seeded(seed, "prior scale"):
             return torch.cat(
-                [torch.func.functional_call(point.predicting(), noisy(), x) for x, _ in batches]
+                [torch.func.functional_call(point.predicting(), noisy(), (x,)) for x in inputs]
             )
 
     likelihood, clean = point.reader, outputs_at(0.0)
@@ -244,7 +263,10 @@ def _widest_harmless_scales(point: BNN, examples: Examples, seed: int) -> dict[s
         outputs = outputs_at(share)
         if isinstance(likelihood, Classification):
             before, after = (likelihood.logits(o).argmax(-1) for o in (clean, outputs))
-            return float((before != after).float().mean()) <= _LABELS_CHANGED
+            return (
+                float(label_mean(likelihood, (before != after).float(), targets).mean())
+                <= _LABELS_CHANGED
+            )
         before, after = (likelihood.mean(o) for o in (clean, outputs))
         added, residual = ((before - other).square().mean() for other in (after, targets))
         return bool(added <= _SQUARED_ERROR_ADDED * residual)

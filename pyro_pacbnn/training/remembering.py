@@ -50,4 +50,4 @@ def _outputs(bnn: BNN, x: Tensor) -> Tensor:
         try:
             return bnn.observe(bnn.mean_weights(), x).readable
         except Exception:  # As built, a network may lack an attribute that it was given later.
-            return x.new_empty(0)
+            return torch.empty(0)

@@ -16,6 +16,7 @@ from pyro_pacbnn.errors import TrainingWarning
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.likelihoods import Gaussian
 from pyro_pacbnn.sampling.draws import weight_draws
+from pyro_pacbnn.sampling.frozen import FrozenFeatures
 from pyro_pacbnn.training.checkpoints import restore, snapshot
 from pyro_pacbnn.training.defaults import default_epochs
 from pyro_pacbnn.training.loop import fit
@@ -89,8 +90,10 @@ def _validated(bnn: BNN, held: Examples, seed: int) -> tuple[float, Tensor | Non
     """The average's NLL, at the best value of a learned noise: a light KL leaves it too small."""
     likelihood, batches = bnn.likelihood, [*held.batches(512)]
     with seeded(seed, "validation"):
+        frozen = FrozenFeatures.open(bnn, bnn.place(batches[0][0]))
+        inputs = [frozen(bnn.place(x)) if frozen else bnn.place(x) for x, _ in batches]
         outputs = [
-            torch.cat([bnn.run(weights, bnn.place(x)) for x, _ in batches])
+            torch.cat([bnn.run(weights, x) for x in inputs])
             for weights in weight_draws(bnn, _DRAWS, seed, "validation")
         ]
     y = bnn.place(torch.cat([y for _, y in batches]))

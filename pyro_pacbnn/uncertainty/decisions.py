@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.data.examples import input_batches
+from pyro_pacbnn.data.bundles import described, each
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.uncertainty.ensemble import Ensemble, Reading
@@ -108,16 +108,18 @@ def _class_scores(reading: Reading) -> Tensor:
 def read_all(network: Ensemble, x: Any) -> Reading:
     """`x` is a tensor, an array, a `Dataset` or a `DataLoader`."""
     like, parts = next(network.members.parameters()), []
+
+    def placed(part: Tensor) -> Tensor:
+        is_real = part.is_floating_point() or network.takes_reals
+        return part.to(like.device, like.dtype if is_real else None)
+
     with evaluating(network), seeded(0, "decide"):
-        for batch in input_batches(x, _BATCH_SIZE):
-            is_real = batch.is_floating_point() or network.takes_reals
-            batch = batch.to(like.device, like.dtype if is_real else None)
+        for batch in (each(given, placed) for given in network.takes.batches(x, _BATCH_SIZE)):
             try:
                 parts.append(network.read(batch, network.predictions(batch)))
-            except (RuntimeError, IndexError) as error:
-                shape = ["N", *batch.shape[1:]]
+            except (RuntimeError, IndexError, TypeError) as error:
                 raise DataError(
-                    f"the certified model cannot take inputs of shape {shape}: {error}"
+                    f"the certified model cannot take inputs of {described(batch)}: {error}"
                 ) from error
     reading = Reading.joined(parts)
     if not reading.outputs.isfinite().all():

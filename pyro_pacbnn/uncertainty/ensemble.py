@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.special import entr
 
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.likelihoods import Gaussian
-from pyro_pacbnn.model.observing import with_rows
+from pyro_pacbnn.model.calling import Takes, arguments, called, gathered, with_rows
+from pyro_pacbnn.model.likelihoods import Categorical, Gaussian
+from pyro_pacbnn.model.recording import record
 from pyro_pacbnn.model.sequences import fixed_depth
 from pyro_pacbnn.uncertainty.familiarity import Familiarity
 
@@ -49,16 +50,20 @@ class Ensemble(nn.Module):
     """
 
     noise: Tensor | None
+    takes = Takes()
+    random_names: tuple[str, ...] = ()
 
     def __init__(
         self, bnn: BNN, draws: Sequence[Mapping[str, Tensor]], familiarity: Familiarity | None
     ) -> None:
         super().__init__()
-        networks: list[Any] = [bnn.predicting().network(weights) for weights in draws]
+        networks: list[Any] = bnn.predicting().networks(draws)
         depth = fixed_depth(networks[0], bnn.slots)
         self.body = networks[0][:depth] if depth else nn.Identity()
         self.members = nn.ModuleList(net[depth:] if depth else net for net in networks)
-        self.familiarity = familiarity
+        self.familiarity, self.takes = familiarity, Takes.of(bnn.net, bnn.input_form)
+        if not depth and len(draws) > 1 and bnn.observer is None:
+            self.random_names = (*bnn.slots,)
         self.takes_reals = bnn.input_form is not None and bnn.input_form[1] == "float32"
         self.reader = copy.deepcopy(bnn.reader)
         for parameter in self.reader.parameters():  # A noise that `fit` may have learned.
@@ -68,13 +73,25 @@ class Ensemble(nn.Module):
         self.register_buffer("noise", None if noise is None else torch.tensor(noise))
         self.to(bnn.device).eval()
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any = None, *more: Any, **named: Any) -> Tensor:
+        x = gathered(x, *more, **named)
         predictions = self.predictions(x)
-        return self.read(x, predictions).outputs.to(predictions.dtype)
+        outputs = self.read(x, predictions).outputs.to(predictions.dtype)
+        is_moved = isinstance(self.reader, Categorical) and self.reader.class_axis != -1
+        return outputs.movedim(-1, self.reader.class_axis) if is_moved else outputs
 
     def predictions(self, x: Tensor) -> Tensor:
         """Each member's, along a new first axis."""
-        features = self.body(x.clone())  # Copies, as a first layer may work in place.
+        if self.random_names and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+            first = self.members[0]
+            if recording := record(
+                first, {n: first.get_parameter(n) for n in self.random_names}, x
+            ):
+                return torch.stack([recording.replay(member, {}) for member in self.members])
+        if isinstance(self.body, nn.Identity):  # Copies, as a first layer may work in place.
+            return torch.stack([called(member, x.clone()) for member in self.members])
+        positional, named = arguments(self.body, x.clone())
+        features = self.body(*positional, **named)
         copied = torch.clone if isinstance(features, Tensor) else copy.deepcopy
         return torch.stack([with_rows(member(copied(features)), x) for member in self.members])
 

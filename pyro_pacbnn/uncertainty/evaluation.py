@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -11,6 +12,7 @@ from torch.nn.functional import pad
 
 from pyro_pacbnn._checks import require_count, require_probability
 from pyro_pacbnn.data.examples import Data
+from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.probing import require_bnn
 from pyro_pacbnn.uncertainty import metrics
@@ -72,7 +74,8 @@ def evaluate(
     require_bnn(bnn)
     require_probability("level", level)
     require_count("bins", bins)
-    unfamiliar = {} if ood is None else ood if isinstance(ood, Mapping) else {"ood": ood}
+    is_named = isinstance(ood, Mapping) and not _is_the_inputs(bnn, ood)
+    unfamiliar = {} if ood is None else ood if is_named else {"ood": ood}
     if taken := sorted({"test", "train", "gap"} & set(unfamiliar)):
         raise ValueError(f"{taken[0]!r} names other rows of the table: rename that ood set")
     drawing: dict[str, Any] = {
@@ -103,33 +106,68 @@ def evaluate(
     )
 
 
+def _is_the_inputs(bnn: BNN, ood: Mapping[str, Any]) -> bool:
+    """Whether its keys are the network's keywords, and not the names of several sets."""
+    names = bnn.input_form and bnn.input_form[1]
+    return isinstance(names, list | tuple) and {*names} <= {*ood}
+
+
 def score(
     bnn: BNN, prediction: Prediction, y: Tensor, *, bins: int, level: float, threshold: float | None
 ) -> Scores:
     """The rows of `evaluate` for one prediction."""
     if isinstance(prediction, RegressionPrediction):
         return _regression_scores(prediction, y, level)
-    return _classification_scores(*with_unknown_class(bnn, prediction, y), bins, threshold)
+    return _classification_scores(Labelled.of(bnn, prediction, y), bins, threshold)
 
 
-def with_unknown_class(
-    bnn: BNN, prediction: ClassificationPrediction, y: Tensor
-) -> tuple[ClassificationPrediction, Tensor, Tensor]:
-    """Make the likelihood's unknown label a last class of probability 0, so always an error.
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    """A prediction beside its checked labels.
 
-    Returns:
-        The prediction, its checked labels, and which examples have a known label.
+    The likelihood's unknown label is a last class of probability 0, and so always an error. If
+    any label is ignored, each of the others stands as an example of its own.
+
+    Attributes:
+        owners: The example that each row belongs to, among those that have a label.
+        known: Which of those examples have no unknown label.
     """
-    *shape, classes = prediction.probs.shape
-    values = torch.tensor(shaped(as_floats(y, "y"), tuple(shape), "y"))
-    unknown_label = getattr(bnn.reader, "unknown_label", None)
-    unknown = torch.zeros_like(values).bool() if unknown_label is None else values == unknown_label
-    labels = torch.from_numpy(as_labels(values.masked_fill(unknown, 0), tuple(shape), classes))
-    if unknown.any():
-        padded = pad(prediction.draw_log_probs, (0, 1), value=-math.inf)
-        prediction = ClassificationPrediction(padded)
-    known = ~unknown.reshape(len(prediction), -1).any(1)
-    return prediction, labels.masked_fill(unknown, classes), known
+
+    prediction: ClassificationPrediction
+    y: Tensor
+    owners: Tensor
+    known: Tensor
+
+    @classmethod
+    def of(cls, bnn: BNN, prediction: ClassificationPrediction, y: Tensor) -> "Labelled":
+        *shape, classes = prediction.probs.shape
+        values, owners = torch.tensor(shaped(as_floats(y, "y"), tuple(shape), "y")), None
+        log_probs, reader = prediction.draw_log_probs, bnn.reader
+        if reader.ignore_label is not None and not (counted := values != reader.ignore_label).all():
+            if not counted.any():
+                raise DataError("every label is the ignored one")
+            values, log_probs = values[counted], log_probs[:, counted]
+            owners = counted.nonzero()[:, 0].unique(return_inverse=True)[1]
+        unknown = values == (math.nan if reader.unknown_label is None else reader.unknown_label)
+        labels = torch.from_numpy(as_labels(values.masked_fill(unknown, 0), values.shape, classes))
+        if unknown.any():
+            log_probs = pad(log_probs, (0, 1), value=-math.inf)
+        if log_probs is not prediction.draw_log_probs:
+            prediction = ClassificationPrediction(log_probs)
+        owners = torch.arange(len(values)) if owners is None else owners
+        known = owners.bincount(unknown.reshape(len(values), -1).any(1).double()) == 0
+        return cls(prediction, labels.masked_fill(unknown, classes), owners, known)
+
+    def log_likelihood(self) -> Tensor:
+        """[draws, examples], of the known ones."""
+        rows = self.prediction.log_likelihood(self.y)
+        sums = rows.new_zeros(len(rows), len(self.known)).index_add_(1, self.owners, rows)
+        return sums[:, self.known]
+
+    def share(self, marked: Tensor) -> float:
+        """Of each example's labels, and then over the examples and the draws on the first axis."""
+        rows = marked.reshape(len(marked), len(self.y), -1).double().mean((0, 2))
+        return _mean(self.owners.bincount(rows) / self.owners.bincount())
 
 
 def _nll_scores(log_likelihood: Tensor) -> Scores:
@@ -144,24 +182,19 @@ def _mean(values: Tensor) -> float:
     return values.double().mean().item()
 
 
-def _classification_scores(
-    prediction: ClassificationPrediction,
-    y: Tensor,
-    known: Tensor,
-    bins: int,
-    threshold: float | None,
-) -> Scores:
+def _classification_scores(labelled: Labelled, bins: int, threshold: float | None) -> Scores:
+    prediction, y, known = labelled.prediction, labelled.y, labelled.known
     probs = prediction.probs
     choices = {
         "gibbs": prediction.draw_log_probs.argmax(-1),
-        "average": prediction.labels,
-        "vote": prediction.vote,
+        "average": prediction.labels[None],
+        "vote": prediction.vote[None],
     }
     scores: Scores = {}
     for predictor, labels in choices.items():
-        scores[predictor, "error"] = _mean(labels != y)
-        scores[predictor, "accuracy"] = _mean(labels == y)
-    scores |= _nll_scores(prediction.log_likelihood(y)[:, known])
+        scores[predictor, "error"] = labelled.share(labels != y)
+        scores[predictor, "accuracy"] = labelled.share(labels == y)
+    scores |= _nll_scores(labelled.log_likelihood())
     briers = [metrics.brier(draw, y) for draw in prediction.draw_probs]
     scores["gibbs", "brier"] = sum(briers) / len(briers)
     scores["average", "brier"] = metrics.brier(probs, y)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_pacbnn._random import seeded
+from pyro_pacbnn.data.bundles import as_rows
 
 MOST_ROWS, FEWEST_ROWS = 4000, 20
 _RANK, _SHARE_FAMILIAR, _SHRINKAGE = 32, 0.99, 0.05
@@ -74,7 +75,7 @@ class Familiarity(nn.Module):
         return torch.allclose(ours(x), theirs(x), rtol=0.02, atol=1e-3)
 
     def forward(self, x: Tensor) -> Tensor:
-        standard = (x.reshape(x.shape[0], -1).to(self.centre) - self.centre) / self.scale
+        standard = (as_rows(x).to(self.centre) - self.centre) / self.scale
         along = (standard @ self.directions).square()
         across = (standard.square().sum(1) - along.sum(1)).clamp_min(0)
         squares = along @ self.precisions[:-1] + across * self.precisions[-1]

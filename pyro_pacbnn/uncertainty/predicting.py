@@ -9,9 +9,10 @@ from torch import Tensor
 
 from pyro_pacbnn._checks import require_count
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.data.examples import Data, as_examples, input_batches
+from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.calling import Takes
 from pyro_pacbnn.model.distributions import is_family, moved
 from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.predictions import core_of
@@ -22,6 +23,8 @@ from pyro_pacbnn.model.probing import (
     require_untransformed,
     trial_outputs,
 )
+from pyro_pacbnn.model.recording import Recording
+from pyro_pacbnn.sampling import frozen
 from pyro_pacbnn.sampling.draws import weight_draws
 from pyro_pacbnn.uncertainty.any_distribution import MixturePrediction, spread_of
 from pyro_pacbnn.uncertainty.classification import ClassificationPrediction
@@ -52,7 +55,8 @@ def predict(
 
     Args:
         bnn: The model. It runs in evaluation mode and is left as it was.
-        x: Inputs: a tensor, an array, a `Dataset` or a `DataLoader`. Labels are ignored.
+        x: Inputs: a tensor or an array, a tuple or dict of them, a `Dataset` or a `DataLoader`. In
+            those two, whatever follows the tensors that the network takes is ignored.
         draws: How many networks to draw. The default is 20, or all of `samples`.
         smoothing: The eps of an NLL certificate. Each draw's probabilities p become
             (1 - k eps) p + eps for k classes, which is the predictor that it covers.
@@ -73,7 +77,7 @@ def predict(
         raise ValueError("this model has no random weights, so no prior to draw from")
     return run_draws(
         bnn,
-        input_batches(matched(bnn, x), batch_size),
+        Takes.of(bnn.net, bnn.input_form).batches(matched(bnn, x), batch_size),
         lambda: weight_draws(bnn, count, seed, "predict", source=source, samples=samples),
         smoothing=smoothing,
         seed=seed,
@@ -141,7 +145,8 @@ def run_draws(
                 raise ValueError(
                     "smoothing applies to class probabilities, and this is a regression"
                 )
-            by_block.append([_summary(bnn, weights, block, smoothing) for weights in networks()])
+            inputs = _with_fixed_work_done(bnn, block)
+            by_block.append([_summary(bnn, weights, inputs, smoothing) for weights in networks()])
     if not by_block:
         raise DataError("there are no examples to predict")
     stacks = (
@@ -178,6 +183,18 @@ def _blocks(batches: Iterable[Tensor]) -> Iterator[list[Tensor]]:
         yield block
 
 
+def _with_fixed_work_done(bnn: BNN, block: list[Tensor]) -> list[Any]:
+    """As far as the results fit in memory. Without random weights there is no work to share."""
+    done: list[Any] = []
+    room = frozen.MOST_BYTES if bnn.sites else 0
+    while room > 0 and len(done) < len(block):
+        done.append(frozen.recorded(bnn, block[len(done)]))
+        room -= (
+            sum(f.nbytes for f in done[-1].features) if isinstance(done[-1], Recording) else room
+        )
+    return done + block[len(done) :]
+
+
 def _joined(blocks: tuple[Tensor, ...]) -> Tensor:
     return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
 
@@ -191,9 +208,14 @@ def _summary(bnn: BNN, weights: Weights, block: list[Tensor], smoothing: float) 
     """One network's log-probabilities, or its means and noise, on a block."""
     try:
         runs = [bnn.observe(weights, x) for x in block]
-    except (RuntimeError, IndexError):
-        trial_outputs(bnn, block[0][:2])  # Names the cause, if it is that the inputs do not fit.
+    except (RuntimeError, IndexError, TypeError):
+        if not isinstance(block[0], Recording):
+            trial_outputs(bnn, block[0][:2])  # Names the cause, if the inputs do not fit.
         raise
+    if len({run.prediction.shape[1:] for run in runs}) > 1:
+        raise DataError(
+            "the outputs differ in length between batches: pad all inputs to one length"
+        )
     reader, outputs, laws = bnn.reader, torch.cat([run.prediction for run in runs]), []
     if reader.task == "classification":
         fields = [_smoothed(reader.log_probs(outputs), smoothing)]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyro_pacbnn._random import derive_seed
 from pyro_pacbnn.data import files
+from pyro_pacbnn.data.encoding.features import feature_moments
 from pyro_pacbnn.data.encoding.table_inputs import TableInputs
 from pyro_pacbnn.data.encoding.targets import quantities, unit_note
 from pyro_pacbnn.data.examples import Data, as_examples, hash_rows, row_hashes, unpacked
@@ -233,11 +234,12 @@ def _from_named(
     mean, scale = torch.tensor(settings.input_mean), torch.tensor(settings.input_scale)
     target_mean, target_scale = 0.0, 1.0
     is_fitted = in_own_units or bool(settings.backbone and settings.prior == "split")
-    if is_fitted:
+    if is_fitted and not in_own_units:
+        mean, scale = map(torch.tensor, feature_moments(x[split(len(y), settings)[0]].numpy()))
+    if in_own_units:
         prior_x, prior_y = (p.double() for p in take((x, y), split(len(y), settings)[0]))
         mean, scale = prior_x.mean(0).float(), prior_x.std(0).float()
         scale = scale.where(scale > 0, 1.0)
-    if in_own_units:
         target_mean, target_scale = float(prior_y.mean()), float(prior_y.std())
     encoder = encoder or files.Encoder.plain(
         x.shape[1:],

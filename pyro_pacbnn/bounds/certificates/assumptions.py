@@ -8,6 +8,8 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.likelihoods import Poisson, StudentT
 from pyro_pacbnn.model.patterns import some_names
 
+_KNOWN_GUIDES = ("pyro.infer.autoguide", "pyro_pacbnn.")
+
 
 def of_loss(risks: Risks) -> list[str]:
     listed, (low, high) = risks.loss.assumptions(risks.likelihood), risks.limits
@@ -16,6 +18,19 @@ def of_loss(risks: Risks) -> list[str]:
         "was fitted to the bound's examples."
     )
     return listed if type(risks.loss) in SHIPPED.values() else [*listed, own]
+
+
+def note_on_labels(risks: Risks) -> str:
+    """Without it, a rate over examples would be read as one over all their labels together."""
+    if (ignored := getattr(risks.likelihood, "ignore_label", None)) is None:
+        return ""
+    if not risks.several_targets:
+        return f"Examples with the label {ignored} are left out."
+    return (
+        f"The label {ignored} is not counted, and examples with no other are left out. Each "
+        "example weighs the same, however many labels it has, so the rate over all labels "
+        "together may be higher."
+    )
 
 
 def of_certificate(risks: Risks, terms: Terms, has_own_claims: bool) -> list[str]:
@@ -75,7 +90,7 @@ def of_model(bnn: BNN, choices: int) -> list[str]:
     if bnn.observer is not None and type(bnn.likelihood) not in (Poisson, StudentT):
         listed.append("The constants in the likelihood do not depend on the bound's examples.")
     inner = getattr(bnn.variational, "inner", None)
-    if inner is not None and not type(inner).__module__.startswith("pyro.infer.autoguide"):
+    if inner is not None and not type(inner).__module__.startswith(_KNOWN_GUIDES):
         listed.append("The hand-written guide samples from the densities that it reports.")
     listed.append("Pseudo-random numbers count as random, and rounding in the network as exact.")
     return listed

@@ -12,7 +12,7 @@ from pyro_pacbnn import __version__
 from pyro_pacbnn._checks import require_count, require_one_of, require_probability
 from pyro_pacbnn._random import derive_seed
 from pyro_pacbnn.bounds.certificates import audit
-from pyro_pacbnn.bounds.certificates.assumptions import of_certificate
+from pyro_pacbnn.bounds.certificates.assumptions import note_on_labels, of_certificate
 from pyro_pacbnn.bounds.certificates.certificate import Certificate
 from pyro_pacbnn.bounds.certificates.claims.own import Claim
 from pyro_pacbnn.bounds.certificates.claims.rates import Asked
@@ -169,6 +169,7 @@ def certify(
             *of_certificate(risks, terms, any(isinstance(c, Claim) for c in claims)),
             *proof.assumptions,
         ),
+        note=note_on_labels(risks),
         loss_settings=loss.settings(),
         seed=int(seed),
         model_digest=model_digest,

@@ -6,10 +6,12 @@ import torch
 from torch import nn
 
 from pyro_pacbnn.bounds.losses.base import Loss
+from pyro_pacbnn.data.bundles import each
 from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model import likelihoods
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.calling import called
 from pyro_pacbnn.model.hand_written import is_hand_written
 from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.probing import matched, trial_outputs
@@ -32,8 +34,8 @@ def as_fixed_model(net: Any, data: Data | None, loss: str | Loss | None) -> BNN:
     x, y = as_examples(matched(bnn, data)).take(slice(_ROWS_READ))
     with evaluating(bnn), torch.enable_grad():
         trial_outputs(bnn, x[:8])
-        traced = bnn.place(x[:8]).clone().requires_grad_(x.is_floating_point())
-        outputs = bnn.net(traced.clone())
+        traced = each(bnn.place(x[:8]), lambda t: t.clone().requires_grad_(t.is_floating_point()))
+        outputs = called(bnn.net, traced.clone())
     has_one_output = outputs[0].numel() == y[0].numel()
     are_labels = not has_one_output or bool(((y == 0) | (y == 1)).all())
     if task == "regression" or (task is None and not are_labels):

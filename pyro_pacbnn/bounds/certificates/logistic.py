@@ -110,6 +110,8 @@ def certify_logistic(
         raise CertificateError(
             'The plain NLL of an unknown class is infinite: use certify(loss="nll").'
         )
+    if getattr(bnn.likelihood, "ignore_label", None) is not None:
+        raise CertificateError("Corollary 1 counts every example: leave the ignored ones out.")
     rows = divide_rows(bnn, data)
     examples, data_digest = rows.counted, rows.digest
     parts = gap_parts(bnn, len(examples), delta, choices)

@@ -9,7 +9,9 @@ from pyro_pacbnn.bounds.certificates.certificate import Certificate
 from pyro_pacbnn.bounds.losses.choosing import named
 from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.likelihoods import Categorical, Gaussian
+from pyro_pacbnn.model.calling import called
+from pyro_pacbnn.model.likelihoods import Gaussian
+from pyro_pacbnn.model.likelihoods.classification import for_log_probs, is_labelled
 
 
 @torch.no_grad()
@@ -18,14 +20,14 @@ def fixed_model_risk(certificate: Certificate, bnn: BNN, examples: Examples) -> 
     network, rule, loss = certificate.network, certificate.rule, certificate.loss
     assert network is not None
     with seeded(certificate.seed, "report"):
-        pairs = [(network(bnn.place(x)).cpu(), y) for x, y in examples.batches(512)]
+        pairs = [(called(network, bnn.place(x)).cpu(), y) for x, y in examples.batches(512)]
     outputs, y = (torch.cat(parts) for parts in zip(*pairs, strict=True))
     outputs = outputs.double()
     reader: Any = bnn.reader
     if rule is not None:
-        unknown = getattr(reader, "unknown_label", None)
-        reader = Categorical(unknown_label=unknown) if rule.offsets else Gaussian()
+        outputs = outputs.movedim(getattr(reader, "class_axis", -1), -1)
+        reader = for_log_probs(reader) if rule.offsets else Gaussian()
         if loss == "zero-one":
             outputs = outputs + outputs.new_tensor(rule.offsets)
     values = named(loss, certificate.loss_settings)(reader, outputs, reader.targets(outputs, y))
-    return float(values.mean())
+    return float(values[is_labelled(reader, y)].mean())

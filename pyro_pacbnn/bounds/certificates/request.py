@@ -13,7 +13,9 @@ from pyro_pacbnn.bounds.certificates.risks import Risks
 from pyro_pacbnn.bounds.certificates.rows import Rows
 from pyro_pacbnn.bounds.losses import Tolerance
 from pyro_pacbnn.bounds.losses.classification import class_count
+from pyro_pacbnn.data.bundles import as_rows, parts_of
 from pyro_pacbnn.errors import CertificateError
+from pyro_pacbnn.model.calling import form_of
 from pyro_pacbnn.uncertainty.classification import default_threshold
 from pyro_pacbnn.uncertainty.decisions import Rule
 from pyro_pacbnn.uncertainty.familiarity import FEWEST_ROWS, MOST_ROWS, Familiarity
@@ -87,12 +89,16 @@ def build_request(
 
 
 def fit_familiarity(rows: Rows, has_one_label: bool) -> Familiarity | None:
-    """Tokens and other codes have no distance."""
+    """Tokens, other codes and inputs of several lengths have no distance."""
     if len(rows.reference_rows) < FEWEST_ROWS:
         return None
     first = rows.reference.take(slice(1))[0]
-    count = max(FEWEST_ROWS, min(MOST_ROWS, 2**25 // max(1, first.numel())))
-    if not first.is_floating_point():
+    count = max(FEWEST_ROWS, min(MOST_ROWS, 2**25 // max(1, as_rows(first).numel())))
+    if not all(part.is_floating_point() for part in parts_of(first)):
+        return None
+    if rows.examples.has_own_collate and any(
+        form_of(x) != form_of(first) for x, _ in rows.reference.batches(1)
+    ):
         return None
     x, y = rows.reference.take(slice(count))
-    return Familiarity.fitted(x, y.flatten() if has_one_label else torch.zeros(len(x)))
+    return Familiarity.fitted(as_rows(x), y.flatten() if has_one_label else torch.zeros(len(x)))

@@ -12,16 +12,17 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from pyro_pacbnn._random import seeded
+from pyro_pacbnn._random import generator_state, seeded
 from pyro_pacbnn.bounds.inequalities.scalars import positive, round_up
 from pyro_pacbnn.bounds.losses.base import SHIPPED, Loss, within_limits
 from pyro_pacbnn.bounds.losses.constant import best_constant_risk
+from pyro_pacbnn.data.bundles import as_rows
 from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.probing import require_finite
-from pyro_pacbnn.sampling.definition import DEPENDS_ON_BATCH, Definition, Weights, generator_state
+from pyro_pacbnn.sampling.definition import DEPENDS_ON_BATCH, Definition, Weights
 from pyro_pacbnn.sampling.draws import device_generator, weight_draws
 from pyro_pacbnn.sampling.layers import UnplannedUseError
 from pyro_pacbnn.sampling.per_example import PerExampleDraws, plan_per_example
@@ -72,6 +73,11 @@ class Risks:
             self._require_a_loss_of_one_example(targets)
         self.definition.loss = lambda o, y: self.unit_loss([o.double()], self._checked(y))
         self.definition.require_separate_examples()
+        self.frozen = self.definition.frozen_features()
+
+    def inputs(self, x: Tensor) -> Any:
+        """What `bnn.run` may take in place of `x`. Other rounding must reach the whole network."""
+        return self.frozen(x) if self.frozen and self.rounding is None else x
 
     def unit_loss(self, outputs: list[Tensor], targets: Tensor) -> Tensor:
         low, high = self.limits
@@ -129,7 +135,8 @@ class Risks:
             raise CertificateError(f"{error}: {_USE_SHARED_DRAWS}") from error
 
     def plan(self, at_any_cost: bool) -> PerExampleDraws | str:
-        return plan_per_example(self.definition, at_any_cost=at_any_cost)
+        frozen = self.frozen if self.rounding is None else None
+        return plan_per_example(self.definition, at_any_cost=at_any_cost, frozen=frozen)
 
     def shared(self, statistic: Statistic, passes: int, at_once: int) -> tuple[int, Counter[float]]:
         """The size of a batch that shares a draw, and how often each mean occurred.
@@ -147,6 +154,8 @@ class Risks:
         return len(self.examples)
 
     def _whole_networks(self, networks: Iterator[Weights], x: Tensor) -> Sampler:
+        x = self.inputs(x)
+
         def sample(shown: Sequence[int]) -> tuple[Tensor, Iterable[Weights]]:
             weights = next(networks)
             return self._rounded(self.definition.run, weights, x), [weights] * len(shown)
@@ -242,7 +251,7 @@ def in_units(unit_risk: float, limits: tuple[float, float]) -> float:
 
 
 def _extremes(x: Tensor) -> list[int]:
-    sizes = x.reshape(len(x), -1).float().abs().amax(1)
+    sizes = as_rows(x).float().abs().amax(1)
     return [*{int(sizes.argmin()), int(sizes.argmax())}]
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import generator, seeded
+from pyro_pacbnn.data.bundles import parts_of
 from pyro_pacbnn.data.examples import Data, Examples, as_examples, packed, row_hashes, unpacked
 from pyro_pacbnn.data.frames import frame_of
 from pyro_pacbnn.data.seen import Seen, target_order
@@ -17,6 +18,7 @@ from pyro_pacbnn.data.splits import Split, locate
 from pyro_pacbnn.data.subjects import Subjects, require_aligned
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.likelihoods.classification import is_labelled
 from pyro_pacbnn.model.probing import matched, prepare, require_bnn, require_untransformed
 
 _SHARE_SET_ASIDE, _MOST_SET_ASIDE = 0.2, 2000
@@ -79,6 +81,11 @@ def divide_rows(
     rows, reference = (order[part] for part in parts)
     if bnn.provenance.seen:
         _require_unseen(bnn, examples, Seen.of(examples.subset(rows.sort().values)))
+    if getattr(bnn.reader, "ignore_label", None) is not None:
+        labelled = torch.cat([is_labelled(bnn.reader, y).cpu() for _, y in examples.batches(512)])
+        rows, reference = rows[labelled[rows]], reference[labelled[reference]]
+        if not len(rows):
+            raise _UnusableDataError("every label of the bound's examples is the ignored one")
     if subjects is not None:
         rows = subjects.one_row_each(rows, seed)
     set_aside = 0
@@ -143,24 +150,28 @@ def stable_hashes(examples: Examples) -> Tensor:
             "exactly once, such as the plain Dataset"
         )
     with seeded(0, "reading"):
+        examples.require_equal_targets()
         hashes = row_hashes(examples)
         if not examples.in_memory and not torch.equal(hashes, row_hashes(examples, 383)):
             raise CertificateError(
                 "the Dataset reads differently the second time, as it does with random "
-                "augmentation, or with a collate_fn that sorts or pads each batch in its own way. "
-                "Pad to one length, keep the order, and augment through fit_prior(augment=...)"
+                "augmentation, or with a collate_fn that sorts or changes each batch in its own "
+                "way. It may only pad the inputs. Augment through fit_prior(augment=...)"
             )
     return hashes
 
 
 def check_hashes_tell_rows_apart(examples: Examples, hashes: Tensor, dtype: torch.dtype) -> None:
     """Hashes see float32. Rows that differ only beyond it could swap sides of a split."""
+
+    def as_seen(x: Tensor) -> list[Tensor]:
+        return [part.to(dtype if part.is_floating_point() else None) for part in parts_of(x)]
+
     order = hashes.argsort()
     repeats = (hashes[order].diff() == 0).nonzero().flatten()
     for positions in repeats.split(512) if len(repeats) else ():
-        first, second = (examples.take(order[positions + shift])[0] for shift in (0, 1))
-        as_seen = dtype if first.is_floating_point() else first.dtype
-        if not torch.equal(first.to(as_seen), second.to(as_seen)):
+        first, second = (as_seen(examples.take(order[positions + shift])[0]) for shift in (0, 1))
+        if not all(map(torch.equal, first, second)):
             raise CertificateError(
                 "some examples differ only beyond float32's seven digits, as long ids and "
                 "timestamps do, so the split cannot be recognised. Renumber or shift them"

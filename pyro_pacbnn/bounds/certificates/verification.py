@@ -82,7 +82,8 @@ def verify(
         by_subject = getattr(c, "by_subject", False)
         require_close("flag for subjects", by_subject, bool(split.tagged))
         counted = c.n + getattr(c, "set_aside", 0)
-        require_close("n", counted, min(counted, split.n) if by_subject else split.n)
+        may_be_fewer = by_subject or getattr(model.reader, "ignore_label", None) is not None
+        require_close("n", counted, min(counted, split.n) if may_be_fewer else split.n)
     if isinstance(c, LogisticCertificate):
         passed = _check_logistic(c, model, data)
     else:

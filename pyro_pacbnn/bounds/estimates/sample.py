@@ -11,6 +11,7 @@ from pyro_pacbnn._random import generator
 from pyro_pacbnn.bounds.certificates import audit
 from pyro_pacbnn.bounds.inequalities import scalars
 from pyro_pacbnn.bounds.kl import kl
+from pyro_pacbnn.data.bundles import Bundle
 from pyro_pacbnn.data.examples import Data, Examples, as_examples, row_hashes
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.model.bnn import BNN
@@ -59,6 +60,11 @@ def estimate_kl(bnn: BNN, seed: int) -> tuple[float, list[str]]:
 def estimate_sample(bnn: BNN, data: Data, train_size: int | None, seed: int) -> Sample:
     examples = as_examples(matched(bnn, data))
     x, _ = examples.take(slice(1))
+    if isinstance(x, Bundle):
+        raise CertificateError(
+            "The paper's bounds assume one Gaussian input, and this network has several. Use "
+            "certify, which assumes nothing about the inputs."
+        )
     if not x.is_floating_point():
         raise CertificateError(
             "The paper's bounds assume Gaussian inputs and differentiate in them, so they do not "

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from pyro_pacbnn._checks import require_probability
 from pyro_pacbnn.bounds.losses.base import Loss, mean_per_example
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.likelihoods import Classification
+from pyro_pacbnn.model.likelihoods.base import sum_per_example
 
 _FIRST_SHARPNESS, _LAST_SHARPNESS = 3.0, 12.0
 # The share of training over which the 0-1 surrogate goes from unbounded to bounded.
@@ -28,12 +30,13 @@ class ZeroOne(Loss):
     is_rate = True
 
     def __call__(self, likelihood: Classification, outputs: Tensor, targets: Tensor) -> Tensor:
-        return mean_per_example(mistakes(likelihood, outputs, targets).to(outputs.dtype))
+        wrong = mistakes(likelihood, outputs, targets).to(outputs.dtype)
+        return label_mean(likelihood, wrong, targets)
 
     def surrogate(
         self, likelihood: Classification, outputs: Tensor, targets: Tensor, done: float
     ) -> Tensor:
-        return mean_per_example(_soft_mistakes(likelihood, outputs, targets, done))
+        return label_mean(likelihood, _soft_mistakes(likelihood, outputs, targets, done), targets)
 
     def promise(self, amount: str, several_targets: bool) -> str:
         if several_targets:
@@ -61,7 +64,7 @@ class SmoothedNLL(Loss):
         smoothed = kept * label_probability(likelihood, outputs, targets) + self.smoothing
         # Against rounding only, so these limits and not those of a subclass.
         limits = SmoothedNLL.limits(self, likelihood, outputs)
-        return mean_per_example(-smoothed.log()).clamp(*limits)
+        return label_mean(likelihood, -smoothed.log(), targets).clamp(*limits)
 
     def limits(self, likelihood: Classification, outputs: Tensor) -> tuple[float, float]:
         classes = class_count(likelihood, outputs)
@@ -76,6 +79,16 @@ class SmoothedNLL(Loss):
     def assumptions(self, likelihood: Classification) -> list[str]:
         unknown = "A class that the network has no output for is scored at a probability of"
         return [] if likelihood.unknown_label is None else [f"{unknown} {self.smoothing:g}."]
+
+
+def label_mean(likelihood: Any, values: Tensor, targets: Tensor) -> Tensor:
+    """Each example's mean over the labels that are not ignored, or 0 if it has none."""
+    if (ignored := getattr(likelihood, "ignore_label", None)) is None:
+        return mean_per_example(values)
+    counted = targets != ignored
+    return sum_per_example(values.where(counted, 0.0)) / sum_per_example(counted.long()).clamp_min(
+        1
+    )
 
 
 def mistakes(likelihood: Classification, outputs: Tensor, targets: Tensor) -> Tensor:

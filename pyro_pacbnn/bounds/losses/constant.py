@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pyro_pacbnn.bounds.losses.base import SHIPPED, Loss
 from pyro_pacbnn.model.likelihoods import Classification
+from pyro_pacbnn.model.likelihoods.base import sum_per_example
 
 _SEARCHED_ROWS, _QUANTILES, _EXAMPLES_TRIED = 4096, 64, 16
 _COLUMNS_SEARCHED = 16  # Up to this many targets get an answer each.
@@ -53,12 +54,17 @@ def _class_answers(
     labels, known = likelihood.known(targets)
     counts = torch.zeros_like(likelihood.logits(outputs)[0])
     weights = torch.ones_like(labels) if known is None else known
+    if likelihood.ignore_label is not None:  # An example's labels share its weight.
+        own = sum_per_example((targets != likelihood.ignore_label).double()).clamp_min(1)
+        weights = weights / own.view(-1, *(1,) * (labels.ndim - 1))
     counts.scatter_add_(-1, labels.movedim(0, -1), weights.movedim(0, -1).to(counts))
     classes = range(0 if is_shipped else min(counts.shape[-1], _QUANTILES))
     sure = [counts * 0 + (torch.arange(counts.shape[-1]) == c).to(counts) for c in classes]
     logits = [(shares + 1e-30).log() for shares in (counts, *sure)]
     if counts.numel() != outputs[0].numel():  # One logit stands for two classes.
         logits = [pair[..., 1] - pair[..., 0] for pair in logits]
+    elif (axis := getattr(likelihood, "class_axis", -1)) != -1:
+        logits = [constant[None].movedim(-1, axis) for constant in logits]
     return [constant.reshape(outputs.shape[1:]) for constant in logits]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pyro_pacbnn.data.encoding.columns import moments
-from pyro_pacbnn.data.encoding.features import IMAGES
+from pyro_pacbnn.data.encoding.features import IMAGES, feature_moments
 from pyro_pacbnn.data.formats import limits
 from pyro_pacbnn.data.formats.images import common_shape, load_images
 from pyro_pacbnn.data.formats.source import Source
@@ -83,7 +83,9 @@ class ArrayInputs:
 
 
 def fit_arrays(source: Source, rows: np.ndarray) -> ArrayInputs:
-    inputs = source.features.get(IMAGES, source.inputs)
+    if (features := source.features.get(IMAGES)) is not None:
+        return ArrayInputs(features.shape[1:], *feature_moments(features[rows]), False)
+    inputs = source.inputs
     assert not isinstance(inputs, Table)
     if isinstance(inputs, np.ndarray):
         shape, eight_bit = inputs.shape[1:], inputs.ndim == 4 and inputs.dtype == np.uint8

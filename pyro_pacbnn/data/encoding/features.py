@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pyro_pacbnn.data.encoding.columns import moments
 from pyro_pacbnn.data.formats.source import Source
 from pyro_pacbnn.errors import DataError
 
@@ -47,8 +46,7 @@ class TextColumn:
 
     @classmethod
     def fit(cls, name: str, source: Source, rows: np.ndarray) -> "TextColumn":
-        features = _features(name, source)[rows].astype(np.float64)
-        return cls(name, *zip(*map(moments, features.T), strict=True))
+        return cls(name, *feature_moments(_features(name, source)[rows]))
 
     @property
     def width(self) -> int:
@@ -56,6 +54,13 @@ class TextColumn:
 
     def fill(self, out: np.ndarray, source: Source) -> None:
         out[:] = (_features(self.name, source) - self.means) / self.scales
+
+
+def feature_moments(features: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Means and scales. Some features hold only rounding errors, which must not be magnified."""
+    spreads = features.std(0, dtype=np.float64)
+    scales = np.maximum(spreads, 0.1 * spreads.mean() or 1.0)
+    return (*features.mean(0, dtype=np.float64).tolist(),), (*scales.tolist(),)
 
 
 def _features(name: str, source: Source) -> np.ndarray:

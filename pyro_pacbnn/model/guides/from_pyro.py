@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model.guides import GaussianPart, Guide, GuideFactory, Normals, marginal
+from pyro_pacbnn.model.guides.kronecker import AutoKronecker
 from pyro_pacbnn.model.isolation import ParamShelf, initialisers, module_local_params
 from pyro_pacbnn.model.latents import Latent, latent_sites
 from pyro_pacbnn.model.program import PriorProgram, Supply
@@ -141,6 +142,7 @@ class PyroGuide(Guide):
         joint_gaussians = (
             autoguide.AutoLowRankMultivariateNormal,
             autoguide.AutoMultivariateNormal,
+            AutoKronecker,
         )
         if type(self.inner) not in joint_gaussians:
             raise NotImplementedError(

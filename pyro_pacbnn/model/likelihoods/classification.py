@@ -1,6 +1,7 @@
 """Likelihoods over class labels."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import pyro.distributions as dist
@@ -19,12 +20,15 @@ from pyro_pacbnn.model.likelihoods.base import (
     without_single_column,
 )
 
+_USUAL_FOR_PADDING = (-100, -1, 255)
+
 
 class Classification(Likelihood):
     """A likelihood over class labels. An example may have several labels."""
 
     task = "classification"
     unknown_label: int | None = None
+    ignore_label: int | None = None
     class_weights: tuple[float, ...] | None = None
 
     def __init__(self, *, class_weights: Sequence[float] | None = None) -> None:
@@ -37,8 +41,13 @@ class Classification(Likelihood):
                 require_non_negative("a class weight", weight)
 
     def settings(self) -> dict[str, Any]:
-        both = {"unknown_label": self.unknown_label, "class_weights": self.class_weights}
-        return {name: value for name, value in both.items() if value is not None}
+        names = ("unknown_label", "ignore_label", "class_weights")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    @property
+    def skipped_labels(self) -> list[int]:
+        # Those that training learns nothing from.
+        return [label for label in (self.unknown_label, self.ignore_label) if label is not None]
 
     def logits(self, outputs: Tensor) -> Tensor:
         """Unnormalised log-probabilities, with the classes on the last axis."""
@@ -58,20 +67,25 @@ class Classification(Likelihood):
         y = shaped(y, logits.shape[1:-1], outputs).to(outputs.device)
         labels = y.long()
         valid = (labels == y) & (labels >= 0) & (labels < classes)
-        if self.unknown_label is not None:
-            valid |= y == self.unknown_label
+        for label in self.skipped_labels:
+            valid |= y == label
         if not valid.all():
+            wrong, way_out = y[~valid][0].item(), "For real targets use likelihoods.Gaussian"
+            if wrong in _USUAL_FOR_PADDING:
+                way_out = (
+                    f"If it marks padding, use likelihoods.Categorical(ignore_label={wrong:g})"
+                )
             raise DataError(
-                f"the label {y[~valid][0].item()} is out of range: the network's outputs stand "
-                f"for the classes 0 to {classes - 1}. For real targets use likelihoods.Gaussian"
+                f"the label {wrong} is out of range: the network's outputs stand for the classes "
+                f"0 to {classes - 1}. {way_out}"
             )
         return labels
 
     def known(self, targets: Tensor) -> tuple[Tensor, Tensor | None]:
         """Labels that are safe to index with, and a mask of the true ones if some may not be."""
-        if self.unknown_label is None:
+        if not (skipped := self.skipped_labels):
             return targets, None
-        mask = targets != self.unknown_label
+        mask = (targets != skipped[0]) & (targets != skipped[-1])
         return targets * mask, mask
 
     def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -97,24 +111,62 @@ class Classification(Likelihood):
 
 
 class Categorical(Classification):
-    """Softmax over the last axis of the outputs. Labels are 0 to k - 1.
+    """Softmax over one axis of the outputs. Labels are 0 to k - 1.
 
     Args:
+        class_axis: The axis of the classes: 1 for a segmentation's outputs [N, k, H, W].
+            Predictions have the classes last, whatever it is.
+        ignore_label: A label that marks padding or a void pixel, such as -100. It counts nowhere.
+            An example's loss is the mean over its other labels, and one without any is left out.
         unknown_label: A negative label that stands for a class the network has no output for.
             Training skips it, and every loss counts it as the worst case.
         class_weights: A factor for each class, on the log-likelihood of its examples in training.
             It shifts the probabilities toward the heavy classes. No certified loss is weighted.
     """
 
+    class_axis = -1
+
     def __init__(
-        self, *, unknown_label: int | None = None, class_weights: Sequence[float] | None = None
+        self,
+        *,
+        class_axis: int = -1,
+        ignore_label: int | None = None,
+        unknown_label: int | None = None,
+        class_weights: Sequence[float] | None = None,
     ) -> None:
         super().__init__(class_weights=class_weights)
         if unknown_label is not None and not (isinstance(unknown_label, int) and unknown_label < 0):
             raise ValueError(f"unknown_label must be a negative integer, not {unknown_label!r}")
-        self.unknown_label = unknown_label
+        if not isinstance(class_axis, Integral) or class_axis == 0:
+            raise ValueError(f"class_axis must be an axis after the examples', not {class_axis!r}")
+        if ignore_label is not None and (
+            not isinstance(ignore_label, Integral) or ignore_label == unknown_label
+        ):
+            raise ValueError(f"ignore_label must be an integer of its own, not {ignore_label!r}")
+        self.unknown_label, self.ignore_label = unknown_label, ignore_label
+        self.class_axis = int(class_axis)
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | (
+            {} if self.class_axis == -1 else {"class_axis": self.class_axis}
+        )
+
+    def targets(self, outputs: Tensor, y: Tensor) -> Tensor:
+        shape = [*outputs.shape[1:]]
+        axes = [a + 1 for a in range(len(shape)) if shape[:a] + shape[a + 1 :] == [*y.shape[1:]]]
+        if len(shape) > 1 and axes and self.class_axis % outputs.ndim not in axes:
+            raise DataError(
+                f"targets of shape {[*y.shape]} do not fit outputs of shape {['N', *shape]} with "
+                f"the classes on axis {self.class_axis}. ".replace("'", "")
+                + f"Use likelihoods.Categorical(class_axis={axes[0]})"
+            )
+        return super().targets(outputs, y)
 
     def logits(self, outputs: Tensor) -> Tensor:
+        if self.class_axis != -1:
+            if abs(self.class_axis) >= outputs.ndim:
+                raise DataError(f"outputs of shape {[*outputs.shape]} have no such class_axis")
+            outputs = outputs.movedim(self.class_axis, -1)
         if outputs.ndim < 2 or outputs.shape[-1] < 2:
             raise DataError(
                 f"a categorical likelihood needs an output per class, but the network's outputs "
@@ -141,3 +193,18 @@ class Bernoulli(Classification):
     def distribution(self, outputs: Tensor) -> Any:
         zero, one = self.logits(outputs).unbind(-1)
         return dist.Bernoulli(logits=one - zero).to_event(one.ndim - 1)
+
+
+def for_log_probs(likelihood: Any) -> Categorical:
+    """Reads the same labels, from log-probabilities with the classes last."""
+    return Categorical(
+        unknown_label=getattr(likelihood, "unknown_label", None),
+        ignore_label=getattr(likelihood, "ignore_label", None),
+    )
+
+
+def is_labelled(likelihood: Any, y: Tensor) -> Tensor:
+    """Which examples have a target that is not ignored."""
+    if (ignored := getattr(likelihood, "ignore_label", None)) is None:
+        return torch.ones(len(y), dtype=torch.bool, device=y.device)
+    return (y != ignored).reshape(len(y), -1).any(1)

@@ -19,7 +19,7 @@ from pyro_pacbnn.model.probing import matched, prepare
 from pyro_pacbnn.sampling.density import scored_draws
 from pyro_pacbnn.sampling.draws import Values, weight_draws
 from pyro_pacbnn.uncertainty._arrays import as_array
-from pyro_pacbnn.uncertainty.evaluation import with_unknown_class
+from pyro_pacbnn.uncertainty.evaluation import Labelled
 from pyro_pacbnn.uncertainty.predicting import Samples, draw_count, run_labelled
 
 DRAWS = 400
@@ -193,7 +193,7 @@ def _known(bnn: BNN, prediction: Any, y: Tensor) -> np.ndarray:
     """The log-likelihoods, [draws, examples], of the examples that training does not skip."""
     if bnn.reader.task != "classification":
         return as_array(prediction.log_likelihood(y))
-    prediction, labels, known = with_unknown_class(bnn, prediction, y)
-    if not known.any():
+    labelled = Labelled.of(bnn, prediction, y)
+    if not labelled.known.any():
         raise DataError("no example has a known label")
-    return as_array(prediction.log_likelihood(labels)[:, known])
+    return as_array(labelled.log_likelihood())

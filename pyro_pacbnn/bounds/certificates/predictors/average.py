@@ -5,8 +5,7 @@ from torch import Tensor
 from pyro_pacbnn.bounds.certificates.predictors.gibbs import Gibbs
 from pyro_pacbnn.bounds.certificates.predictors.vote import Vote
 from pyro_pacbnn.bounds.certificates.risks import Risks
-from pyro_pacbnn.bounds.losses.base import mean_per_example
-from pyro_pacbnn.bounds.losses.classification import label_probability
+from pyro_pacbnn.bounds.losses.classification import label_mean, label_probability
 
 
 class Average(Gibbs):
@@ -18,7 +17,8 @@ class Average(Gibbs):
     def statistic(self, risks: Risks, outputs: list[Tensor], targets: Tensor) -> Tensor:
         if risks.loss.name == "nll":
             return risks.unit_loss(outputs, targets)
-        return mean_per_example(1 - label_probability(risks.likelihood, outputs[0], targets))
+        missed = 1 - label_probability(risks.likelihood, outputs[0], targets)
+        return label_mean(risks.likelihood, missed, targets)
 
     def factor(self, loss: str) -> int:
         return 1 if loss == "nll" else 2

@@ -10,7 +10,6 @@ from pyro_pacbnn.bounds.certificates.evidence import Effort, Evidence, Terms
 from pyro_pacbnn.bounds.certificates.risks import Risks
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.tensors import all_tensors
 
 
 class Predictor(ABC):
@@ -68,10 +67,16 @@ def same_kl(first: float, second: float) -> bool:
 
 
 def same_values(first: torch.nn.Module, second: torch.nn.Module) -> bool:
-    ours, theirs = all_tensors(first), all_tensors(second)
+    ours, theirs = (  # Under all their names, since members may share or repeat a frozen layer.
+        dict(module.named_parameters(remove_duplicate=False))
+        | dict(module.named_buffers(remove_duplicate=False))
+        for module in (first, second)
+    )
+    pairs = {(id(ours.get(name)), id(value)): name for name, value in theirs.items()}
     return ours.keys() == theirs.keys() and all(
-        ours[name].shape == value.shape and torch.allclose(ours[name].to(value), value)
-        for name, value in theirs.items()
+        ours[name].shape == theirs[name].shape
+        and torch.allclose(ours[name].to(theirs[name]), theirs[name])
+        for name in pairs.values()
     )
 
 

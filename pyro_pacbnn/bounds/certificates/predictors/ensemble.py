@@ -24,10 +24,12 @@ from pyro_pacbnn.bounds.inequalities import kl_inverse
 from pyro_pacbnn.bounds.inequalities.binomial import log_level, rate_upper
 from pyro_pacbnn.bounds.losses import ZeroOne
 from pyro_pacbnn.bounds.losses.base import within_limits
+from pyro_pacbnn.bounds.losses.classification import label_mean
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model import likelihoods
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import is_family
+from pyro_pacbnn.model.likelihoods.classification import for_log_probs
 from pyro_pacbnn.model.probing import require_finite
 from pyro_pacbnn.sampling.density import scored_draws
 from pyro_pacbnn.uncertainty import ensemble
@@ -48,7 +50,7 @@ class Ensemble(Predictor):
         for candidate in range(effort.candidates):
             draws, log_ratio = members_of(bnn, request.members, risks.stream, candidate)
             network = ensemble.Ensemble(bnn, draws, request.familiarity)
-            sample = _read(risks, network, draws[0])
+            sample = _read(risks, network, draws)
             choices = request.choices * effort.candidates * tests
             level = log_level(
                 request.delta, choices, None if is_hold_out else log_ratio, len(risks)
@@ -147,20 +149,23 @@ def _level(terms: Terms, evidence: Evidence, grid: int) -> float:
     return log_level(terms.delta, choices, None if evidence.is_hold_out else evidence.kl, terms.n)
 
 
-def _read(risks: Risks, network: ensemble.Ensemble, first: dict[str, Tensor]) -> Sample:
+def _read(risks: Risks, network: ensemble.Ensemble, draws: list[dict[str, Tensor]]) -> Sample:
     parts: list[Reading] = []
     own: list[Tensor] = []
 
     is_own_loss = not risks.loss.reads_predictions
 
     def run(x: Tensor) -> Tensor:
-        predictions = network.predictions(x)
+        if (inputs := risks.inputs(x)) is x or risks.bnn.observer is not None:
+            predictions = network.predictions(x)
+        else:
+            predictions = torch.stack([risks.definition.run(w, inputs) for w in draws])
         require_finite(predictions)
         parts.append(network.read(x, predictions))
         own.append(predictions[0].cpu() if is_own_loss else predictions.new_empty(0))
         return predictions[0]
 
-    y = risks.judged_pass(run, first)
+    y = risks.judged_pass(run, draws[0])
     if is_own_loss:
         _require_same_meaning(risks, torch.cat(own).double(), y.cpu())
     return Sample(Reading.joined(parts), y.cpu())
@@ -172,7 +177,7 @@ def _require_same_meaning(risks: Risks, outputs: Tensor, y: Tensor) -> None:
     given = reader.log_probs(outputs) if reader.task == "classification" else reader.mean(outputs)
     with suppress(IndexError, RuntimeError):
         before = risks.loss(reader, outputs, y).double()
-        after = risks.loss(reader, _as_the_network_gives(given, outputs), y).double()
+        after = risks.loss(reader, _as_the_network_gives(reader, given, outputs), y).double()
         if torch.allclose(before, after, atol=1e-5):
             return
     raise CertificateError(
@@ -183,19 +188,20 @@ def _require_same_meaning(risks: Risks, outputs: Tensor, y: Tensor) -> None:
 
 def _mean_loss(risks: Risks, sample: Sample, wrong: Tensor | None) -> float:
     if wrong is not None:
-        return float(wrong.double().mean())
+        return float(label_mean(risks.likelihood, wrong.double(), sample.y).mean())
     reader: Any = likelihoods.Gaussian()
     if risks.likelihood.task == "classification":
-        reader = likelihoods.Categorical(unknown_label=risks.likelihood.unknown_label)
+        reader = for_log_probs(risks.likelihood)
     outputs, loss = sample.reading.outputs, risks.loss
     if not loss.reads_predictions:
-        outputs = _as_the_network_gives(outputs, risks.outputs)
+        outputs = _as_the_network_gives(risks.likelihood, outputs, risks.outputs)
     values = loss(reader, outputs, sample.y).double()
     return float(within_limits(loss.name, values, len(outputs), *risks.limits).mean())
 
 
-def _as_the_network_gives(outputs: Tensor, own: Tensor) -> Tensor:
+def _as_the_network_gives(reader: Any, outputs: Tensor, own: Tensor) -> Tensor:
     """A loss of the user's was written for the shape of their network's outputs."""
     if outputs[0].numel() == 2 * own[0].numel():  # One logit stands for two classes.
         outputs = outputs[..., 1] - outputs[..., 0]
-    return outputs.view(-1, *own.shape[1:]) if outputs[0].numel() == own[0].numel() else outputs
+    outputs = outputs.movedim(-1, getattr(reader, "class_axis", -1))
+    return outputs.reshape(-1, *own.shape[1:]) if outputs[0].numel() == own[0].numel() else outputs

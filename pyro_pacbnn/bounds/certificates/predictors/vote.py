@@ -4,8 +4,7 @@ from torch import Tensor
 
 from pyro_pacbnn.bounds.certificates.predictors.gibbs import Gibbs
 from pyro_pacbnn.bounds.certificates.risks import Risks
-from pyro_pacbnn.bounds.losses.base import mean_per_example
-from pyro_pacbnn.bounds.losses.classification import mistakes
+from pyro_pacbnn.bounds.losses.classification import label_mean, mistakes
 
 
 class Vote(Gibbs):
@@ -26,7 +25,7 @@ class TandemVote(Vote):
 
     def statistic(self, risks: Risks, outputs: list[Tensor], targets: Tensor) -> Tensor:
         first, second = (mistakes(risks.likelihood, drawn, targets) for drawn in outputs)
-        return mean_per_example((first & second).double())
+        return label_mean(risks.likelihood, (first & second).double(), targets)
 
     def factor(self, loss: str) -> int:
         return 4

@@ -1,0 +1,186 @@
+"""`laplace`: a posterior for the last layer of a network that is already trained."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from scipy.optimize import minimize
+from torch import Tensor, nn
+
+from pyro_pacbnn._checks import require_count, require_positive
+from pyro_pacbnn._random import seeded
+from pyro_pacbnn.data.examples import Data, Examples, as_examples
+from pyro_pacbnn.data.frames import column_names
+from pyro_pacbnn.data.seen import Seen
+from pyro_pacbnn.model import likelihoods, priors
+from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.calling import called
+from pyro_pacbnn.model.guides.kronecker import AutoKronecker
+from pyro_pacbnn.model.probing import matched, require_finite, require_targets_fit
+from pyro_pacbnn.training.loop import choose_device
+
+_LOG_REACH = 15.0
+
+
+def laplace(
+    net: nn.Module,
+    data: Data,
+    *,
+    likelihood: likelihoods.Likelihood | None = None,
+    prior_scale: float | None = None,
+    batch_size: int = 128,
+    device: str | torch.device = "auto",
+) -> BNN:
+    """Give a trained network a Gaussian posterior on its last linear layer, in one pass.
+
+    The posterior is centred on the trained weights. Its precision is I / s^2 + G (x) A for the
+    prior N(0, s^2), where A sums h h' over the layer's inputs h, and G is the mean Hessian of the
+    NLL in the outputs (Ritter, Botev and Barber 2018). For a regression that is exact. The scale s
+    maximises the approximation's evidence (MacKay 1992).
+
+    Args:
+        net: A plain module whose outputs are those of an `nn.Linear`. It is not changed.
+        data: The examples that it was trained on. No certificate will count them.
+        likelihood: `Categorical()` by default, `Bernoulli()` or `Gaussian(scale)`. With
+            `Gaussian("learned")` the evidence sets the noise too.
+        prior_scale: s, if the evidence is not to choose it.
+        batch_size: Examples in one forward pass.
+        device: As in `fit`.
+
+    Returns:
+        A model for `predict`, `evaluate`, `to_arviz` and `save`. Its `prior.scale` is s.
+    """
+    require_count("batch_size", batch_size)
+    if prior_scale is not None:
+        require_positive("prior_scale", prior_scale)
+    point = BNN(net, None, likelihood).to(choose_device(device))
+    reader: Any = point.likelihood
+    is_weighted = getattr(reader, "class_weights", None) or getattr(reader, "scale", 1) == "input"
+    if point.is_hand_written or not likelihoods.is_plain(reader) or is_weighted:
+        raise ValueError(
+            "laplace takes a plain module, and a Categorical, Bernoulli or Gaussian likelihood "
+            "without class weights or a noise for each input. For any other, use fit"
+        )
+    examples = as_examples(matched(point, data))
+    x, y = examples.take(slice(8))
+    require_targets_fit(point, x, y)
+    with torch.no_grad(), seeded(0, "laplace"):
+        layer = _last_layer(point.net, point.place(x))
+        curvature = _Curvature.of(point, layer, examples, batch_size)
+        mean = torch.cat([parameter.flatten() for parameter in layer.parameters()])
+        is_learned = getattr(reader, "scale", None) == "learned"
+        noise = None if is_learned else float(getattr(reader, "scale", 1.0))
+        scale, noise = curvature.best_scales(float(mean.square().sum()), prior_scale, noise)
+        if is_learned:
+            reader.log_scale.fill_(math.log(noise))
+    point.net.requires_grad_(False)
+    layer.requires_grad_(True)
+    bnn = BNN(point.net, priors.Gaussian(scale), reader, AutoKronecker)
+    guide: Any = bnn.variational.inner
+    with torch.no_grad():
+        guide.loc.copy_(mean)
+        guide.left.copy_(curvature.left)
+        guide.right.copy_(curvature.right)
+        guide.log_scale.copy_(-0.5 * (curvature.values / noise**2 + scale**-2).log())
+    # The prior's scale and the fixed layers have both learned from these examples.
+    seen = (*bnn.provenance.seen, Seen.of(examples))
+    vars(bnn)["provenance"] = replace(bnn.provenance, seen=seen)
+    bnn.note_training(seen)
+    bnn.columns, bnn.input_form = column_names(data), point.input_form
+    return bnn
+
+
+def _last_layer(net: nn.Module, x: Tensor) -> nn.Linear:
+    runs: list[tuple[nn.Linear, Tensor]] = []
+    hooks = [
+        layer.register_forward_hook(lambda layer, _, outputs: runs.append((layer, outputs.clone())))
+        for layer in net.modules()
+        if type(layer) is nn.Linear
+    ]
+    outputs = called(net, x.clone())
+    for hook in hooks:
+        hook.remove()
+    if (
+        not runs
+        or runs[-1][1].ndim != 2
+        or not torch.equal(runs[-1][1].flatten(), outputs.flatten())
+    ):
+        raise ValueError(
+            "the network's outputs must be those of an nn.Linear, with one vector for each "
+            "example. Remove a final softmax or scaling"
+        )
+    layer = runs[-1][0]
+    names = [n for n, p in net.named_parameters(remove_duplicate=False) if p is layer.weight]
+    if len(names) > 1 or sum(other is layer for other, _ in runs) > 1:
+        raise ValueError("the last layer's weights are used elsewhere too: give it its own")
+    return layer
+
+
+@dataclass(frozen=True)
+class _Curvature:
+    """The eigenvectors of G and A, and the eigenvalues of their product at a noise of 1."""
+
+    left: Tensor
+    right: Tensor
+    values: Tensor
+    squared_error: float
+    targets: int
+
+    @classmethod
+    def of(cls, point: BNN, layer: nn.Linear, examples: Examples, size: int) -> "_Curvature":
+        reader: Any = point.likelihood
+        inputs: list[Tensor] = []
+        hook = layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
+        by_inputs = by_outputs = torch.zeros((), dtype=torch.float64, device=point.device)
+        squared_error, count = 0.0, 0
+        for x, y in examples.batches(size):
+            outputs = called(point.net, point.place(x).clone()).double()
+            require_finite(outputs)
+            features, y = inputs.pop().double(), reader.targets(outputs, y)
+            if isinstance(reader, likelihoods.Gaussian):
+                squared_error += float((reader.mean(outputs) - y).square().sum())
+            elif (known := reader.known(y)[1]) is not None:
+                features, outputs = (part[known.flatten()] for part in (features, outputs))
+            if layer.bias is not None:
+                features = nn.functional.pad(features, (0, 1), value=1)
+            by_inputs = by_inputs + features.T @ features
+            by_outputs = by_outputs + _summed_hessian(reader, outputs.view(-1, layer.out_features))
+            count += len(features)
+        hook.remove()
+        (first, left), (second, right) = map(
+            torch.linalg.eigh, (by_outputs / max(1, count), by_inputs)
+        )
+        values = torch.outer(first.clamp_min(0), second.clamp_min(0)).cpu()
+        is_regression = isinstance(reader, likelihoods.Gaussian)
+        return cls(left, right, values, squared_error, count * layer.out_features * is_regression)
+
+    def best_scales(
+        self, square_norm: float, scale: float | None, noise: float | None
+    ) -> tuple[float, float]:
+        """Those of the prior and of the noise that maximise the evidence, where they are None."""
+
+        def cost(logs: Any) -> float:  # Twice the negative log-evidence, but for a constant.
+            prior_variance, variance = math.exp(2 * logs[0]), math.exp(2 * logs[1])
+            fit = self.squared_error / variance + 2 * self.targets * logs[1]
+            volume = float((self.values * prior_variance / variance).log1p().sum())
+            return fit + square_norm / prior_variance + volume
+
+        typical = square_norm / self.values.numel(), self.squared_error / max(1, self.targets)
+        start = [
+            math.log(given or math.sqrt(square) or 1.0)
+            for given, square in zip((scale, noise), typical, strict=True)
+        ]
+        reach = [0.0 if given else _LOG_REACH for given in (scale, noise)]
+        limits = [(s - r, s + r) for s, r in zip(start, reach, strict=True)]
+        logs = minimize(cost, start, method="Powell", bounds=limits, tol=1e-9).x
+        return scale or math.exp(logs[0]), noise or math.exp(logs[1])
+
+
+def _summed_hessian(reader: Any, outputs: Tensor) -> Tensor:
+    if isinstance(reader, likelihoods.Gaussian):
+        return len(outputs) * torch.eye(outputs.shape[1]).to(outputs)
+    if isinstance(reader, likelihoods.Bernoulli):
+        return (outputs.sigmoid() * (-outputs).sigmoid()).sum(0).diag()
+    probs = outputs.softmax(1)
+    return probs.sum(0).diag() - probs.T @ probs
