@@ -10,6 +10,7 @@ nav:
   - goals.md
   - claims.md
   - tables.md
+  - pretrained.md
   - priors.md
   - training.md
   - bounds.md

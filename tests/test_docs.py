@@ -5,8 +5,10 @@ from pathlib import Path
 
 import matplotlib
 import pytest
+import torch
 
 import pyro_pacbnn as pb
+from tests.backbones import reviews, text_model
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -16,11 +18,25 @@ PAGES = {
 }
 
 
+def stand_ins_for_pretrained_models(folder, monkeypatch):
+    """A tiny model under each name that the page would download, and the reader's data."""
+    timm = pytest.importorskip("timm")
+    (folder / "distilbert").mkdir()
+    text_model(folder / "distilbert/distilbert-base-uncased")
+    tiny = timm.create_model("test_resnet", num_classes=10)
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: tiny)
+    texts, labels = reviews(40)
+    images, classes = torch.rand(30, 3, 8, 8), torch.arange(30) % 10
+    return {"texts": texts, "labels": labels, "images": images, "classes": classes}
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
+    if page == "pretrained.md":
+        namespace |= stand_ins_for_pretrained_models(tmp_path, monkeypatch)
     for number, block in enumerate(PAGES[page], 1):
         exec(compile(block, f"{page}, block {number}", "exec"), namespace)
 

@@ -117,6 +117,8 @@ def _default_job(
     **how: Any,
 ) -> Job:
     """`begun` has the settings of a run that is continued."""
+    if begun is not None:
+        options = {**options, "split_seed": begun.get("split_seed")}
     choose = partial(choose_settings, opened, recipe, options)
     try:
         # A run that began before the ensemble was the default ends as it began.

@@ -46,6 +46,9 @@ def choose_settings(
         base = _defaults(opened, changes.get("prior", "split"), changes.get("net"))
     else:
         base = _recipe(opened, recipe)
+        keeps_its_split = base.prior == "split" and isinstance(opened, DataSet)
+        if keeps_its_split and changes.get("seed", base.seed) != base.seed:
+            changes.setdefault("split_seed", base.seed)  # The recipe was tuned within that split.
         base = replace(base, choices=choices_after(base, changes))
     is_split = changes.get("prior", base.prior) == "split"
     updates = bool(recipe or not is_split or changes.keys() & _OF_AN_UPDATE)

@@ -121,7 +121,7 @@ def prepare(
     unit, columns, keys, is_new = "", {}, None, encoder is None
     embedder = _embedder(opened, settings, encoder, device, progress)
     if isinstance(opened, DataSet):
-        opened = _first_examples(opened, settings.subset)
+        opened = _in_order_of_the_split(_first_examples(opened, settings.subset), settings)
         if embedder:
             opened, keys = _with_features(opened, embedder)
         encoder, train, test, is_fitted = _from_named(opened, settings, encoder)
@@ -187,6 +187,17 @@ def _first_examples(named: DataSet, subset: tuple[int, int] | None) -> DataSet:
         for part, size in zip((named.train, named.test), subset, strict=True)
     )
     return replace(named, train=train, test=test)
+
+
+def _in_order_of_the_split(named: DataSet, settings: Settings) -> DataSet:
+    """So ordered that the split by `seed` divides the examples as that by `split_seed` does."""
+    if settings.split_seed is None or named.train is None:
+        return named
+    size = len(named.train[1])
+    wanted = torch.cat(split_indices(size, settings.fraction, settings.split_seed))
+    return replace(
+        named, train=take(named.train, wanted[torch.cat(split(size, settings)).argsort()])
+    )
 
 
 def _with_features(named: DataSet, embedder: Embedder) -> tuple[DataSet, np.ndarray]:

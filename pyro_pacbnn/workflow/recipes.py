@@ -13,6 +13,8 @@ DATA_FREE_CHOICES = 16**16
 # the epochs and the inequality.
 SPLIT_CHOICES = 4**3 * 2
 RESPLIT_CHOICES = 8**12
+# Four values each of the backbone and the prior's share.
+PRETRAINED_CHOICES = 4**2
 
 _DELTA = 0.035
 
@@ -22,7 +24,9 @@ def choices_after(recipe: Settings, changes: Mapping[str, Any]) -> int:
 
     Another split puts examples that the recipe was tuned on into the bound.
     """
-    decisive = changes.keys() & {"prior", "fraction", "seed"}
+    decisive = changes.keys() & {"prior", "fraction"}
+    if changes.get("split_seed") != recipe.seed:
+        decisive |= changes.keys() & {"seed"}
     is_resplit = any(changes[name] != getattr(recipe, name) for name in decisive)
     return RESPLIT_CHOICES if recipe.prior == "split" and is_resplit else recipe.choices
 
@@ -64,6 +68,24 @@ _LINEAR_ON_SCATTERING = _data_free(
     lr=0.04,
 )
 
+
+def _head(backbone: str, *, epochs: int, **more: Any) -> Settings:
+    """The command's defaults for a backbone, with their exact bound."""
+    return Settings(
+        backbone=backbone,
+        net="linear",
+        bayesian="*",
+        prior_training=Training(epochs=epochs),
+        updates=False,
+        predictor="ensemble",
+        delta=_DELTA,
+        choices=PRETRAINED_CHOICES,
+        **more,
+    )
+
+
+_DINO = "facebook/dinov2-small"
+
 RECIPES: dict[str, dict[str, Settings]] = {
     "mnist": {
         "data-free-mlp": _data_free(
@@ -96,5 +118,14 @@ RECIPES: dict[str, dict[str, Settings]] = {
     },
     "cifar10": {
         "split-prior": _split(width=32, fraction=0.8, epochs=16, lr=0.01, shift=2, flip=True),
+        "pretrained-split": _head(_DINO, epochs=64, subset=(12_000, 2000)),
+        "pretrained-data-free": replace(
+            _LINEAR_ON_SCATTERING,
+            backbone=_DINO,
+            subset=(12_000, 2000),
+            features="standardised",
+            training=replace(_LINEAR_ON_SCATTERING.training, epochs=100, options={"warmup": 10}),
+        ),
     },
+    "sst2": {"pretrained-split": _head("sentence-transformers/all-mpnet-base-v2", epochs=107)},
 }

@@ -78,6 +78,7 @@ class Settings:
         cap: Regression: certify the mean of the squared errors, each capped at this.
         target_range: Regression: certify the mean squared error of a target known to lie here.
         seed: The seed of the splits, the initialisation, training and certification.
+        split_seed: That of a named set's split, if it is another.
     """
 
     net: str = "mlp:100"
@@ -110,6 +111,7 @@ class Settings:
     cap: float | None = None
     target_range: tuple[float, float] | None = None
     seed: int = 0
+    split_seed: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("delta", "fraction", "smoothing"):
