@@ -7,12 +7,14 @@ theme:
 nav:
   - index.md
   - tutorial.md
+  - gallery.md
   - goals.md
   - claims.md
   - tables.md
   - pretrained.md
   - priors.md
   - training.md
+  - gpu.md
   - bounds.md
   - estimates.md
   - uncertainty.md

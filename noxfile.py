@@ -131,3 +131,15 @@ def studies(session: nox.Session) -> None:
 def records(session: nox.Session) -> None:
     """Run and verify the recipes, and rewrite their table. Rows follow `--`: mnist/data-free."""
     run_module(session, "studies.records", *session.posargs)
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """Run the GPU tests, a short benchmark and one recipe. Needs CUDA and the `bench` extra."""
+    run_module(session, "studies.gpu")
+
+
+@nox.session
+def gallery(session: nox.Session) -> None:
+    """Draw the plots of the manual's gallery again. Needs SST-2, and a download."""
+    run_module(session, "studies.gallery")

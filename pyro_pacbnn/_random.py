@@ -13,6 +13,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from pyro_pacbnn._guard import LOCK
+
 
 def derive_seed(seed: int, *purpose: str | int) -> int:
     """A 63-bit seed that depends on `seed` and on what it is for."""
@@ -31,21 +33,30 @@ def generator(seed: int, *purpose: str | int) -> torch.Generator:
 @contextmanager
 def seeded(seed: int, *purpose: str | int) -> Iterator[None]:
     """Seed the global generators, which Pyro and users' code draw from, and restore them after."""
-    derived = derive_seed(seed, *purpose)
+    with LOCK:
+        yield from _seeded(derive_seed(seed, *purpose))
+
+
+def _seeded(derived: int) -> Iterator[None]:
     gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=gpus):
-        torch.default_generator.manual_seed(derived)
-        if gpus:
-            torch.cuda.manual_seed_all(derived)
-        random.seed(derived)
-        # The high bits: torch's Mersenne Twister takes the low ones, and would give the same words.
-        np.random.seed(derived >> 31)
+        reseed(derived)
         try:
             yield
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+def reseed(derived: int) -> None:
+    """Use it inside `seeded`, which restores the generators."""
+    torch.default_generator.manual_seed(derived)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(derived)
+    random.seed(derived)
+    # The high bits: torch's Mersenne Twister takes the low ones, and would give the same words.
+    np.random.seed(derived >> 31)
 
 
 def generator_state(device: torch.device) -> bytes:

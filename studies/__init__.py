@@ -14,6 +14,7 @@ STUDIES = (
     "uci",
     "table-settings",
     "tables",
+    "cnn-settings",
     "logistic",
     "coverage",
     "mapie-comparison",

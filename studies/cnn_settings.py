@@ -29,6 +29,9 @@ CANDIDATES = [
     Candidate(),
     Candidate(scale=0.3),
     Candidate(channels=(48,), kernel=7),
+    Candidate(pooling="max"),
+    Candidate(channels=(12, 128)),
+    Candidate(scale=0.05),
 ]
 
 

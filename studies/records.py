@@ -16,36 +16,48 @@ from pathlib import Path
 from typing import Any
 
 from pyro_pacbnn.workflow.recipes import RECIPES
+from pyro_pacbnn.workflow.settings import Settings
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "studies" / "results" / "records.json"
 PAGE = ROOT / "docs" / "records.md"
 START, END = "<!-- table: nox -s records -->", "<!-- end of table -->"
 
+# A third part is another --seed.
 ROWS = [f"{data}/{recipe}" for data, recipes in RECIPES.items() for recipe in recipes]
+ROWS.insert(ROWS.index("mnist/split-prior") + 1, "mnist/split-prior/1")
 PUBLISHED = {
     "mnist/data-free-mlp": "0.3155 (P)",
-    "mnist/data-free": "0.2165 (P), 0.116 (L)",
-    "mnist/split-prior": "0.0155 (P), 0.014 (L)",
-    "mnist-binary/data-free": "0.161 (D)",
-    "fashion-mnist/data-free": "0.328 (L)",
-    "fashion-mnist/split-prior": "0.101 (L)",
-    "cifar10/split-prior": "0.1667 (P)",
+    "mnist/data-free-cnn": "0.116 (L), 0.2165 (P)",
+    "mnist/split-prior": "0.012 (V)",
+    "mnist/split-prior/1": "0.012 (V)",
+    "fashion-mnist/split-prior": "0.107 (V)",
+    "cifar10/split-prior": "0.166 (L), 0.0902 (B)",
+    "cifar10/pretrained-data-free": "0.086 (A), 0.351 (L)",
+    "mnist/data-free": "0.116 (L), on pixels",
+    "mnist-binary/data-free": "0.161 (D), on pixels",
+    "fashion-mnist/data-free": "0.328 (L), on pixels",
 }
 COLUMNS = (
-    *("data", "recipe", "certificate", "published", "Gibbs test error", "hold-out bound"),
-    *("KL", "n", "draws", "choices", "seed", "wall", "CPU"),
+    *("data", "recipe", "certificate", "published", "test error", "hold-out bound"),
+    *("KL", "n", "choices", "seed", "CPU"),
 )
+
+
+def settings_of(row: str) -> Settings:
+    data, recipe, *_ = row.split("/")
+    return RECIPES[data][recipe]
 
 
 def measure(row: str, cache: Path) -> dict[str, Any]:
     """Run one recipe, or find it finished, and verify its folder."""
-    data, recipe = row.split("/")
-    settings = RECIPES[data][recipe].to_dict()
+    data, recipe, *seed = row.split("/")
+    settings = settings_of(row).to_dict()
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
-    folder = cache / f"{data}-{recipe}-{digest}"
+    folder = cache / f"{row.replace('/', '-')}-{digest}"
     was_interrupted = folder.exists() and not (folder / "summary.json").exists()
-    pacbnn("run", data, "--recipe", recipe, "--no-reports", "--resume", "--out", str(folder))
+    options = ["--no-reports", "--resume", *(f"--seed={number}" for number in seed)]
+    pacbnn("run", data, "--recipe", recipe, *options, "--out", str(folder))
     pacbnn("verify", str(folder))
     summary = json.loads((folder / "summary.json").read_text(encoding="utf-8"))
     kept = ("certificate", "further_certificates", "test", "seconds")
@@ -61,11 +73,21 @@ def pacbnn(*arguments: str) -> None:
     subprocess.run([sys.executable, "-m", "pyro_pacbnn", *arguments], check=True)
 
 
+def _heading(row: str) -> str:
+    settings = settings_of(row)
+    if settings.backbone:
+        return "On a pretrained backbone"
+    return "On designed features" if settings.features == "scattering" else "Learned from the pixels"
+
+
 def table(results: Mapping[str, Any]) -> str:
-    """The Markdown table of all rows, and a sentence for each certificate on the NLL."""
-    lines = [COLUMNS, ["---"] * len(COLUMNS), *(_cells(row, results.get(row)) for row in ROWS)]
-    blocks = ["\n".join(f"| {' | '.join(cells)} |" for cells in lines)]
-    for row in ROWS:
+    """A Markdown table for each kind of row, and a sentence for each certificate on the NLL."""
+    blocks = []
+    for heading in dict.fromkeys(map(_heading, ROWS)):
+        rows = [_cells(row, results.get(row)) for row in ROWS if _heading(row) == heading]
+        lines = [COLUMNS, ["---"] * len(COLUMNS), *rows]
+        blocks += [f"### {heading}", "\n".join(f"| {' | '.join(cells)} |" for cells in lines)]
+    for row in (row for row in ROWS if row.count("/") == 1):
         if nll := results.get(row, {}).get("further_certificates", {}).get("nll"):
             blocks.append(
                 f"The `{row.replace('/', '` `')}` run also certifies a smoothed NLL of at most "
@@ -75,28 +97,23 @@ def table(results: Mapping[str, Any]) -> str:
 
 
 def _cells(row: str, result: Mapping[str, Any] | None) -> list[str]:
-    data, recipe = row.split("/")
+    (data, recipe, *_), published = row.split("/"), PUBLISHED.get(row, "-")
     if result is None:
-        return [data, f"`{recipe}`", "not run", PUBLISHED[row], *["-"] * (len(COLUMNS) - 4)]
-    certificate, seconds = result["certificate"], result["seconds"]
-    holdout = certificate["holdout_bound"]
+        return [data, f"`{recipe}`", "not run", published, *["-"] * (len(COLUMNS) - 4)]
+    certificate, holdout = result["certificate"], result["certificate"]["holdout_bound"]
     return [
         data,
         f"`{recipe}`",
         f"**{_upward(certificate['bound'])}**",
-        PUBLISHED[row],
-        f"{result['test']['gibbs']['error']:.4f}",
+        published,
+        f"{result['test']['risk']:.4f}",
         "-" if holdout is None else _upward(holdout),
         f"{certificate['kl']:,.{0 if certificate['kl'] >= 100 else 2}f}",
         f"{certificate['n']:,}",
-        f"{certificate['draws']:,}",
         f"2^{math.log2(certificate['choices']):g}",
         str(certificate["seed"]),
         # The clock of a resumed run misses its earlier part.
-        *(
-            "resumed" if result["resumed"] else f"{seconds[c] / 60:.1f} min"
-            for c in ("wall", "cpu")
-        ),
+        "resumed" if result["resumed"] else f"{result['seconds']['cpu'] / 60:.1f} min",
     ]
 
 

@@ -247,3 +247,15 @@ def scored(n=2000, share=0.2, seed=0):
     generator = torch.Generator().manual_seed(seed)
     y = (torch.rand(n, generator=generator) < share).long()
     return (torch.randn(n, generator=generator) * 2 + 4 * y - 3)[:, None], y
+
+
+class FrozenPair(nn.Module):
+    """Two inputs, a frozen body and a head."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.head = nn.Linear(4, 6).requires_grad_(False), nn.Linear(6, 3)
+
+    def forward(self, a, b):
+        return self.head(self.body(torch.cat([a, b], 1)).tanh())

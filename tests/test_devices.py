@@ -1,5 +1,6 @@
 """The whole workflow on another device: CUDA where there is one, and always a pretend one."""
 
+import pyro.distributions as dist
 import pytest
 import torch
 
@@ -102,3 +103,23 @@ def test_an_ensemble_with_claims_decides_as_on_the_cpu(device, task):
     here, there = (pb.certify(pb.BNN(net, prior).to(d), data, **asked) for d in ("cpu", device))
     assert there.decide(data[0]).answered.equals(here.decide(data[0]).answered)
     assert there.bound == here.bound
+
+
+@pytest.mark.parametrize("guide", ["mean-field", "auto-normal"])
+def test_a_prior_with_tensor_bounds(device, guide):
+    def bounded(site):
+        return dist.Uniform(-2 * torch.ones(site.shape), 2 * torch.ones(site.shape))
+
+    bnn = pb.BNN(mlp(), bounded, guide=guide)
+    fit(bnn, blobs(12), epochs=1, device=device)
+    assert pb.certify(bnn, blobs(12), predictor="draw").n == 12
+
+
+def test_a_frozen_body_with_several_inputs_and_a_laplace_posterior(device):
+    net = support.FrozenPair()
+    x, y = blobs(12)
+    data = (x[:, :2], x[:, 2:]), y
+    bnn = pb.BNN(net)
+    fit(bnn, data, epochs=1, validation=data, device=device)
+    assert pb.certify(bnn, data, members=2).decide(data[0]).shape[0] == 12
+    assert pb.predict(pb.laplace(net, data, device=device), data[0], draws=2).probs.isfinite().all()

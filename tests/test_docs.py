@@ -4,10 +4,12 @@ import re
 from pathlib import Path
 
 import matplotlib
+import pandas as pd
 import pytest
 import torch
 
 import pyro_pacbnn as pb
+from pyro_pacbnn.workflow.backbones import DEFAULT_FOR_TEXT
 from tests.backbones import reviews, text_model
 
 ROOT = Path(__file__).parent.parent
@@ -37,8 +39,16 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     if page == "pretrained.md":
         namespace |= stand_ins_for_pretrained_models(tmp_path, monkeypatch)
+    if page == "gallery.md":
+        monkeypatch.setenv("PACBNN_DATA", str(tmp_path))
+        (tmp_path / DEFAULT_FOR_TEXT).parent.mkdir()
+        text_model(tmp_path / DEFAULT_FOR_TEXT)
+        pd.DataFrame(dict(zip(["sentence", "target"], reviews(60), strict=True))).to_csv("reviews.csv")
     for number, block in enumerate(PAGES[page], 1):
         exec(compile(block, f"{page}, block {number}", "exec"), namespace)
+    if page == "gallery.md":
+        shown = re.findall(r"images/(.*png)", (ROOT / "docs" / page).read_text("utf-8"))
+        assert all((tmp_path / n).exists() and (ROOT / "docs/images" / n).exists() for n in shown)
 
 
 @pytest.mark.parametrize("name", pb.__all__)

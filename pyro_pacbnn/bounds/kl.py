@@ -11,6 +11,7 @@ from pyro.infer.autoguide import AutoDelta
 from torch import Tensor
 
 from pyro_pacbnn._checks import require_count
+from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import NormalScaleMixture, is_family, moved
@@ -41,6 +42,7 @@ class KL:
         return self.value
 
 
+@in_full_precision()
 def kl(bnn: BNN, *, draws: int = 100, seed: int = 0) -> KL:
     """The KL divergence from the guide to the prior, computed now and in float64.
 

@@ -46,7 +46,7 @@ _PREDICTOR = "ensemble (the default), gibbs for fresh weights each time, or draw
 _SETTINGS = (
     *("net", "prior", "fraction", "test_fraction", "epochs", "prior_epochs", "batch_size", "lr"),
     *("objective", "predictor", "delta", "passes", "choices", "smoothing", "tolerance", "cap"),
-    *("target_range", "seed", "group", "backbone"),
+    *("target_range", "seed", "group", "backbone", "precision"),
 )
 
 
@@ -107,6 +107,9 @@ def run(
     ] = None,
     seed: Annotated[Count, option("Default: 0.", "N")] = None,
     device: Annotated[str, option("auto (the default), cpu or cuda.", "DEVICE")] = "auto",
+    precision: Annotated[
+        Text, option("Of training: float32 (the default) or bfloat16.", "TYPE")
+    ] = None,
     reports: Annotated[
         bool, option("Add the paper's estimate, posterior.nc and report.html (the default).")
     ] = True,
@@ -152,7 +155,8 @@ def run(
             progress=sys.stderr.isatty(),
             tell=say,
         )
-        typer.echo(summary_text(summary, Path(out)))
+        if summary is not None:
+            typer.echo(summary_text(summary, Path(out)))
 
 
 @app.command()

@@ -14,11 +14,13 @@ from torch.utils.data import (
     ConcatDataset,
     DataLoader,
     Dataset,
+    DistributedSampler,
     IterableDataset,
     Subset,
     default_collate,
 )
 
+from pyro_pacbnn._processes import process_count
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.batches import Batch, as_batch
 from pyro_pacbnn.data.bundles import Bundle, parts_of
@@ -177,12 +179,21 @@ def _read_dataset(dataset: Any, collate: Callable[[list[Any]], Any], rows: Tenso
     return x, y
 
 
+def is_dealt_out(loader: DataLoader[Any]) -> bool:
+    """Whether its sampler divides the data among the processes, which we then do in its place."""
+    sampler = loader.sampler
+    return type(sampler) is DistributedSampler and sampler.num_replicas == process_count() > 1
+
+
 def _from_loader(loader: DataLoader[Any]) -> Examples:
     if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
         return _from_stream(loader)
-    rows, again = (_sampled_rows(loader, attempt) for attempt in range(2))
-    flaw = None
-    if loader.drop_last and len(rows) != len(loader.sampler):  # type: ignore[arg-type]
+    is_whole, flaw = is_dealt_out(loader), None
+    if is_whole:  # Not the sampler's share, which is padded with repeats.
+        rows = again = torch.arange(len(loader.dataset))  # type: ignore[arg-type]
+    else:
+        rows, again = (_sampled_rows(loader, attempt) for attempt in range(2))
+    if not is_whole and loader.drop_last and len(rows) != len(loader.sampler):  # type: ignore[arg-type]
         flaw = "drops its last batch (drop_last=True)"
     elif getattr(loader.sampler, "replacement", False) or len(rows.unique()) < len(rows):
         flaw = "has a sampler that repeats examples"

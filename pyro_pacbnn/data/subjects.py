@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from pyro_pacbnn._random import generator
-from pyro_pacbnn.data.examples import unpacked
+from pyro_pacbnn.data.examples import is_dealt_out, unpacked
 from pyro_pacbnn.errors import DataError
 
 
@@ -27,7 +27,7 @@ def require_aligned(values: Any, data: Any, what: str) -> None:
     is_in_order = not isinstance(getattr(data, "dataset", data), IterableDataset)
     if isinstance(data, DataLoader):
         sampler = getattr(data.batch_sampler, "sampler", None)
-        is_in_order &= type(sampler) in (SequentialSampler, RandomSampler)
+        is_in_order &= type(sampler) in (SequentialSampler, RandomSampler) or is_dealt_out(data)
     if not is_in_order:
         raise DataError(
             f"{what} follows the order of a Dataset's rows, which a sampler or a stream hides. "

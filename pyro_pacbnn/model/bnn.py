@@ -13,6 +13,7 @@ import torch
 from pyro import poutine
 from torch import Tensor, nn
 
+from pyro_pacbnn._guard import in_turn
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.bundles import each
 from pyro_pacbnn.data.seen import Seen, Visits
@@ -81,9 +82,11 @@ class BNN(nn.Module):
     own_latents: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     gives_predictions = False
+    recomputes = False
     has_default_prior = False
     examined: tuple[Likelihood, Likelihood] | None = None
 
+    @in_turn
     def __init__(
         self,
         net: nn.Module,
@@ -229,6 +232,7 @@ class BNN(nn.Module):
             self.set_up(x)
         return self.variational()
 
+    @in_turn
     @torch.no_grad()
     def posterior(self) -> dict[str, Any]:
         """A snapshot of the guide's marginal distribution for each latent, element by element."""
@@ -242,6 +246,7 @@ class BNN(nn.Module):
         """
         return self.networks([self.mean_weights() if weights is None else weights])[0]
 
+    @in_turn
     def networks(self, draws: Sequence[Mapping[str, Tensor]]) -> list[nn.Module]:
         """`network` for each draw. They share one copy of the frozen parameters."""
         self.note_training()
@@ -291,6 +296,7 @@ class BNN(nn.Module):
             view.examined = (view.likelihood, first)
         return view
 
+    @in_turn
     @torch.no_grad()
     def mean_weights(self) -> dict[str, Tensor]:
         """The weights at the median of each latent: for a Gaussian guide on them, their means."""
@@ -318,8 +324,12 @@ class BNN(nn.Module):
 
     def place(self, tensor: Tensor) -> Tensor:
         device, dtype = self.device, self.dtype
-        return each(tensor, lambda t: t.to(device, dtype if t.is_floating_point() else None))
+        to_gpu = device.type == "cuda"  # Only in that direction is it safe not to wait for a copy.
+        return each(
+            tensor, lambda t: t.to(device, dtype if t.is_floating_point() else None, to_gpu)
+        )
 
+    @in_turn
     def run(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
         """The network's outputs at the given weights."""
         return self.run_layers(weights, gathered(x), None)
@@ -346,7 +356,8 @@ class BNN(nn.Module):
         return self.observer(self.at(weights), self.likelihood, self._own_values(weights), x, y)
 
     def at(self, weights: Mapping[str, Tensor], layers: slice | None = None) -> Network:
-        return partial(run_at, self.net, self.slots, self._blanks(weights) | dict(weights), layers)
+        values = self._blanks(weights) | dict(weights)
+        return partial(run_at, self.net, self.slots, values, layers, _recomputes=self.recomputes)
 
     def _blanks(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """NaN for each missing value that no prediction should read, so that a reading shows."""
@@ -359,6 +370,7 @@ class BNN(nn.Module):
             values = self.mean_weights() | values
         return {name: values[name] for name in self.own_latents}
 
+    @in_turn
     def forward(self, x: Any = None, *more: Any, **named: Any) -> Tensor:
         """The outputs under one draw of the weights from the guide."""
         x = gathered(x, *more, **named)

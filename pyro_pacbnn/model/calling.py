@@ -75,7 +75,8 @@ def with_rows(outputs: Any, x: Tensor) -> Tensor:
             f"the network must return one tensor with a row for each of its {len(x)} inputs, or "
             f"an object with such .logits, but returned {found}"
         )
-    return outputs
+    is_cast = outputs.dtype == torch.bfloat16 and torch.is_autocast_enabled(outputs.device.type)
+    return outputs.float() if is_cast else outputs  # The likelihood needs the digits.
 
 
 def gathered(x: Any, /, *more: Any, **named: Any) -> Tensor:

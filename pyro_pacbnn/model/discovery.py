@@ -31,7 +31,7 @@ from pyro_pacbnn.model.watch import Site, Watch, is_unweighted, own_scale
 def usable_fill(run: Callable[[Tensor], Any], form: Form) -> float | None:
     """A constant for the made-up inputs, if the usual ones are no valid codes for this network."""
     for fill in (None, 1.0, 0.0):
-        with suppress(Exception), pyro.validation_enabled(False), _Explore({}, ParamShelf()):
+        with suppress(Exception), pyro.validation_enabled(False), exploring():
             run(made_up_inputs(form, 3, fill))
             return fill
     return None
@@ -47,6 +47,11 @@ class _Explore(Watch):
     @property
     def latents(self) -> dict[str, Site]:
         return {n: s for n, s in self.sites.items() if not s["is_observed"] and n != self.observed}
+
+
+def exploring() -> Watch:
+    """Lets a model run that may sample anything, and keeps that from Pyro's store."""
+    return _Explore({}, ParamShelf())
 
 
 def second_argument(net: nn.Module, x: Tensor) -> list[inspect.Parameter]:

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from pyro_pacbnn._guard import Watching
 from pyro_pacbnn.model.distributions import tensors_in
 
 
-class Follower(TorchFunctionMode):
+class Follower(Watching):
     """Marks whatever is computed from marked tensors, and notes if a value leaves them."""
 
     _METADATA = frozenset(

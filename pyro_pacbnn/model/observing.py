@@ -12,6 +12,7 @@ import pyro
 import torch
 from torch import Tensor, nn
 
+from pyro_pacbnn._guard import in_turn
 from pyro_pacbnn.model.calling import arguments, gathered, with_rows
 from pyro_pacbnn.model.distributions import copy_of
 from pyro_pacbnn.model.isolation import ParamShelf, module_local_params
@@ -151,6 +152,7 @@ class Predictor(nn.Module):
         for index, value in enumerate(values.values()):
             self.register_buffer(f"latent_{index}", value.detach().clone())
 
+    @in_turn
     def forward(self, x: Any = None, *more: Any, **named: Any) -> Tensor:
         values = dict(zip(self.names, self._buffers.values(), strict=True))
         seen = self.observer(self._network, self.likelihood, values, gathered(x, *more, **named))

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from pyro_pacbnn._guard import Watching
 from pyro_pacbnn.model.hand_written import rebind_priors
 
 
@@ -42,7 +42,7 @@ def leaves(arguments: Iterable[Any]) -> Iterator[Any]:
             yield argument
 
 
-class OnlyOwnParameters(TorchFunctionMode):
+class OnlyOwnParameters(Watching):
     """Refuses a forward pass that reads any parameter but `allowed`."""
 
     def __init__(self, allowed: Iterable[Tensor]) -> None:

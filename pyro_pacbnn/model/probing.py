@@ -24,6 +24,8 @@ from pyro_pacbnn.model.overrides import is_overridden, require_the_same_predicti
 from pyro_pacbnn.model.ownership import OnlyOwnParameters
 from pyro_pacbnn.model.tensors import alike
 
+NO_MPS = "Apple's GPU has no float64, which the KL and the bounds need: use the CPU"
+
 
 def require_bnn(bnn: Any) -> None:
     if not isinstance(bnn, BNN):
@@ -32,6 +34,8 @@ def require_bnn(bnn: Any) -> None:
             "baselines.maximum_likelihood(net) to keep its weights fixed. To certify a trained "
             "network on data that it has not seen, pass held_out=True"
         )
+    if bnn.device.type == "mps":
+        raise ValueError(NO_MPS)
 
 
 def matched(bnn: BNN, data: Any) -> Any:

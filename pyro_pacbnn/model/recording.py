@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.overrides import TorchFunctionMode
 
+from pyro_pacbnn._guard import Watching, in_turn
 from pyro_pacbnn._random import generator_state, seeded
 from pyro_pacbnn.data.bundles import parts_of
 from pyro_pacbnn.model.calling import arguments, with_rows
@@ -102,7 +102,7 @@ class _UnsplitError(Exception):
     """A replay might not do what the network does."""
 
 
-class _Recorder(TorchFunctionMode):
+class _Recorder(Watching):
     def __init__(self, net: nn.Module, learned: Mapping[str, Tensor], device: str) -> None:
         super().__init__()
         self.own = {id(tensor): Ref("tensor", name) for name, tensor in all_tensors(net).items()}
@@ -157,6 +157,7 @@ class _Recorder(TorchFunctionMode):
         return Ref("feature", len(self.features) - 1)
 
 
+@in_turn
 def record(net: nn.Module, learned: Mapping[str, Tensor], x: Tensor) -> Recording | None:
     """None where there is little fixed work, or a replay might differ from the network.
 

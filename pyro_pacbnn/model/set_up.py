@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model import calling, discovery, marks, provenance
 from pyro_pacbnn.model.attributes import copy_around
 from pyro_pacbnn.model.distributions import tensors_in
 from pyro_pacbnn.model.likelihoods import is_plain
 from pyro_pacbnn.model.likelihoods.base import InModel
 from pyro_pacbnn.model.observing import Network, Observer
-from pyro_pacbnn.model.sequences import run_at
+from pyro_pacbnn.model.recomputing import uses_checkpoints
+from pyro_pacbnn.model.sequences import is_stock, run_at
 from pyro_pacbnn.model.tensors import all_tensors
 
 _REPLACED = (
@@ -26,6 +28,7 @@ def set_up(bnn: Any, x: Tensor) -> None:
     """Nothing in `bnn` changes unless all of it works."""
     if bnn.own_latents:
         raise ValueError("this model's guide is for the latents of its likelihood: build a new BNN")
+    bnn.recomputes = _recomputes(bnn, x)
     may_sample = bnn.has_pyro_modules or discovery.second_argument(bnn.net, x)
     if not may_sample and is_plain(bnn.likelihood):
         bnn.observer, bnn.examined = None, (bnn.likelihood, bnn.likelihood)
@@ -82,6 +85,22 @@ def set_up(bnn: Any, x: Tensor) -> None:
             seen=(*before.seen, *marks.seen_by(likelihood, inherited)),
             flaw=before.flaw or (_REPLACED if is_replaced else None),
         )
+
+
+def _recomputes(bnn: Any, x: Tensor) -> bool:
+    """Whether it uses activation checkpointing, which many networks do in training only."""
+    if is_stock(bnn.net):
+        return False
+    tensors = all_tensors(bnn.net) | {name: b.clone() for name, b in bnn.net.named_buffers()}
+    net, x = copy_around(bnn.net, tensors).train(), x[torch.arange(2) % len(x)]
+    run = partial(
+        run_at, net, bnn.slots, bnn.mean_weights(), None, x, **discovery.no_targets(net, x)
+    )
+    with seeded(0, "checkpoints"), discovery.exploring():
+        recomputes = uses_checkpoints(run)
+    if recomputes and bnn.has_pyro_modules:
+        raise ValueError("activation checkpointing would run Pyro's statements twice: remove it")
+    return recomputes
 
 
 def _are_constant(

@@ -24,6 +24,7 @@ __all__ = [
     "cnn",
     "mlp",
     "mlp_with_budget",
+    "normalised_cnn",
     "paper_cifar10",
     "paper_fashion_mnist",
     "paper_mnist",
@@ -122,6 +123,31 @@ def cnn(input_shape: Sequence[int], outputs: int, *, seed: int = 0) -> nn.Sequen
         )
 
 
+def normalised_cnn(input_shape: Sequence[int], outputs: int, *, seed: int = 0) -> nn.Sequential:
+    """Two 5x5 convolutions of 16 and 64 channels, `conv1` and `conv2`, and a linear `head`.
+
+    It is made for a data-free prior. Each image's features are centred after each convolution,
+    since a part that all of them share would only magnify the weights' noise.
+
+    Args:
+        input_shape: (channels, height, width) of one image, at least 16x16.
+        outputs: The number of classes or targets.
+        seed: Fixes the initial values.
+    """
+    if len(input_shape) != 3 or min(input_shape[1:]) < 16:
+        raise ValueError(f"it needs images of at least 16x16, not the shape {tuple(input_shape)}")
+    channels, *sides = input_shape
+    layers: dict[str, nn.Module] = OrderedDict()
+    with seeded(seed, "net"):
+        for depth, (before, after) in enumerate(pairwise([channels, 16, 64]), 1):
+            layers[f"conv{depth}"] = nn.Conv2d(before, after, 5, bias=False)
+            norm = nn.GroupNorm(1, after, affine=False)
+            layers[f"pool{depth}"] = nn.Sequential(nn.ReLU(), nn.AvgPool2d(2), norm)
+            sides = [(side - 4) // 2 for side in sides]
+        head = nn.Linear(64 * math.prod(sides), outputs)
+    return nn.Sequential(OrderedDict(layers, flatten=nn.Flatten(), head=head))
+
+
 def batch_norm_cnn(
     input_shape: Sequence[int], outputs: int, *, width: int = 32, seed: int = 0
 ) -> nn.Sequential:
@@ -150,9 +176,18 @@ def batch_norm_cnn(
             if depth in (0, 1, 3):
                 body.append(nn.MaxPool2d(2))
             body += [nn.BatchNorm2d(after), nn.ReLU()]
-        body += [nn.AdaptiveMaxPool2d(1), nn.Flatten()]
+        body += [_GlobalMax(), nn.Flatten()]
         head = nn.Linear(channels[-1], outputs)
     return nn.Sequential(OrderedDict(body=nn.Sequential(*body), head=head))
+
+
+class _GlobalMax(nn.Module):
+    """`AdaptiveMaxPool2d(1)`, which on CUDA has no deterministic backward pass."""
+
+    stored_as = "AdaptiveMaxPool2d"
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return images.flatten(2).max(2).values[..., None, None]
 
 
 class _ChannelsLast(nn.Module):

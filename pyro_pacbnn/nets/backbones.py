@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.formats.wording import first_line
 
@@ -135,6 +136,7 @@ class TextBackbone(Backbone):
         return self(**{name: part.to(device) for name, part in tokens.items()})[0].cpu()
 
 
+@in_full_precision()
 def backbone(name: str | Path, *, image_size: int | None = None) -> Any:
     """A frozen pretrained network that turns each image or text into `.width` numbers.
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from pyro_pacbnn import __version__, _arviz
 from pyro_pacbnn._checks import require_count
 from pyro_pacbnn._files import write_bytes
+from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn._random import generator, seeded
 from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import DataError
@@ -40,6 +41,7 @@ _SAMPLE_DIMS = ("chain", "draw")
 _RESERVED = {*_SAMPLE_DIMS, "layer", "layer_mean", "layer_std"}
 
 
+@in_full_precision()
 def to_arviz(
     bnn: BNN,
     data: Data | None = None,

@@ -9,6 +9,7 @@ import pandas as pd
 
 from pyro_pacbnn import __version__
 from pyro_pacbnn._files import write_text
+from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn.bounds.certificates.certificate import Certificate
 from pyro_pacbnn.bounds.estimates.estimate import Estimate
 from pyro_pacbnn.data.examples import Data
@@ -18,6 +19,7 @@ from pyro_pacbnn.report import _figures, diagnostics
 from pyro_pacbnn.report._measurements import Measurements
 
 
+@in_full_precision()
 def write_report(
     path: str | Path,
     *,

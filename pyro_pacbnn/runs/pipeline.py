@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from safetensors.torch import save
 
 import pyro_pacbnn as pb
 from pyro_pacbnn._files import write_bytes, write_json
+from pyro_pacbnn._processes import Team, alone
 from pyro_pacbnn.bounds.certificates.risks import NoisyNetworkError
 from pyro_pacbnn.data.files import ReadOptions, write_csv
 from pyro_pacbnn.runs import description, folder, reporting
@@ -21,6 +24,8 @@ from pyro_pacbnn.workflow.defaults import choose_settings
 from pyro_pacbnn.workflow.inputs import Opened, open_data
 from pyro_pacbnn.workflow.job import Job
 from pyro_pacbnn.workflow.settings import Settings
+
+Tell = Callable[[str], None]
 
 
 def run(
@@ -36,9 +41,11 @@ def run(
     reports: bool = True,
     device: str = "auto",
     progress: bool = True,
-    tell: Callable[[str], None] = lambda sentence: None,
-) -> dict[str, Any]:
+    tell: Tell = lambda sentence: None,
+) -> Any:
     """Train on `data`, write the run folder `out`, and return the content of its summary.json.
+
+    Of several processes, all but the first return None.
 
     Args:
         data: The name of a data set, or the path of a file.
@@ -56,12 +63,15 @@ def run(
     """
     started = time.perf_counter(), time.process_time()
     target, read_options = RunFolder(out), read_options or ReadOptions()
-    with target.in_use():
-        target.check_writable(overwrite=overwrite, resume=resume)
-        how = {"device": choose_device(device), "progress": progress}
+    how: dict[str, Any] = {"device": choose_device(device), "progress": progress}
+    team = Team.joined(lambda: {"command": (data, str(out), recipe, settings, options, resume)})
+    if not team.is_first:
+        tell, how["progress"] = lambda sentence: None, False
+    # Every process trains and certifies. Only the first touches the folder.
+    with ExitStack() as held:
+        team.by_first(lambda: held.enter_context(target.in_use()))
+        begun = team.by_first(lambda: _begun_settings(target, overwrite, resume))
         opened = open_data(data, read_options)
-        is_continued = resume and (target.is_interrupted or (target.has_result and not overwrite))
-        begun = target.stored_plan().get("settings", {}) if is_continued else None
         if settings is None:
             job = _default_job(opened, recipe, options or {}, begun, **how)
         else:
@@ -72,41 +82,70 @@ def run(
             tell(sentence)
 
         plan = description.plan(data, is_named, recipe, read_options, settings, inputs, target.path)
-        if resume and target.is_interrupted:
-            target.check_same_plan(plan)
-            tell("Resuming from the last checkpoint.")
-        elif target.has_result and not overwrite:
-            target.check_same_plan(plan)
-            target.check(reports=True)
-            tell("This run had already finished.")
-            return target.read(folder.SUMMARY)
-        else:
-            target.begin(plan)
+        if team.by_first(lambda: _begin(target, plan, overwrite, resume, tell)):
+            try:
+                model, history = job.run(target.checkpoints, tell, **how)
+            except Exception:
+                if team.is_first:
+                    target.abandon_if_untrained()
+                raise
+            if team.is_first:
+                _finish(target, plan, job, model, history, reports, started, tell)
+        return target.read(folder.SUMMARY) if team.is_first else None
 
-        try:
-            model, history = job.run(target.checkpoints, tell, device=device, progress=progress)
-        except Exception:
-            target.abandon_if_untrained()
-            raise
-        bnn, certificates = model.bnn, model.certificates
+
+def _begun_settings(target: RunFolder, overwrite: bool, resume: bool) -> dict[str, Any] | None:
+    """Those of the run that is continued, if one is."""
+    target.check_writable(overwrite=overwrite, resume=resume)
+    is_continued = resume and (target.is_interrupted or (target.has_result and not overwrite))
+    return target.stored_plan().get("settings", {}) if is_continued else None
+
+
+def _begin(
+    target: RunFolder, plan: dict[str, Any], overwrite: bool, resume: bool, tell: Tell
+) -> bool:
+    """Whether anything is left to do."""
+    if resume and target.is_interrupted:
+        target.check_same_plan(plan)
+        tell("Resuming from the last checkpoint.")
+    elif target.has_result and not overwrite:
+        target.check_same_plan(plan)
+        target.check(reports=True)
+        tell("This run had already finished.")
+        return False
+    else:
+        target.begin(plan)
+    return True
+
+
+def _finish(
+    target: RunFolder,
+    plan: dict[str, Any],
+    job: Job,
+    model: CertifiedModel,
+    history: pd.DataFrame,
+    reports: bool,
+    started: tuple[float, float],
+    tell: Tell,
+) -> None:
+    settings, inputs, bnn, certificates = job.settings, job.inputs, model.bnn, model.certificates
+    with alone():
         _store(target, plan, model)
-        tell(f"Saved the model and its certificate in {target.path}.")
-        seconds = {"to_certificate": time.perf_counter() - started[0]}
+    tell(f"Saved the model and its certificate in {target.path}.")
+    seconds = {"to_certificate": time.perf_counter() - started[0]}
 
-        loss = job.losses[None]
-        summary = reporting.summarise(plan, inputs, bnn, certificates, loss, settings.seed)
-        write_csv(target.path / folder.HISTORY, history)
-        if reports:
-            update = history if settings.updates else None
-            summary |= reporting.write_reports(
-                target.path, plan, inputs, bnn, certificates[None], update, settings
-            )
-        seconds["wall"] = time.perf_counter() - started[0]
-        seconds["cpu"] = time.process_time() - started[1]
-        write_json(target.path / folder.SUMMARY, summary | {"seconds": seconds})
-        target.seal()
-        target.remove_checkpoints()
-        return target.read(folder.SUMMARY)
+    summary = reporting.summarise(plan, inputs, bnn, certificates, job.losses[None], settings.seed)
+    write_csv(target.path / folder.HISTORY, history)
+    if reports:
+        update = history if settings.updates else None
+        summary |= reporting.write_reports(
+            target.path, plan, inputs, bnn, certificates[None], update, settings
+        )
+    seconds["wall"] = time.perf_counter() - started[0]
+    seconds["cpu"] = time.process_time() - started[1]
+    write_json(target.path / folder.SUMMARY, summary | {"seconds": seconds})
+    target.seal()
+    target.remove_checkpoints()
 
 
 def _default_job(

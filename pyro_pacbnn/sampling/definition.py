@@ -15,7 +15,7 @@ from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.probing import require_finite, trial_outputs
-from pyro_pacbnn.model.sequences import has_forward_hooks
+from pyro_pacbnn.model.sequences import is_stock
 from pyro_pacbnn.sampling import rounding
 from pyro_pacbnn.sampling.draws import weight_draws
 from pyro_pacbnn.sampling.frozen import FrozenFeatures
@@ -160,15 +160,7 @@ class Definition:
 
 
 def _is_stock(bnn: BNN, examples: Examples) -> bool:
-    return (
-        examples.in_memory
-        and bnn.observer is None
-        and all(
-            type(layer).__module__.startswith(("torch.nn.", "pyro_pacbnn."))
-            and not has_forward_hooks(layer)
-            for layer in bnn.net.modules()
-        )
-    )
+    return examples.in_memory and bnn.observer is None and is_stock(bnn.net)
 
 
 def _copy(weights: Weights) -> dict[str, Tensor]:

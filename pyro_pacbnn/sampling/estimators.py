@@ -67,7 +67,10 @@ class _LocalDense(torch.autograd.Function):
         # The root has no gradient at 0, which an all-zero input would reach.
         slope = noise.mul_((spread + 1e-16).rsqrt_())
         outputs = functional.linear(x, weight, bias).addcmul_(spread, slope)
-        ctx.save_for_backward(x, squares, weight, variance, slope.mul_(0.5))
+        saved = x, squares, weight, variance, slope.mul_(0.5)
+        if outputs.dtype != x.dtype:  # Under autocast, which does not reach the backward pass.
+            saved, ctx.homes = (*(t.to(outputs.dtype) for t in saved),), (None, None)
+        ctx.save_for_backward(*saved)
         return outputs
 
     @staticmethod
@@ -111,7 +114,7 @@ def plan_estimator(
 ) -> tuple[type[Estimator] | None, dict[str, Kind]]:
     """The estimator, and the weights that it covers. None means plain weight sampling."""
     gaussian = bnn.weight_normals()
-    if name == "weights" or not gaussian:
+    if name == "weights" or not gaussian or bnn.recomputes:  # Backward would lack their noise.
         return None, {}
     estimator = Flipout if name == "flipout" else LocalReparameterisation
     kinds = {

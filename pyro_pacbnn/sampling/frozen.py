@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from pyro_pacbnn._guard import is_in_full_precision
 from pyro_pacbnn.data.bundles import bundled, each, names_of, parts_of
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.modes import evaluating
@@ -215,8 +216,7 @@ def _state(bnn: BNN) -> list[Any]:
     learned = {*map(id, _learned(bnn).values())}
     fixed = [tensor for tensor in all_tensors(bnn.net).values() if id(tensor) not in learned]
     sums = torch.stack([tensor.sum().float() for tensor in fixed]).nan_to_num().tolist()
-    precision = torch.is_autocast_enabled(bnn.device.type), torch.backends.cudnn.allow_tf32
-    return [precision, *zip(map(id, fixed), sums, strict=True)]
+    return [is_in_full_precision(bnn.device), *zip(map(id, fixed), sums, strict=True)]
 
 
 def _is_current(table: _Table, state: list[Any], bnn: BNN, template: _Template) -> bool:

@@ -7,8 +7,8 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
+from pyro_pacbnn._guard import Watching
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.ownership import leaves
@@ -46,7 +46,7 @@ class Layer:
         return values.view(len(values), *shape)
 
 
-class WeightWatch(TorchFunctionMode):
+class WeightWatch(Watching):
     """Hands `layer` each call whose weight or bias is watched. Any other use is unplanned."""
 
     def __init__(self, watched: Mapping[str, Tensor], kinds: Mapping[str, Kind], batch: int):

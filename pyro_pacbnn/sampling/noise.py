@@ -19,7 +19,7 @@ def fill_with_noise(flat: Tensor) -> Tensor:
     size = len(flat)
     if flat.device.type != "cpu" or size < _WORTHWHILE_SIZE:
         return flat.normal_()
-    words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-size // 4))
+    words = np.random.SFC64(torch.randint(2**62, (1,)).tolist()[0]).random_raw(-(-size // 4))
     levels = torch.from_numpy(words.view(np.uint16)[:size]).int()
     return torch.index_select(_quantiles(flat.dtype), 0, levels, out=flat)
 

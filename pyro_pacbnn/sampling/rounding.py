@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from pyro_pacbnn._guard import Watching
 from pyro_pacbnn._random import seeded
 
 _PRODUCTS = re.compile(
@@ -17,7 +17,7 @@ _PRODUCTS = re.compile(
 SUMMED_OTHERWISE, ANY_PLATFORM = 19, 8
 
 
-class WithoutNoise(TorchFunctionMode):
+class WithoutNoise(Watching):
     """Turns off the usual sources of noise in a layer. The generator shows if any other is left."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -30,7 +30,7 @@ class WithoutNoise(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class CoarseRounding(TorchFunctionMode):
+class CoarseRounding(Watching):
     """Rounds the operands of matrix products, on a grid that is shifted for each `attempt`."""
 
     def __init__(self, dtype: torch.dtype, bits: int, attempt: int) -> None:

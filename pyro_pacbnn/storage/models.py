@@ -6,16 +6,20 @@ rename replaces a model. `model.json` repeats that description for people and ot
 
 import json
 from collections.abc import Container, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from pyro.infer.autoguide import AutoDelta
 from torch import Tensor, nn
 
 from pyro_pacbnn._files import write_json
+from pyro_pacbnn._guard import in_full_precision
+from pyro_pacbnn._processes import process_count
 from pyro_pacbnn.data.examples import packed, unpacked
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.data.splits import Split
@@ -36,6 +40,7 @@ from pyro_pacbnn.model.tensors import alike, all_tensors
 from pyro_pacbnn.storage.backbones import described, require_the_same, tensors_of
 from pyro_pacbnn.storage.signature import signature_outputs
 from pyro_pacbnn.storage.tensor_files import (
+    holds,
     plain_number,
     read_tensors,
     under_prefix,
@@ -53,6 +58,7 @@ _GUIDES = {"point": AutoDelta, "kronecker": AutoKronecker}
 _OWN_CODE = "custom"
 
 
+@in_full_precision()
 def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
     """Write the model into the folder `path`. It holds hashes of training rows, never the rows.
 
@@ -62,8 +68,6 @@ def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
     folder = Path(path)
     if folder.is_file():
         raise StorageError(f"a model is a folder, and {folder} is a file")
-    if (folder / TENSORS).exists() and not overwrite:
-        raise StorageError(f"{folder} holds a model already: pass overwrite=True to replace it")
     named = described(bnn)
     left_out = tensors_of(bnn.net, named)
     tensors = with_prefix("model", {n: t for n, t in all_tensors(bnn).items() if n not in left_out})
@@ -102,16 +106,23 @@ def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
     description |= {"backbones": named} if named else {}
     description |= {"columns": bnn.columns} if bnn.columns else {}
     description = json.loads(json.dumps(description, default=plain_number))
-    # Without its copy the model still opens, so a crash between these lines loses nothing.
-    (folder / DESCRIPTION).unlink(missing_ok=True)
-    write_tensors(folder / TENSORS, tensors, description)
-    write_json(folder / DESCRIPTION, description)
+    is_shared = process_count() > 1
+    with FileLock(folder / ".saving") if is_shared else nullcontext():
+        if is_shared and holds(folder / TENSORS, tensors, description):
+            return  # Another process of this run came first.
+        if (folder / TENSORS).exists() and not overwrite:
+            raise StorageError(f"{folder} holds a model already: pass overwrite=True to replace it")
+        # Without its copy the model still opens, so a crash between these lines loses nothing.
+        (folder / DESCRIPTION).unlink(missing_ok=True)
+        write_tensors(folder / TENSORS, tensors, description)
+        write_json(folder / DESCRIPTION, description)
 
 
 def _hash_tensors(hashes: Split | Seen) -> dict[str, Tensor]:
     return {name: unpacked(part) for name, part in vars(hashes).items()}
 
 
+@in_full_precision()
 def load(
     path: str | Path,
     net: nn.Module,
@@ -270,9 +281,9 @@ def _assign(
 def _layer_types(net: nn.Module) -> dict[str, str]:
     """torch's own layers, as a Tanh in place of a ReLU would load without a word."""
     return {
-        name: type(layer).__name__
+        name: getattr(layer, "stored_as", type(layer).__name__)
         for name, layer in net.named_modules()
-        if type(layer).__module__.startswith("torch.nn.")
+        if (type(layer).__module__.startswith("torch.nn.") or hasattr(layer, "stored_as"))
         and not any(True for _ in layer.children())
     }
 

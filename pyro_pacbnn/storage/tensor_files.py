@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,14 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Any) -> Non
     stored = plain_copies(tensors)
     text = json.dumps(header, default=plain_number)
     write_bytes(path, save(stored, {"header": text, "sha256": _checksum(stored, text)}))
+
+
+def holds(path: Path, tensors: Mapping[str, Tensor], header: Any) -> bool:
+    """Whether writing these would change nothing."""
+    checksum = _checksum(plain_copies(tensors), json.dumps(header, default=plain_number))
+    with suppress(SafetensorError, OSError), safe_open(path, "pt") as file:
+        return (file.metadata() or {}).get("sha256") == checksum
+    return False
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_pacbnn._processes import Team
 from pyro_pacbnn.errors import StorageError
 from pyro_pacbnn.model import provenance
 from pyro_pacbnn.model.bnn import BNN
@@ -96,8 +97,12 @@ class Checkpoint:
     bnn: BNN
     optimiser: Optimiser
     objective: Objective
+    team: Team
 
     def write(self, progress: Progress) -> None:
+        self.team.by_first(lambda: self._write(progress))
+
+    def _write(self, progress: Progress) -> None:
         tensors = (
             with_prefix("model", snapshot(self.bnn))
             | with_prefix("optimiser", self.optimiser.get_state())
@@ -111,8 +116,11 @@ class Checkpoint:
         }
         write_tensors(self.path, tensors, header)
 
-    def read(self) -> Progress:
-        tensors, header = read_tensors(self.path)
+    def read(self) -> Progress | None:
+        found = self.team.by_first(lambda: read_tensors(self.path) if self.path.exists() else None)
+        if found is None:
+            return None
+        tensors, header = found
         stored, ours = (
             header["settings"],
             json.loads(json.dumps(self.settings, default=plain_number)),

@@ -12,7 +12,7 @@ from pyro_pacbnn.sampling.noise import fill_with_noise
 from pyro_pacbnn.training.flat_guides import FlatGuide, Flats, flatten
 from pyro_pacbnn.training.objectives import Objective
 from pyro_pacbnn.training.penalties import Plan, ProgramTerm, build_penalties, plan_penalties
-from pyro_pacbnn.training.steps import Step, StockStep, TracedStep, finite
+from pyro_pacbnn.training.steps import Step, StockStep, TracedStep
 
 
 def build_step(bnn: BNN, objective: Objective, estimator: str, x: Tensor) -> Step:
@@ -71,21 +71,20 @@ class FastStep(Step):
     def start_epoch(self) -> None:
         self.steps = 0
 
-    def __call__(self, model: Any, guide: Any, x: Tensor, targets: Tensor) -> float:
+    def __call__(self, model: Any, guide: Any, x: Tensor, targets: Tensor) -> Tensor:
         self._draw()
         leaves = {n: _leaf(p.loc if n in self.kinds else p.weights) for n, p in self.parts.items()}
         spreads = {name: _leaf(spread) for name, spread in self.spreads.items()}
         weights, kl_term = self.program.run(leaves) if self.program else (leaves, None)
         if self.steps % self.KL_INTERVAL == 0:
             terms = [*self.penalties.values(), *filter(None, [self.program])]
-            kl = sum(term.value() for term in terms) - self.guide.log_scales().sum()
-            self.kl = finite(float(kl))
+            self.kl = (sum(term.value() for term in terms) - self.guide.log_scales().sum()).detach()
         self.steps += 1
         data_term = self.data_term(weights, spreads, x, targets)
-        value, factor = finite(float(data_term.detach())), self.objective.kl_factor(self.kl)
+        factor = self.objective.kl_factor(self.kl)
         (data_term if kl_term is None else data_term + factor * kl_term).backward()
         self._finish_gradients(leaves, spreads, factor)
-        return value + factor * self.kl
+        return torch.add(data_term.detach(), self.kl, alpha=factor)
 
     @torch.no_grad()
     def _draw(self) -> None:

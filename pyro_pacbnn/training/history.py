@@ -27,7 +27,7 @@ class Meter:
     def __init__(self, likelihood: Likelihood) -> None:
         self.likelihood = likelihood
         self.pending: list[tuple[Tensor, ...]] = []
-        self.count, self.nll, self.error = 0, 0.0, 0.0
+        self.sums: list[Tensor] = []
 
     def add(self, seen: Observation) -> None:
         outputs = seen.prediction.detach()
@@ -44,14 +44,22 @@ class Meter:
             errors = mistakes(self.likelihood, outputs, targets).float()
         else:
             errors = (self.likelihood.mean(outputs) - targets).square()  # type: ignore[operator]
-        self.count += int(is_labelled(self.likelihood, targets).sum())
-        self.nll -= float((scores[0] if scores else self.likelihood.score(outputs, targets)).sum())
-        self.error += float(label_mean(self.likelihood, errors, targets).sum())
+        score = scores[0] if scores else self.likelihood.score(outputs, targets)
+        parts = (
+            is_labelled(self.likelihood, targets),
+            -score,
+            label_mean(self.likelihood, errors, targets),
+        )
+        self.sums.append(torch.stack([part.sum(dtype=torch.float64) for part in parts]))
         self.pending.clear()
 
-    def means(self, prefix: str = "") -> dict[str, float]:
+    def totals(self) -> Tensor:
+        """The number of examples, and their summed NLL and error, still on the device."""
         self._score_pending()
-        nll, error = (total / max(1, self.count) for total in (self.nll, self.error))
+        return torch.stack(self.sums).sum(0)
+
+    def means(self, totals: list[float], prefix: str = "") -> dict[str, float]:
+        nll, error = (total / max(1, totals[0]) for total in totals[1:])
         if isinstance(self.likelihood, Classification):
             return {prefix + "nll": nll, prefix + "error": error}
         return {prefix + "nll": nll, prefix + "rmse": math.sqrt(error)}
@@ -70,4 +78,4 @@ def validation_scores(
             x = bnn.place(x)
             seen = bnn.observe(weights, frozen(x) if frozen else x, bnn.place(y))
             meter.add(replace(seen, targets=bnn.reader.targets(seen.prediction, seen.targets)))
-    return meter.means("validation_")
+    return meter.means(meter.totals().tolist(), "validation_")

@@ -9,6 +9,7 @@ from scipy.optimize import minimize
 from torch import Tensor, nn
 
 from pyro_pacbnn._checks import require_count, require_positive
+from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
 from pyro_pacbnn.data.frames import column_names
@@ -23,6 +24,7 @@ from pyro_pacbnn.training.loop import choose_device
 _LOG_REACH = 15.0
 
 
+@in_full_precision()
 def laplace(
     net: nn.Module,
     data: Data,

@@ -2,17 +2,15 @@
 
 import hashlib
 import math
-import time
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
-from pyro.infer import SVI
 from torch import nn
 from tqdm.auto import tqdm
 
@@ -22,17 +20,20 @@ from pyro_pacbnn._checks import (
     require_one_of,
     require_positive,
 )
+from pyro_pacbnn._guard import for_training
+from pyro_pacbnn._processes import Team
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.bounds import losses
 from pyro_pacbnn.bounds.losses.choosing import as_loss
 from pyro_pacbnn.data.examples import Data, Examples, row_hashes
-from pyro_pacbnn.data.seen import Seen
-from pyro_pacbnn.errors import StorageError, TrainingError
+from pyro_pacbnn.data.seen import Seen, target_order
+from pyro_pacbnn.errors import StorageError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.initialisation import is_frozen
 from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.patterns import some_names
-from pyro_pacbnn.model.probing import noise_parameters, require_bnn
+from pyro_pacbnn.model.probing import NO_MPS, noise_parameters, require_bnn
+from pyro_pacbnn.model.tensors import all_tensors
 from pyro_pacbnn.sampling.estimators import ESTIMATORS
 from pyro_pacbnn.sampling.frozen import FrozenFeatures
 from pyro_pacbnn.training.advice import Adviser
@@ -44,10 +45,10 @@ from pyro_pacbnn.training.checkpoints import (
     snapshot,
     under_prior_of,
 )
-from pyro_pacbnn.training.defaults import Pace, choose_pace
+from pyro_pacbnn.training.defaults import choose_pace
+from pyro_pacbnn.training.epochs import Trainer
 from pyro_pacbnn.training.fast_step import build_step
 from pyro_pacbnn.training.feeding import Augmentation, Feed
-from pyro_pacbnn.training.history import Meter, validation_scores
 from pyro_pacbnn.training.objectives import OBJECTIVES, CertificateObjective, Objective
 from pyro_pacbnn.training.optimisers import (
     DEFAULT_RATES,
@@ -56,11 +57,11 @@ from pyro_pacbnn.training.optimisers import (
     OptimiserFactory,
 )
 from pyro_pacbnn.training.remembering import remembering
-from pyro_pacbnn.training.steps import NonFiniteLossError, Step
 
 _STEPS_BETWEEN_CHECKPOINTS = 50
 
 
+@for_training()
 def fit(
     bnn: BNN,
     data: Data,
@@ -83,6 +84,7 @@ def fit(
     checkpoint: str | Path | None = None,
     resume: bool = False,
     device: str | torch.device = "auto",
+    precision: str = "float32",
     seed: int = 0,
     progress: bool = True,
 ) -> pd.DataFrame:
@@ -120,6 +122,8 @@ def fit(
             every 50 steps or so.
         resume: Go on from `checkpoint` if it exists. The result equals that of an unbroken run.
         device: `"auto"` is CUDA where there is one.
+        precision: `"bfloat16"` runs the network under autocast. The weights, their scales, the KL
+            and the optimiser keep the model's own type. An autocast around the call is ignored.
         seed: Seeds the order of the examples and all noise.
         progress: Show a progress bar.
 
@@ -147,6 +151,7 @@ def fit(
         "schedule": schedule,
         "warmup": warmup,
         "patience": patience,
+        "precision": precision,
         "seed": seed,
     }
     _check_options(options, loss, validation, checkpoint, resume)
@@ -156,6 +161,9 @@ def fit(
     format_ = format_of(path)
     with seeded(seed, "set-up"), under_prior_of(format_, bnn):
         feed = Feed(bnn, data, batch_size, augment, for_bound)
+        team = Team.joined(lambda: _team_identity(bnn, feed, data, options))
+        _start_as_the_first(bnn, team)
+        feed.share_with(team)
         held_out = None if validation is None else feed.checked(validation)
         if for_bound:
             goal = _certificate_objective(bnn, feed, loss, kl_weight)
@@ -168,9 +176,9 @@ def fit(
             options |= {"epochs": pace.epochs, "warmup": pace.warmup}
             options |= {"loss": loss if isinstance(loss, str) else loss and loss.settings()}
             store = Checkpoint(
-                path, format_, options | _identity(bnn, feed, data), bnn, optimiser, goal
+                path, format_, options | _identity(bnn, feed, data), bnn, optimiser, goal, team
             )
-            done = store.read() if resume and store.path.exists() else done
+            done = (store.read() if resume else None) or done
         # Early stopping lets the validation examples choose the weights.
         seen = (feed.seen(), Seen.of(held_out)) if held_out and patience else (feed.seen(),)
         adviser = Adviser(bnn, feed)
@@ -178,10 +186,11 @@ def fit(
 
     with remembering(bnn, seen, feed.probe), _training_mode(bnn, for_bound), torch.enable_grad():
         step = build_step(bnn, goal, estimator, feed.probe)
+        step.is_mixed, progress = precision == "bfloat16", progress and team.is_first
         feed.run_frozen_part_once(progress)
         with evaluating(bnn):
             frozen = FrozenFeatures.open(bnn, feed.probe) if held_out and feed.frozen else None
-        trainer = _Trainer(bnn, feed, step, optimiser, pace, schedule, seed, frozen)
+        trainer = Trainer(bnn, feed, step, optimiser, pace, schedule, seed, frozen, team)
         total, initial = pace.epochs * feed.steps, len(done.rows) * feed.steps
         # On a small table, writing a checkpoint takes longer than an epoch.
         stride = math.ceil(_STEPS_BETWEEN_CHECKPOINTS / feed.steps) if pace.epochs > 100 else 1
@@ -210,7 +219,9 @@ def fit(
 
 def choose_device(device: str | torch.device) -> torch.device:
     if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        if not torch.cuda.is_available():
+            return torch.device("cpu")
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
     try:
         chosen = torch.device(device)
     except RuntimeError:
@@ -219,78 +230,9 @@ def choose_device(device: str | torch.device) -> torch.device:
         ) from None
     if chosen.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f'device {device!r} was asked for, but torch finds no CUDA: use "cpu"')
+    if chosen.type == "mps":
+        raise ValueError(NO_MPS)
     return chosen
-
-
-@dataclass
-class _Trainer:
-    bnn: BNN
-    feed: Feed
-    step: Step
-    optimiser: Optimiser
-    pace: Pace
-    schedule: str
-    seed: int
-    frozen: FrozenFeatures | None
-    losses: list[float] = field(default_factory=list)
-
-    def epoch(self, index: int, validation: Examples | None, bar: Any) -> dict[str, float]:
-        """Train for one epoch. If that fails or is interrupted, go back to where it began."""
-        last_good, began = snapshot(self.bnn), time.perf_counter()
-        try:
-            with seeded(self.seed, "training", index):
-                row = self._train(index, bar)
-            if not all(parameter.isfinite().all() for parameter in self.optimiser.parameters):
-                raise NonFiniteLossError
-        except (NonFiniteLossError, torch.linalg.LinAlgError):
-            restore(self.bnn, last_good)
-            cause = "the inputs or targets are very large, or the network itself gives NaN"
-            if self.optimiser.steps:
-                cause = (
-                    f"the learning rate ({self.optimiser.lr:g}) is too high, or the data unscaled"
-                )
-            raise TrainingError(
-                f"the loss stopped being finite in epoch {index + 1}, most likely because {cause}. "
-                "The model is back in its state from before that epoch"
-            ) from None
-        except KeyboardInterrupt:
-            restore(self.bnn, last_good)
-            raise
-        finally:
-            self.optimiser.clear_gradients()
-        if validation is not None:
-            row |= validation_scores(self.bnn, validation, self.seed, self.frozen)
-        shown = {key: f"{row[key]:.4g}" for key in row if key not in ("epoch", "lr", "nll")}
-        bar.set_description(f"epoch {index + 1}/{self.pace.epochs}", refresh=False)
-        bar.set_postfix(shown, refresh=False)
-        return row | {"seconds": time.perf_counter() - began}
-
-    def _train(self, index: int, bar: Any) -> dict[str, float]:
-        bnn, step, goal = self.bnn, self.step, self.step.objective
-        svi = SVI(bnn.model, bnn.guide, self.optimiser, loss=step, loss_and_grads=step)
-        meter, total, count, rate = Meter(bnn.reader), 0.0, 0, 1.0
-        epochs, warmup = self.pace.epochs, self.pace.warmup
-        step.start_epoch()
-        for number, (x, targets) in enumerate(self.feed):
-            elapsed = index + number / self.feed.steps
-            rate = SCHEDULES[self.schedule](elapsed / epochs)
-            self.optimiser.scale_rates(rate)
-            goal.done = elapsed / epochs
-            goal.ramp = min(1.0, elapsed / warmup) if warmup else 1.0
-            loss = svi.step(x, targets)
-            self.losses.append(loss + (1 - goal.ramp) * goal.kl_weight * step.kl / goal.n)
-            total += loss * len(x)
-            count += len(x)
-            meter.add(step.seen)
-            bar.update()
-        return {
-            "epoch": index + 1,
-            "loss": total / count,
-            **meter.means(),
-            "kl": step.kl,
-            **goal.summary(step.kl),
-            "lr": self.optimiser.lr * rate,
-        }
 
 
 @contextmanager
@@ -345,6 +287,19 @@ def _identity(bnn: BNN, feed: Feed, data: Data) -> dict[str, Any]:
     }
 
 
+def _team_identity(bnn: BNN, feed: Feed, data: Data, options: dict[str, Any]) -> dict[str, Any]:
+    # A Dataset that augments reads differently in each process, but its targets do not.
+    targets = target_order(feed.examples.subset(slice(256)))
+    return _identity(bnn, feed, data) | {"options": options, "targets": targets}
+
+
+def _start_as_the_first(bnn: BNN, team: Team) -> None:
+    """Each process may have initialised its network in its own way."""
+    if team.size > 1:
+        team.copy_from_first([*all_tensors(bnn).values()])
+        vars(bnn)["provenance"] = team.by_first(lambda: bnn.provenance)
+
+
 def _check_options(
     options: dict[str, Any], loss: Any, validation: Any, checkpoint: str | Path | None, resume: bool
 ) -> None:
@@ -356,6 +311,7 @@ def _check_options(
     require_non_negative("warmup", options["warmup"] or 0)
     require_one_of("objective", options["objective"], OBJECTIVES)
     require_one_of("estimator", options["estimator"], ESTIMATORS)
+    require_one_of("precision", options["precision"], ("float32", "bfloat16"))
     require_one_of("schedule", options["schedule"], SCHEDULES)
     if options["optimizer"] != "custom":
         require_one_of("optimizer, unless it is a function,", options["optimizer"], DEFAULT_RATES)

@@ -42,11 +42,10 @@ class Muon(torch.optim.AdamW):
         momentum = state["momentum"].mul_(_MOMENTUM).add_(gradient)
         direction = orthogonalised((gradient + _MOMENTUM * momentum).flatten(1))
         norm = filters.norm()
-        if norm == 0:  # Filters that start at zero have no norm to keep yet.
-            filters.sub_(direction.view_as(filters), alpha=rate)
-            return
-        filters.sub_(direction.view_as(filters) * (rate * norm / len(filters) ** 0.5))
-        filters.mul_(norm / filters.norm())
+        has_norm = norm > 0  # Filters that start at zero have none to keep yet.
+        length = torch.where(has_norm, rate * norm / len(filters) ** 0.5, rate)
+        filters.sub_(direction.view_as(filters) * length)
+        filters.mul_(torch.where(has_norm, norm / filters.norm(), 1.0))
 
 
 def orthogonalised(matrix: Tensor, steps: int = 3) -> Tensor:

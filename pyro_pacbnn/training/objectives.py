@@ -17,6 +17,8 @@ _DELTA = 0.025
 class Objective:
     """The negative ELBO over n: the mean NLL plus kl_weight KL / n."""
 
+    risk: Tensor | None = None  # The last batch's, in [0, 1], if the objective follows one.
+
     def __init__(self, likelihood: Likelihood, n: int, kl_weight: float, sampled_kl: bool = False):
         self.likelihood, self.n, self.kl_weight = likelihood, n, kl_weight
         self.sampled_kl = sampled_kl
@@ -29,8 +31,11 @@ class Objective:
             return -self.likelihood.score(seen.outputs, seen.targets).mean()
         return -seen.score.mean()
 
-    def kl_factor(self, kl: float) -> float:
+    def kl_factor(self, kl: Tensor) -> float:
         return self.ramp * self.kl_weight / self.n
+
+    def note(self, risks: list[float], kl: float, seen: Observation) -> None:
+        """Takes the recent steps' figures, whenever they have been read from the device."""
 
     def summary(self, kl: float) -> dict[str, float]:
         """Further columns for the history."""
@@ -50,15 +55,11 @@ class CertificateObjective(Objective):
         self.limits = (0.0, 1.0)
 
     def data_term(self, seen: Observation) -> Tensor:
-        outputs = seen.prediction if self.loss.reads_predictions else seen.outputs
-        targets = seen.targets
+        outputs, targets = self._outputs(seen), seen.targets
         low, high = self.limits = self.loss.limits(self.likelihood, outputs)
         with torch.no_grad():
-            risk = (float(self.loss(self.likelihood, outputs, targets).mean()) - low) / (high - low)
-        if math.isfinite(risk):
-            steps = self.running["steps"] = self.running.get("steps", 0) + 1
-            mean = self.running.get("risk", risk)
-            self.running["risk"] = mean + (risk - mean) / min(steps, 100)
+            values = self.loss.unchecked(self.likelihood, outputs, targets)
+            self.risk = (values.mean() - low) / (high - low)
         smooth = self.loss.surrogate(self.likelihood, outputs, targets, self.done)
         term = (smooth.mean() - low) / (high - low)
         if next(self.likelihood.parameters(), None) is not None:
@@ -67,10 +68,25 @@ class CertificateObjective(Objective):
             term = term + (nll - nll.detach())
         return term
 
-    def kl_factor(self, kl: float) -> float:
+    def _outputs(self, seen: Observation) -> Tensor:
+        return seen.prediction if self.loss.reads_predictions else seen.outputs
+
+    @torch.no_grad()
+    def note(self, risks: list[float], kl: float, seen: Observation) -> None:
+        if type(self.loss).unchecked is not Loss.unchecked:
+            self.loss(self.likelihood, self._outputs(seen), seen.targets)  # Its checks.
+        self.running["kl"] = kl
+        for risk in filter(math.isfinite, risks):
+            steps = self.running["steps"] = self.running.get("steps", 0) + 1
+            mean = self.running.get("risk", risk)
+            self.running["risk"] = mean + (risk - mean) / min(steps, 100)
+
+    def kl_factor(self, kl: Tensor) -> float:
+        if "kl" not in self.running:  # A run's first step has no earlier figures to go by.
+            self.running["kl"] = float(kl.nan_to_num(0.0, 0.0, 0.0))
         # Outside 1/n <= r < p <= 0.99 the weight vanishes, and the KL would stop training.
         risk = min(max(self.running.get("risk", 0.5), 1 / self.n), 0.98)
-        bound = min(self._bound(risk, kl), 0.99)
+        bound = min(self._bound(risk, self.running["kl"]), 0.99)
         slope = math.log(bound / risk) + math.log((1 - risk) / (1 - bound))
         return super().kl_factor(kl) / slope
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_pacbnn._checks import require_count, require_one_of, require_positive
+from pyro_pacbnn._guard import for_training
 from pyro_pacbnn._random import derive_seed, seeded
 from pyro_pacbnn.bounds.certificates.rows import check_hashes_tell_rows_apart, stable_hashes
 from pyro_pacbnn.bounds.losses.classification import label_mean
@@ -45,6 +46,7 @@ _MOMENT_DRAWS = 200
 _NEAR_THE_PRETRAINED = Gaussian(0.1, "pretrained", fan_in=True)
 
 
+@for_training()
 def fit_prior(
     net: nn.Module,
     data: Data,
@@ -66,6 +68,7 @@ def fit_prior(
     checkpoint: str | Path | None = None,
     resume: bool = False,
     device: str | torch.device = "auto",
+    precision: str = "float32",
     seed: int = 0,
     progress: bool = True,
 ) -> FittedPrior:
@@ -138,6 +141,7 @@ def fit_prior(
         "checkpoint": checkpoint,
         "resume": resume,
         "device": device,
+        "precision": precision,
         "seed": derive_seed(seed, "prior"),
         "progress": progress,
     }

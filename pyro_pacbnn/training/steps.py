@@ -1,6 +1,5 @@
 """The `loss_and_grads` that `pyro.infer.SVI` drives: through Pyro's traces."""
 
-import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -26,40 +25,44 @@ from pyro_pacbnn.sampling.layers import UnplannedUseError
 from pyro_pacbnn.training.objectives import CertificateObjective, Objective
 
 
-class NonFiniteLossError(TrainingError):
-    pass
-
-
 class Step:
-    """One gradient of the objective on a batch.
+    """One gradient of the objective on a batch. A call returns the loss, still on the device.
 
     Attributes:
         kl: The KL at a recent step. It may be a one-draw estimate.
         seen: The last step's run of the model.
+        is_mixed: Whether the network runs in bfloat16.
     """
+
+    is_mixed = False
 
     def __init__(self, bnn: BNN, objective: Objective, estimator: str, x: Tensor) -> None:
         self.bnn, self.objective = bnn, objective
         self.estimator, self.kinds = plan_estimator(bnn, estimator, x)
         self.is_local = self.estimator is LocalReparameterisation
-        self.kl = 0.0
+        self.kl = bnn.program.anchor.double()
         self.homes: dict[str, tuple[Tensor, Tensor]] = {}
         self.seen: Observation
         for_bound = isinstance(objective, CertificateObjective)
         self.fits_noise_aside = for_bound and bool(bnn.unread or noise_parameters(bnn))
 
-    def __call__(self, model: Any, guide: Any, x: Tensor, targets: Tensor) -> float:
+    def __call__(self, model: Any, guide: Any, x: Tensor, targets: Tensor) -> Tensor:
         raise NotImplementedError
 
     def start_epoch(self) -> None:
         pass
+
+    def precision(self) -> Any:
+        if not self.is_mixed:
+            return nullcontext()
+        return torch.autocast(self.bnn.device.type, torch.bfloat16, cache_enabled=False)
 
     def data_term(
         self, weights: Mapping[str, Tensor], spreads: Mapping[str, Tensor], x: Tensor, y: Tensor
     ) -> Tensor:
         arguments = (weights, spreads, self.kinds, len(x), self.homes)
         try:
-            with self.estimator(*arguments) if self.estimator else nullcontext():
+            with self.precision(), self.estimator(*arguments) if self.estimator else nullcontext():
                 self.seen = self.bnn.observe(weights, x, y)
         except UnplannedUseError as error:
             raise TrainingError(f'{error}: pass estimator="weights"') from error
@@ -78,20 +81,13 @@ def _without_denormals(gradient: Tensor) -> Tensor:
     return functional.hardshrink(gradient, 1e-18)
 
 
-def finite(value: float) -> float:
-    if not math.isfinite(value):
-        raise NonFiniteLossError
-    return value
-
-
 class TracedStep(Step):
     """For any prior and any reparameterised guide."""
 
-    def __call__(self, model: Any, guide: Any, x: Tensor, targets: Tensor) -> float:
+    def __call__(self, model: Any, guide: Any, x: Tensor, targets: Tensor) -> Tensor:
         loss = self.loss(guide, x, targets)
-        value = finite(float(loss.detach()))
         loss.backward()
-        return value
+        return loss.detach()
 
     def loss(self, guide: Any, x: Tensor, targets: Tensor) -> Tensor:
         # Validation would turn a diverged guide into an error about arguments, and is slow.
@@ -107,7 +103,7 @@ class TracedStep(Step):
             for name, mean in means.items()
         }
         data_term = self.data_term(weights | means, spreads, x, targets)
-        self.kl = finite(float(kl.detach()))
+        self.kl = kl.detach()
         return data_term + self.objective.kl_factor(self.kl) * kl
 
     def _kl(self, guide_trace: Any, prior_trace: Any, normals: Normals) -> Tensor:
@@ -143,6 +139,8 @@ class StockStep(TracedStep):
                 "with an overridden model or guide, fit can only follow their own ELBO: leave "
                 "objective, kl_weight and warmup at their defaults"
             )
+        if self.is_mixed:
+            raise ValueError('an overridden model or guide trains only in precision="float32"')
         with torch.no_grad(), evaluating(self.bnn):
             super().loss(self.bnn.variational, x, targets)  # For the history's figures.
         with pyro.validation_enabled(False):

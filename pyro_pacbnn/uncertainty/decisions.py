@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.bundles import described, each
 from pyro_pacbnn.errors import DataError
@@ -104,6 +105,7 @@ def _class_scores(reading: Reading) -> Tensor:
     return (-reading.outputs).scatter(1, reading.outputs.argmax(1, keepdim=True), 0.0)
 
 
+@in_full_precision()
 @torch.no_grad()
 def read_all(network: Ensemble, x: Any) -> Reading:
     """`x` is a tensor, an array, a `Dataset` or a `DataLoader`."""

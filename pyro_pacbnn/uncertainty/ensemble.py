@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.special import entr
 
+from pyro_pacbnn._guard import LOCK
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.calling import Takes, arguments, called, gathered, with_rows
 from pyro_pacbnn.model.likelihoods import Categorical, Gaussian
@@ -83,11 +84,10 @@ class Ensemble(nn.Module):
     def predictions(self, x: Tensor) -> Tensor:
         """Each member's, along a new first axis."""
         if self.random_names and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-            first = self.members[0]
-            if recording := record(
-                first, {n: first.get_parameter(n) for n in self.random_names}, x
-            ):
-                return torch.stack([recording.replay(member, {}) for member in self.members])
+            first, names = self.members[0], self.random_names
+            with LOCK:  # A recording swaps the first member's weights for a moment.
+                if recording := record(first, {n: first.get_parameter(n) for n in names}, x):
+                    return torch.stack([recording.replay(member, {}) for member in self.members])
         if isinstance(self.body, nn.Identity):  # Copies, as a first layer may work in place.
             return torch.stack([called(member, x.clone()) for member in self.members])
         positional, named = arguments(self.body, x.clone())

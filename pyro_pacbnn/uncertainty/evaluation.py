@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pyro_pacbnn._checks import require_count, require_probability
+from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn.data.examples import Data
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.bnn import BNN
@@ -32,6 +33,7 @@ Scores = dict[tuple[str, str], float]  # By predictor and metric.
 _LOSSES = ("error", "nll", "brier", "rmse")
 
 
+@in_full_precision()
 def evaluate(
     bnn: BNN,
     data: Data,

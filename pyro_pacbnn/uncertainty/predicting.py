@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn._checks import require_count
+from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import DataError
@@ -40,6 +41,7 @@ BATCH_SIZE = 1024
 _BLOCK_BYTES = 2**28
 
 
+@in_full_precision()
 def predict(
     bnn: BNN,
     x: Any,
@@ -106,6 +108,7 @@ def predict_labelled(
     )
 
 
+@in_full_precision()
 def run_labelled(
     bnn: BNN,
     data: Data,

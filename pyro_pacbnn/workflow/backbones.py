@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn.data.encoding.features import IMAGES, BackboneRecord
 from pyro_pacbnn.data.encoding.table_inputs import columns_by_option
 from pyro_pacbnn.data.files import Source
@@ -32,6 +33,7 @@ class Embedder:
     progress: bool = False
 
     @cached_property
+    @in_full_precision()
     def record(self) -> BackboneRecord:
         model, folder = self.model, Path(self.model.name).expanduser()
         return BackboneRecord(
@@ -98,6 +100,7 @@ def recorded(record: BackboneRecord, device: torch.device | str = "cpu") -> Back
 
 
 @lru_cache(maxsize=1)
+@in_full_precision()
 def _recorded(record: BackboneRecord) -> Backbone:
     if record.is_folder and not Path(record.name).is_dir():
         raise StorageError(f"The backbone's folder {record.name} is gone. Name it with --backbone.")

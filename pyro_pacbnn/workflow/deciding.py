@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import pyro_pacbnn as pb
+from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn.data import files
 from pyro_pacbnn.sampling.gibbs import gibbs_outputs
 from pyro_pacbnn.uncertainty.classification import default_threshold
@@ -35,6 +36,7 @@ class CertifiedModel:
     def check_inputs(self, x: Tensor) -> None:
         """Refuse encoded inputs that are known to be in another unit."""
 
+    @in_full_precision()
     def decide(
         self,
         source: files.Source,

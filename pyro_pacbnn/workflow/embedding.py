@@ -2,6 +2,7 @@
 
 import hashlib
 import sqlite3
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -12,6 +13,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from pyro_pacbnn._guard import in_full_precision
+from pyro_pacbnn._processes import Team
 from pyro_pacbnn.data.formats.images import load_rgb
 from pyro_pacbnn.data.named import data_folder
 from pyro_pacbnn.errors import StorageError
@@ -35,6 +38,7 @@ def item_key(item: Item) -> bytes:
     return hashlib.sha256(content).digest()[:16]
 
 
+@in_full_precision()
 def embed(
     backbone: Backbone,
     items: Sequence[Item],
@@ -45,6 +49,18 @@ def embed(
 ) -> np.ndarray:
     """float32 [N, width]. With `keep`, each batch is stored as it ends, so a kill loses one."""
     item_of = dict(zip(keys, items, strict=True))
+    identity = {"backbone": backbone.checksum, "data": hashlib.sha256(b"".join(keys)).digest()}
+    team = Team.joined(lambda: identity) if keep else Team()
+    own = {key: item_of[key] for key in team.share([*item_of])}
+    shares = team.gathered(lambda: _features(backbone, own, keep, progress and team.is_first))
+    found = ChainMap(*shares)
+    table = bytearray().join(found[key] for key in keys)
+    return np.frombuffer(table, "<f4").reshape(len(keys), backbone.width)
+
+
+def _features(
+    backbone: Backbone, item_of: dict[bytes, Item], keep: bool, progress: bool
+) -> dict[bytes, bytes]:
     with _cache(backbone, keep) as cache:
         found = {key: row[0] for key in item_of if (row := cache.execute(_READ, [key]).fetchone())}
         absent = [key for key in item_of if key not in found]
@@ -61,8 +77,7 @@ def embed(
                     cache.executemany(_WRITE, new.items())
                 found |= new
                 bar.update(len(new))
-    table = bytearray().join(found[key] for key in keys)
-    return np.frombuffer(table, "<f4").reshape(len(keys), backbone.width)
+    return found
 
 
 _READ = "SELECT vector FROM features WHERE key = ?"

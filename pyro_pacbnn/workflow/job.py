@@ -11,6 +11,7 @@ import pandas as pd
 from torch import nn
 
 import pyro_pacbnn as pb
+from pyro_pacbnn._guard import in_turn
 from pyro_pacbnn.data.formats.wording import Caution
 from pyro_pacbnn.model.initialisation import running_norms
 from pyro_pacbnn.workflow import modelling
@@ -48,6 +49,7 @@ class Job:
             rehearse(bnn or pb.BNN(net, *_stand_in(inputs)), inputs, settings, losses)
         return cls(settings, inputs, losses, net, bnn)
 
+    @in_turn
     def run(
         self, checkpoints: Path | None, tell: Callable[[str], None], **common: Any
     ) -> tuple[CertifiedModel, pd.DataFrame]:

@@ -99,6 +99,7 @@ def train_prior(
     keywords = {
         "likelihood": make_likelihood(inputs.encoder),
         "augment": _augmentation(settings.prior_training, settings),
+        "precision": settings.precision,
         "seed": settings.seed,
         **settings.prior_training.keywords(),
         **common,
@@ -153,6 +154,7 @@ def train_posterior(
         augment=_augmentation(settings.training, settings),
         checkpoint=checkpoints and checkpoints / "posterior.safetensors",
         resume=checkpoints is not None,
+        precision=settings.precision,
         seed=settings.seed,
         **settings.training.keywords(),
         **common,

@@ -65,6 +65,7 @@ NETWORKS: dict[str, Callable[..., nn.Module]] = {
     "mlp": _mlp,
     "cnn": _cnn,
     "bn-cnn": _batch_norm_cnn,
+    "norm-cnn": lambda shape, outputs: nets.normalised_cnn(shape, outputs),
     "table": _table,
 }
 

@@ -96,6 +96,16 @@ RECIPES: dict[str, dict[str, Settings]] = {
             epochs=40,
             lr=0.06,
         ),
+        "data-free-cnn": replace(
+            _data_free(
+                net="norm-cnn",
+                prior="gaussian",
+                prior_scale={"conv1": 0.02, "conv2": 0.005, "head": 0.04},
+                epochs=20,
+                lr=0.06,
+            ),
+            passes=10,
+        ),
         "data-free": _LINEAR_ON_SCATTERING,
         "split-prior": replace(
             _split(width=32, fraction=0.6, epochs=24, lr=0.007, shift=2, rotate=12, zoom=0.12),

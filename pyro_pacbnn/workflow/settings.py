@@ -77,6 +77,7 @@ class Settings:
         tolerance: Regression: certify how often the error exceeds this, in the target's units.
         cap: Regression: certify the mean of the squared errors, each capped at this.
         target_range: Regression: certify the mean squared error of a target known to lie here.
+        precision: That of training, as in `fit`.
         seed: The seed of the splits, the initialisation, training and certification.
         split_seed: That of a named set's split, if it is another.
     """
@@ -110,6 +111,7 @@ class Settings:
     tolerance: float | None = None
     cap: float | None = None
     target_range: tuple[float, float] | None = None
+    precision: str = "float32"
     seed: int = 0
     split_seed: int | None = None
 
@@ -125,6 +127,7 @@ class Settings:
         _require(self.training.batch_size >= 1, "batch_size", "be at least 1")
         _require(self.training.lr is None or 0 < self.training.lr < math.inf, "lr", "be positive")
         _require(self.objective in ("certificate", "elbo"), "objective", "be certificate or elbo")
+        _require(self.precision in ("float32", "bfloat16"), "precision", "be float32 or bfloat16")
         predictors = (None, "ensemble", "gibbs", "draw")
         _require(self.predictor in predictors, "predictor", "be ensemble, gibbs or draw")
         if self.claims and self.predictor != "ensemble":

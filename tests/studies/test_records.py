@@ -3,7 +3,7 @@ import math
 
 import numpy as np
 import pytest
-from scipy import optimize, special
+from scipy import optimize, special, stats
 
 from pyro_pacbnn.cli import main as pacbnn
 from pyro_pacbnn.workflow.recipes import RECIPES
@@ -34,14 +34,18 @@ def catoni_bound(risk, cost, n):
 
 @pytest.mark.parametrize("row", records.ROWS)
 def test_each_record_is_of_the_present_recipe_and_follows_from_its_parts(row, results):
-    data, recipe = row.split("/")
-    assert Settings.from_dict(results[row]["settings"]) == RECIPES[data][recipe]
+    assert Settings.from_dict(results[row]["settings"]) == records.settings_of(row)
     c = results[row]["certificate"]
+    assert results[row]["test"]["risk"] < c["bound"]
+    if c["predictor"] == "ensemble":
+        errors = round(c["empirical_risk"] * c["n"])
+        exact = stats.beta.isf(0.035 / c["choices"], errors + 1, c["n"] - errors)
+        assert c["bound"] == pytest.approx(exact, rel=1e-6)
+        return
     risk = kl_inverse(c["empirical_risk"], -math.log(c["delta_mc"]) / c["draws"])
     cost = c["kl"] + math.log(c["choices"] / (0.035 - c["delta_mc"]))
     expected = {"kl": kl_bound, "catoni": catoni_bound}[c["inequality"]](risk, cost, c["n"])
     assert c["bound"] == pytest.approx(expected, rel=1e-6)
-    assert results[row]["test"]["gibbs"]["error"] < c["bound"]
 
 
 def test_the_manual_shows_the_stored_results(results):
@@ -50,7 +54,7 @@ def test_the_manual_shows_the_stored_results(results):
 
 def test_a_row_is_run_once_verified_and_tabulated(tmp_path, monkeypatch):
     tiny = Settings(net="linear", prior="gaussian", training=Training(epochs=1), passes=1)
-    monkeypatch.setattr(records, "RECIPES", {"digits": {"tiny": tiny}})
+    monkeypatch.setattr(records, "RECIPES", RECIPES | {"digits": {"tiny": tiny}})
     monkeypatch.setitem(RECIPES, "digits", {"tiny": tiny})
     monkeypatch.setattr(records, "ROWS", ["digits/tiny", "mnist/data-free"])
     monkeypatch.setitem(records.PUBLISHED, "digits/tiny", "none")

@@ -119,7 +119,15 @@ def test_a_users_prior_reaches_each_study_that_has_one_and_spares_the_committed_
     spec = f"{tmp_path / 'p.py'}:mine"
     own = Preset("cpu", prior=OwnPrior.read(spec))
     assert own.folder == "cpu-prior-p-mine"
-    without = {"defaults", "logistic", "coverage", "unfamiliar", "tables", "table-settings"}
+    without = {
+        "defaults",
+        "logistic",
+        "coverage",
+        "unfamiliar",
+        "tables",
+        "table-settings",
+        "cnn-settings",
+    }
     for name in {*STUDIES} - without:
         study = import_module(f"studies.{name.replace('-', '_')}")
         usual, changed = ({c.key for c in study.cells(p).values()} for p in (Preset("cpu"), own))

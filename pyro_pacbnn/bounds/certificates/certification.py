@@ -10,6 +10,8 @@ from torch import nn
 
 from pyro_pacbnn import __version__
 from pyro_pacbnn._checks import require_count, require_one_of, require_probability
+from pyro_pacbnn._guard import in_full_precision
+from pyro_pacbnn._processes import Team
 from pyro_pacbnn._random import derive_seed
 from pyro_pacbnn.bounds.certificates import audit
 from pyro_pacbnn.bounds.certificates.assumptions import note_on_labels, of_certificate
@@ -29,7 +31,7 @@ from pyro_pacbnn.bounds.certificates.request import (
     default_tolerance,
 )
 from pyro_pacbnn.bounds.certificates.risks import Risks, in_units, measuring
-from pyro_pacbnn.bounds.certificates.rows import divide_rows
+from pyro_pacbnn.bounds.certificates.rows import Rows, divide_rows
 from pyro_pacbnn.bounds.inequalities import INEQUALITIES, binomial_upper, scalars
 from pyro_pacbnn.bounds.inequalities.monte_carlo import kl_upper
 from pyro_pacbnn.bounds.losses.base import Loss
@@ -44,6 +46,7 @@ DEFAULT_EVALUATIONS = 200_000
 DEFAULT_MEMBERS = 20
 
 
+@in_full_precision()
 def certify(
     bnn: nn.Module,
     data: Data,
@@ -126,7 +129,10 @@ def certify(
     examples, model_digest = rows.counted, audit.model_digest(model)
     passes = passes or math.ceil(DEFAULT_EVALUATIONS / len(examples))
 
-    with measuring(model, examples, loss, draw_stream(seed, model_digest)) as risks:
+    options = (predictor, passes, mc_method, candidates, members, seed, loss.name, loss.settings())
+    team = Team.joined(lambda: _identity(model, model_digest, rows, options))
+
+    with measuring(model, examples, loss, draw_stream(seed, model_digest), team) as risks:
         is_binomial = is_ensemble and is_a_count(certified_name(loss), risks.several_targets)
         terms = Terms(
             loss=certified_name(loss),
@@ -154,7 +160,7 @@ def certify(
         empirical_risk_bound, bound = proof.bounds(terms, evidence)
         holdout, trivial_risk = holdout_bound(risks, terms), risks.best_constant()
         # Last, as running the network may itself have changed it.
-        audit.check_network_is_as_built(model, examples)
+        team.gathered(lambda: audit.check_network_is_as_built(model, examples))
 
     return Certificate(
         **vars(terms),
@@ -174,10 +180,16 @@ def certify(
         seed=int(seed),
         model_digest=model_digest,
         data_digest=rows.digest,
-        platform=platform_of(model),
+        platform=platform_of(model) + f", {team.size} processes" * (team.size > 1),
         columns=(model.columns or column_names(data)) if is_ensemble else (),
         asked=tuple(claim.stored() for claim in claims),
     )
+
+
+def _identity(bnn: BNN, model_digest: str, rows: Rows, options: Any) -> dict[str, Any]:
+    """What processes must agree on before their counts may be added."""
+    model = model_digest, repr(bnn.net), repr(bnn.likelihood)
+    return {"model": model, "data": rows.digest, "options": options}
 
 
 def draw_stream(seed: int, model_digest: str) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.bounds.certificates import audit
 from pyro_pacbnn.bounds.certificates.assumptions import of_model
@@ -78,6 +79,7 @@ class LogisticCertificate(Proven):
         }
 
 
+@in_full_precision()
 def certify_logistic(
     bnn: BNN, data: Data, *, delta: float = 0.05, choices: int = 1
 ) -> LogisticCertificate:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.bounds.certificates.certificate import Certificate
 from pyro_pacbnn.bounds.losses.choosing import named
@@ -14,6 +15,7 @@ from pyro_pacbnn.model.likelihoods import Gaussian
 from pyro_pacbnn.model.likelihoods.classification import for_log_probs, is_labelled
 
 
+@in_full_precision()
 @torch.no_grad()
 def fixed_model_risk(certificate: Certificate, bnn: BNN, examples: Examples) -> float:
     """It needs the certificate's network, and a loss from `losses`."""

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import repeat
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
+from pyro_pacbnn._processes import Team
 from pyro_pacbnn._random import generator_state, seeded
 from pyro_pacbnn.bounds.inequalities.scalars import positive, round_up
 from pyro_pacbnn.bounds.losses.base import SHIPPED, Loss, within_limits
@@ -32,6 +33,8 @@ Statistic: TypeAlias = Callable[[list[Tensor], Tensor], Tensor]
 # One batch's outputs under a fresh draw, and the weights that the given rows of it had.
 Sampler: TypeAlias = Callable[[Sequence[int]], tuple[Tensor, Iterable[Weights]]]
 
+T = TypeVar("T")
+
 _SHARED_BATCH, _FIXED_BATCH = 100, 512
 _JUDGED_BATCHES = 3
 _TARGETS_KEPT = 2**22
@@ -47,10 +50,12 @@ class Risks:
 
     Attributes:
         stream: The seed of all draws.
+        team: The processes that share out the batches. Each has draws of its own.
         rounding: While this is set the network runs under it, and is not judged.
     """
 
-    def __init__(self, bnn: BNN, examples: Examples, loss: Loss, stream: int) -> None:
+    def __init__(self, bnn: BNN, examples: Examples, loss: Loss, stream: int, team: Team) -> None:
+        self.team = team
         bnn = bnn.predicting() if loss.reads_predictions else bnn
         self.bnn, self.examples, self.loss, self.stream = bnn, examples, loss, stream
         self.likelihood: Any = bnn.reader
@@ -93,7 +98,7 @@ class Risks:
     def fixed(self, weights: Weights) -> float:
         """The exact empirical risk of one deterministic network."""
         start = partial(self._whole_networks, repeat(weights))
-        return min(1.0, math.fsum(self._sums(self.unit_loss, start, _FIXED_BATCH)) / len(self))
+        return min(1.0, math.fsum(self._all_sums(self.unit_loss, start, _FIXED_BATCH)) / len(self))
 
     def require_no_noise(self) -> None:
         if self.definition.is_noisy:
@@ -102,34 +107,43 @@ class Risks:
                 'predictor: use predictor="gibbs"'
             )
 
-    def judged_pass(self, run: Callable[[Tensor], Tensor], weights: Weights) -> Tensor:
-        """Call `run` on each batch, and return all the targets.
+    def judged_pass(
+        self, run: Callable[[Tensor], tuple[Tensor, T]], weights: Weights
+    ) -> list[tuple[T, Tensor]]:
+        """Call `run` on each batch, and return its second result beside the targets, in order.
 
-        It gives the predictions of the network at `weights`, by which the definition judges it.
+        The first is the predictions of the network at `weights`, by which the definition judges it.
         """
+        results: list[T] = []
         targets: list[Tensor] = []
 
         def start(x: Tensor) -> Sampler:
-            return lambda shown: (self._rounded(run, x), [weights] * len(shown))
+            predictions, result = self._rounded(run, x)
+            results.append(result)
+            return lambda shown: (predictions, [weights] * len(shown))
 
         def keep(_: list[Tensor], y: Tensor) -> Tensor:
-            targets.append(y)
+            targets.append(y.cpu())
             return y.new_zeros(())
 
-        math.fsum(self._sums(keep, start, _FIXED_BATCH))
-        return torch.cat(targets)
+        self._all_sums(keep, start, _FIXED_BATCH)
+        return self.team.in_turns(lambda: [*zip(results, targets, strict=True)])
 
     def per_example(
         self, plan: PerExampleDraws, statistic: Statistic, passes: int, at_once: int
     ) -> float:
         """Every example gets `passes` independent draws, so there are passes x n in all."""
-        generator = device_generator(self.bnn.device, self.stream, "per-example")
+        generator = device_generator(
+            self.bnn.device, self.stream, "per-example", *self.team.purpose
+        )
 
         def start(x: Tensor) -> Sampler:
             return partial(self._rounded, plan.draw, self._rounded(plan.features, x), generator)
 
-        sums = self._sums(statistic, start, plan.batch_size, passes, at_once, per_example=True)
         try:
+            sums = self._all_sums(
+                statistic, start, plan.batch_size, passes, at_once, per_example=True
+            )
             return min(1.0, math.fsum(sums) / (passes * len(self)))
         except UnplannedUseError as error:
             raise CertificateError(f"{error}: {_USE_SHARED_DRAWS}") from error
@@ -145,9 +159,10 @@ class Risks:
         """
         batches = math.ceil(len(self) / _SHARED_BATCH)
         size = math.ceil(len(self) / batches)
-        networks = weight_draws(self.bnn, at_once * passes * batches, self.stream, "shared")
+        count = at_once * passes * math.ceil(batches / self.team.size)
+        networks = weight_draws(self.bnn, count, self.stream, "shared", *self.team.purpose)
         start = partial(self._whole_networks, networks)
-        sums = self._sums(statistic, start, size, passes, at_once, may_be_noisy=True)
+        sums = self._all_sums(statistic, start, size, passes, at_once, may_be_noisy=True)
         return size, Counter(min(1.0, total / size) for total in sums)
 
     def __len__(self) -> int:
@@ -166,6 +181,13 @@ class Risks:
         with self.rounding or nullcontext():
             return run(*arguments)
 
+    def _all_sums(self, *arguments: Any, **options: Any) -> list[float]:
+        """Those of every process, in no particular order."""
+        self._targets.zero_()
+        shares = self.team.gathered(lambda: [*self._sums(*arguments, **options)])
+        self.team.summed(self._targets)
+        return [total for share in shares for total in share]
+
     def _sums(
         self,
         statistic: Statistic,
@@ -177,14 +199,15 @@ class Risks:
         per_example: bool = False,
         may_be_noisy: bool = False,
     ) -> Iterator[float]:
-        """The statistic's sum over each batch, for each pass.
+        """The statistic's sum over each of this process's batches, for each pass.
 
         In a few batches the last pass, in which stale values would have piled up, is judged on
         its smallest and largest inputs. By then it is too late to fall back: a method chosen by
         its own noise would not have its own chance of failure.
         """
         judged_every = math.ceil(len(self) / size / _JUDGED_BATCHES)
-        for index, (x, y) in enumerate(self.examples.batches(size)):
+        for index in self.team.share(range(math.ceil(len(self) / size))):
+            x, y = self.examples.take(slice(index * size, (index + 1) * size))
             x, targets, first = self.bnn.place(x), self._checked(y), index * size
             self._targets[first : first + size] = targets[: max(0, len(self._targets) - first)]
             is_judged = index % judged_every == 0 and self.rounding is None
@@ -237,9 +260,12 @@ class Risks:
 
 
 @contextmanager
-def measuring(bnn: BNN, examples: Examples, loss: Loss, stream: int) -> Iterator[Risks]:
-    with evaluating(bnn), torch.no_grad(), seeded(stream, "network noise"):
-        yield Risks(bnn, examples, loss, stream)
+def measuring(
+    bnn: BNN, examples: Examples, loss: Loss, stream: int, team: Team | None = None
+) -> Iterator[Risks]:
+    team = team or Team()
+    with evaluating(bnn), torch.no_grad(), seeded(stream, "network noise", *team.purpose):
+        yield Risks(bnn, examples, loss, stream, team)
 
 
 def in_units(unit_risk: float, limits: tuple[float, float]) -> float:

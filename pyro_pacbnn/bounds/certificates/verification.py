@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.bounds.certificates import audit, certification, logistic
 from pyro_pacbnn.bounds.certificates.assumptions import of_certificate
@@ -39,6 +40,7 @@ _MOST_ROUNDING = 0.005
 _MATCHES = "the empirical risk matches the data"
 
 
+@in_full_precision()
 def verify(
     certificate: Certificate | LogisticCertificate,
     bnn: nn.Module,

@@ -11,6 +11,7 @@ import torch
 from scipy.special import logsumexp, softmax
 
 from pyro_pacbnn import _arviz
+from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.bounds.estimates.divergence import divergence_cause
 from pyro_pacbnn.bounds.estimates.estimate import Estimate, best_on_curve
@@ -34,6 +35,7 @@ _NUMBERS_IN_FLIGHT = 2**23
 _DRAWS_IN_FLIGHT = 8
 
 
+@in_full_precision()
 def gradient_bound(
     bnn: BNN,
     data: Data,

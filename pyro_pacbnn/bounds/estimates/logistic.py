@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 
+from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.bounds.estimates.estimate import Estimate, best_on_curve
 from pyro_pacbnn.bounds.estimates.sample import Sample, estimate_kl, estimate_sample
@@ -20,6 +21,7 @@ from pyro_pacbnn.sampling.definition import Definition
 FORMS = ("paper", "corrected", "any-prior")
 
 
+@in_full_precision()
 def logistic_bound(
     bnn: BNN,
     data: Data,

@@ -26,6 +26,10 @@ class Loss:
     def __call__(self, likelihood: Any, outputs: Tensor, targets: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def unchecked(self, likelihood: Any, outputs: Tensor, targets: Tensor) -> Tensor:
+        # For training's steps: the values, without any check that would wait for the device.
+        return self(likelihood, outputs, targets)
+
     def limits(self, likelihood: Any, outputs: Tensor) -> tuple[float, float]:
         return 0.0, 1.0
 
@@ -34,7 +38,7 @@ class Loss:
 
     def surrogate(self, likelihood: Any, outputs: Tensor, targets: Tensor, done: float) -> Tensor:
         # A stand-in with a useful gradient everywhere, once the share `done` of training is over.
-        values = self(likelihood, outputs, targets)
+        values = self.unchecked(likelihood, outputs, targets)
         if outputs.requires_grad and not values.requires_grad:
             raise ValueError(
                 f"the loss {self.name!r} has no gradient: train on a smooth version of it"

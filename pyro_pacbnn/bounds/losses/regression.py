@@ -36,6 +36,9 @@ class ClippedSquaredError(Loss):
                 f"[{self.low:g}, {self.high:g}]. If no range is known in advance, certify "
                 "losses.Tolerance or losses.CappedSquaredError"
             )
+        return ClippedSquaredError.unchecked(self, likelihood, outputs, targets)
+
+    def unchecked(self, likelihood: Gaussian, outputs: Tensor, targets: Tensor) -> Tensor:
         errors = likelihood.mean(outputs).clamp(self.low, self.high) - targets
         return mean_per_example(errors.square()).clamp_max(float(self.high - self.low) ** 2)
 

@@ -12,6 +12,7 @@ from pyro.infer import autoguide
 from torch import Tensor
 
 from pyro_pacbnn._random import seeded
+from pyro_pacbnn.model.distributions import moved
 from pyro_pacbnn.model.guides import GaussianPart, Guide, GuideFactory, Normals, marginal
 from pyro_pacbnn.model.guides.kronecker import AutoKronecker
 from pyro_pacbnn.model.isolation import ParamShelf, initialisers, module_local_params
@@ -81,6 +82,16 @@ class PyroGuide(Guide):
         for name, scale in scales.items():
             free = self.inner.scales.get_parameter(name + "_unconstrained")
             free.copy_(to_free(torch.as_tensor(scale, dtype=free.dtype)))
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        """An autoguide reads each prior's bounds from a trace, which does not follow `.to()`."""
+        super()._apply(*arguments, **options)
+        like = next(self.parameters(), None)
+        for part in self.modules() if like is not None else ():
+            for site in getattr(getattr(part, "prototype_trace", None), "nodes", {}).values():
+                for key in site.keys() & {"fn", "value"}:
+                    site[key] = moved(site[key], like.device, like.dtype)  # type: ignore[union-attr]
+        return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PyroGuide":
         # Copying an autoguide directly wipes the model of the original.

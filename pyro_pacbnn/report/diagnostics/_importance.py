@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyro_pacbnn._arviz import FEWEST_DRAWS, pareto_k, psis
 from pyro_pacbnn._checks import require_count
+from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.model.bnn import BNN
@@ -111,6 +112,7 @@ class LeaveOneOut:
         return f"LOO elpd {self.elpd:,.1f} ± {self.se:,.1f}, p {self.p:,.1f}. {self.verdict}"
 
 
+@in_full_precision()
 def guide_k(bnn: BNN, train: Data, *, draws: int = DRAWS, seed: int = 0) -> GuideCheck:
     """The Pareto k of log p(train | z) + log p(z) - log q(z), over draws z from the guide.
 
@@ -119,6 +121,7 @@ def guide_k(bnn: BNN, train: Data, *, draws: int = DRAWS, seed: int = 0) -> Guid
     return _checked_guide(bnn, train, draw_count(bnn, draws, None, DRAWS), seed)[0]
 
 
+@in_full_precision()
 def loo(
     bnn: BNN,
     train: Data,

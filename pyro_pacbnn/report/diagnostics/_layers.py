@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn.bounds.kl import kl
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
@@ -16,6 +17,7 @@ from pyro_pacbnn.uncertainty.predicting import Samples, draw_count
 _SHARED = "(shared latents)"
 
 
+@in_full_precision()
 @torch.no_grad()
 def layers(
     bnn: BNN, *, draws: int | None = None, samples: Samples | None = None, seed: int = 0

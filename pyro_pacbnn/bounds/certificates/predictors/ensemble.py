@@ -150,25 +150,22 @@ def _level(terms: Terms, evidence: Evidence, grid: int) -> float:
 
 
 def _read(risks: Risks, network: ensemble.Ensemble, draws: list[dict[str, Tensor]]) -> Sample:
-    parts: list[Reading] = []
-    own: list[Tensor] = []
-
     is_own_loss = not risks.loss.reads_predictions
 
-    def run(x: Tensor) -> Tensor:
+    def run(x: Tensor) -> tuple[Tensor, tuple[Reading, Tensor]]:
         if (inputs := risks.inputs(x)) is x or risks.bnn.observer is not None:
             predictions = network.predictions(x)
         else:
             predictions = torch.stack([risks.definition.run(w, inputs) for w in draws])
         require_finite(predictions)
-        parts.append(network.read(x, predictions))
-        own.append(predictions[0].cpu() if is_own_loss else predictions.new_empty(0))
-        return predictions[0]
+        own = predictions[0].cpu().clone() if is_own_loss else torch.empty(0)
+        return predictions[0], (Reading.joined([network.read(x, predictions)]), own)
 
-    y = risks.judged_pass(run, draws[0])
+    results, targets = zip(*risks.judged_pass(run, draws[0]), strict=True)
+    (parts, own), y = zip(*results, strict=True), torch.cat(targets)
     if is_own_loss:
-        _require_same_meaning(risks, torch.cat(own).double(), y.cpu())
-    return Sample(Reading.joined(parts), y.cpu())
+        _require_same_meaning(risks, torch.cat(own).double(), y)
+    return Sample(Reading.joined(parts), y)
 
 
 def _require_same_meaning(risks: Risks, outputs: Tensor, y: Tensor) -> None:

@@ -1,0 +1,169 @@
+"""One epoch of training, whose steps never wait for the device."""
+
+import math
+import time
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from pyro.infer import SVI
+from torch import Tensor
+
+from pyro_pacbnn._processes import Team
+from pyro_pacbnn._random import seeded
+from pyro_pacbnn.data.examples import Examples
+from pyro_pacbnn.errors import TrainingError
+from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.initialisation import running_norms
+from pyro_pacbnn.sampling.frozen import FrozenFeatures
+from pyro_pacbnn.training.checkpoints import restore, snapshot
+from pyro_pacbnn.training.defaults import Pace
+from pyro_pacbnn.training.feeding import Feed
+from pyro_pacbnn.training.history import Meter, validation_scores
+from pyro_pacbnn.training.optimisers import SCHEDULES, Optimiser
+from pyro_pacbnn.training.steps import Step
+
+# The figures are read back this often, and after these first steps, in which they move fastest.
+_STEPS_BETWEEN_READINGS, _EARLY_READINGS = 32, (4, 12)
+
+
+class _NonFiniteLossError(Exception):
+    pass
+
+
+class _Unread(NamedTuple):
+    """One step's figures, still on the device. `share` is this process's part of its batch."""
+
+    loss: Tensor
+    kl: Tensor
+    risk: Tensor
+    share: float
+    size: int
+    ramp: float
+
+
+@dataclass
+class Trainer:
+    """`losses` has that of each step so far, at the full weight of the KL."""
+
+    bnn: BNN
+    feed: Feed
+    step: Step
+    optimiser: Optimiser
+    pace: Pace
+    schedule: str
+    seed: int
+    frozen: FrozenFeatures | None
+    team: Team
+    losses: list[float] = field(default_factory=list)
+    _unread: list[_Unread] = field(default_factory=list)
+    _loss_sum: float = 0.0
+    _count: int = 0
+    _kl: float = 0.0
+
+    def epoch(self, index: int, validation: Examples | None, bar: Any) -> dict[str, float]:
+        """Train for one epoch. If that fails or is interrupted, go back to where it began."""
+        last_good, began = snapshot(self.bnn), time.perf_counter()
+        try:
+            with seeded(self.seed, "training", index):
+                row = self._train(index, bar)
+        except (_NonFiniteLossError, torch.linalg.LinAlgError):
+            restore(self.bnn, last_good)
+            cause = "the inputs or targets are very large, or the network itself gives NaN"
+            if index or self.losses or (self._unread and self._unread[0].loss.isfinite()):
+                cause = (
+                    f"the learning rate ({self.optimiser.lr:g}) is too high, or the data unscaled"
+                )
+            raise TrainingError(
+                f"the loss stopped being finite in epoch {index + 1}, most likely because {cause}. "
+                "The model is back in its state from before that epoch"
+            ) from None
+        except KeyboardInterrupt:
+            restore(self.bnn, last_good)
+            raise
+        finally:
+            self.optimiser.clear_gradients()
+        if validation is not None:  # By one process, so that all stop at the same epoch.
+            scored = (self.bnn, validation, self.seed, self.frozen)
+            row |= self.team.by_first(lambda: validation_scores(*scored))
+        shown = {key: f"{row[key]:.4g}" for key in row if key not in ("epoch", "lr", "nll")}
+        bar.set_description(f"epoch {index + 1}/{self.pace.epochs}", refresh=False)
+        bar.set_postfix(shown, refresh=False)
+        return row | {"seconds": time.perf_counter() - began}
+
+    def _train(self, index: int, bar: Any) -> dict[str, float]:
+        bnn, feed, step, goal = self.bnn, self.feed, self.step, self.step.objective
+        svi = SVI(bnn.model, bnn.guide, self.optimiser, loss=step, loss_and_grads=self._gradients)
+        meter, rate, self._loss_sum, self._count = Meter(bnn.reader), 1.0, 0.0, 0
+        epochs, warmup = self.pace.epochs, self.pace.warmup
+        step.start_epoch()
+        for number, (x, targets) in enumerate(feed):
+            is_early = index * feed.steps + number in _EARLY_READINGS
+            if self._unread and (is_early or number % _STEPS_BETWEEN_READINGS == 0):
+                self._read()
+            elapsed = index + number / feed.steps
+            rate = SCHEDULES[self.schedule](elapsed / epochs)
+            self.optimiser.scale_rates(rate)
+            goal.done = elapsed / epochs
+            goal.ramp = min(1.0, elapsed / warmup) if warmup else 1.0
+            svi.step(x, targets)
+            meter.add(step.seen)
+            bar.update()
+        self._average_statistics()
+        with torch.no_grad():
+            # Zero unless a value is not finite.
+            flaws = torch.stack([(p * 0).sum() for p in self.optimiser.parameters]).sum()
+        *totals, flaw = self._read(*meter.totals(), flaws)
+        if flaw != 0:
+            raise _NonFiniteLossError
+        return {
+            "epoch": index + 1,
+            "loss": self._loss_sum / self._count,
+            **meter.means(totals),
+            "kl": self._kl,
+            **goal.summary(self._kl),
+            "lr": self.optimiser.lr * rate,
+        }
+
+    def _gradients(self, model: Any, guide: Any, x: Tensor, targets: Tensor) -> float:
+        """SVI would read back the loss that it gets, so it gets none."""
+        step, goal, share = self.step, self.step.objective, self.feed.share
+        loss = step(model, guide, x, targets)
+        risk = loss if goal.risk is None else goal.risk
+        self._unread.append(_Unread(loss, step.kl, risk, share, self.feed.batch_size, goal.ramp))
+        if self.team.size > 1:
+            self._sum_gradients(share)
+        return 0.0
+
+    @torch.no_grad()
+    def _sum_gradients(self, share: float) -> None:
+        parameters = self.optimiser.parameters
+        parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        whole = self.team.summed(torch.cat([part.flatten() for part in parts]).mul_(share))
+        for p, part in zip(parameters, whole.split([p.numel() for p in parameters]), strict=True):
+            p.grad = torch.empty_like(p).copy_(part.view(p.shape))
+
+    def _average_statistics(self) -> None:
+        """Each process's batch norms have seen only its own examples."""
+        for norm in running_norms(self.bnn.net).values() if self.team.size > 1 else ():
+            for statistic in (norm.running_mean, norm.running_var) if norm.training else ():
+                self.team.summed(statistic.div_(self.team.size))
+
+    def _read(self, *more: Tensor) -> list[float]:
+        """Bring the steps' figures and `more` to the host at once, summed over the processes."""
+        steps, goal = self._unread, self.step.objective
+        columns = [torch.stack(column).double() for column in [*zip(*steps, strict=True)][:3]]
+        figures = torch.stack(columns, 1)
+        if self.team.size > 1:
+            figures *= figures.new_tensor([step.share for step in steps])[:, None]
+        whole = torch.cat([figures.flatten(), *(value.double().view(1) for value in more)])
+        values, count = self.team.summed(whole).tolist(), figures.numel()
+        losses, kls, risks = (values[start:count:3] for start in range(3))
+        if not all(map(math.isfinite, losses + kls)):
+            raise _NonFiniteLossError
+        for step, loss, kl in zip(steps, losses, kls, strict=True):
+            self.losses.append(loss + (1 - step.ramp) * goal.kl_weight * kl / goal.n)
+            self._loss_sum, self._count = self._loss_sum + loss * step.size, self._count + step.size
+        self._kl, self._unread = kls[-1], []
+        goal.note(risks, self._kl, self.step.seen)
+        return values[count:]
