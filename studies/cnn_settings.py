@@ -20,7 +20,6 @@ class Candidate:
     channels: tuple[int, ...] = (16, 64)
     kernel: int = 5
     pooling: str = "mean"
-    normalised: bool = True
     scale: float = 0.1
     epochs: int = 3
 
@@ -41,16 +40,18 @@ def network(c: Candidate) -> nn.Sequential:
     for before, after in zip((1, *c.channels), c.channels, strict=False):
         layers += [nn.Conv2d(before, after, c.kernel, bias=False), nn.ReLU()]
         layers += [pool(2) if len(c.channels) > 1 else pool(4, 3)]
-        layers += [nn.GroupNorm(1, after, affine=False)] * c.normalised
+        layers += [nn.GroupNorm(1, after, affine=False)]
     body = nn.Sequential(*layers, nn.Flatten())
     return nn.Sequential(body, nn.Linear(body(torch.zeros(1, 1, 28, 28)).shape[1], 10))
 
 
-def trained(*, candidate: Candidate, rows: int) -> Result:
+def trained(*, candidate: Candidate, rows: int, seed: int) -> Result:
     data = torch.rand(rows, 1, 28, 28), torch.arange(rows) % 10
     data = data if rows < 1000 else pb.load_dataset("mnist").train or data
     filters = pb.priors.Gaussian(candidate.scale, "init", fan_in=True)
-    bnn = pb.BNN(network(candidate), {"0.*": filters, "*": pb.priors.Gaussian(0.04, "init")})
+    bnn = pb.BNN(
+        network(candidate), {"0.*": filters, "*": pb.priors.Gaussian(0.04, "init")}, seed=seed
+    )
     history = pb.fit(
         bnn,
         data,
@@ -60,6 +61,7 @@ def trained(*, candidate: Candidate, rows: int) -> Result:
         optimizer="whitened-adam",
         lr=0.1,
         warmup=candidate.epochs / 10,
+        seed=seed,
         progress=False,
     )
     kl = pb.kl(bnn)
@@ -74,10 +76,14 @@ def trained(*, candidate: Candidate, rows: int) -> Result:
 def cells(preset: Preset) -> dict[Any, Cell]:
     rows = preset.pick(smoke=20, cpu=60_000, paper=60_000)
     return {
-        c: cell(trained, candidate=c, rows=rows) for c in CANDIDATES[: 1 if rows < 1000 else None]
+        c: cell(trained, candidate=c, rows=rows, seed=preset.seed)
+        for c in CANDIDATES[: 1 if rows < 1000 else None]
     }
 
 
 def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Plot]:
-    note = "The figures are those of training's last epoch, and no certificates."
+    note = (
+        "The figures are those of training's last epoch, and no certificates. The recipe takes "
+        "the first row, and trains it for longer."
+    )
     yield Table("grid", "Candidates", [asdict(c) | r for c, r in results.items()], [note])

@@ -77,7 +77,9 @@ def _heading(row: str) -> str:
     settings = settings_of(row)
     if settings.backbone:
         return "On a pretrained backbone"
-    return "On designed features" if settings.features == "scattering" else "Learned from the pixels"
+    return (
+        "On designed features" if settings.features == "scattering" else "Learned from the pixels"
+    )
 
 
 def table(results: Mapping[str, Any]) -> str:

@@ -43,7 +43,9 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
         monkeypatch.setenv("PACBNN_DATA", str(tmp_path))
         (tmp_path / DEFAULT_FOR_TEXT).parent.mkdir()
         text_model(tmp_path / DEFAULT_FOR_TEXT)
-        pd.DataFrame(dict(zip(["sentence", "target"], reviews(60), strict=True))).to_csv("reviews.csv")
+        pd.DataFrame(dict(zip(["sentence", "target"], reviews(60), strict=True))).to_csv(
+            "reviews.csv"
+        )
     for number, block in enumerate(PAGES[page], 1):
         exec(compile(block, f"{page}, block {number}", "exec"), namespace)
     if page == "gallery.md":

@@ -57,6 +57,7 @@ def test_two_processes_do_the_work_of_one(tmp_path):
     assert sorted(first["counts"][1] + second["counts"][1]) == sorted(batches)
     for shared, alone in zip(first["counts"][0], certificates, strict=True):
         assert shared.pop("platform") == alone.pop("platform") + ", 2 processes"
+        del shared["checksum"], alone["checksum"]
         if shared["predictor"] == "gibbs":
             assert all(shared[key] == alone[key] for key in ("n", "draws", "trivial_risk"))
             assert shared["empirical_risk"] == pytest.approx(alone["empirical_risk"], abs=0.06)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeAlias
 
 import pyro
@@ -29,9 +28,10 @@ from pyro_pacbnn.model.likelihoods import Categorical, Likelihood, is_plain
 from pyro_pacbnn.model.observing import Network, Observation, Observer, Predictor
 from pyro_pacbnn.model.ownership import owned_copy
 from pyro_pacbnn.model.priors import Gaussian
+from pyro_pacbnn.model.recomputing import run_with_recomputation
 from pyro_pacbnn.model.recording import Recording
 from pyro_pacbnn.model.sequences import run_at
-from pyro_pacbnn.model.set_up import set_up
+from pyro_pacbnn.model.set_up import recomputes, set_up
 from pyro_pacbnn.model.site import Prior
 from pyro_pacbnn.model.tensors import all_tensors, digest
 from pyro_pacbnn.model.watch import Watch
@@ -82,7 +82,6 @@ class BNN(nn.Module):
     own_latents: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     gives_predictions = False
-    recomputes = False
     has_default_prior = False
     examined: tuple[Likelihood, Likelihood] | None = None
 
@@ -357,7 +356,14 @@ class BNN(nn.Module):
 
     def at(self, weights: Mapping[str, Tensor], layers: slice | None = None) -> Network:
         values = self._blanks(weights) | dict(weights)
-        return partial(run_at, self.net, self.slots, values, layers, _recomputes=self.recomputes)
+
+        def network(x: Tensor, /, **targets: Any) -> Any:
+            is_whole = layers is None and not isinstance(x, Recording)
+            if is_whole and torch.is_grad_enabled() and recomputes(self, x):
+                return run_with_recomputation(self.net, self.slots, values, x)
+            return run_at(self.net, self.slots, values, layers, x, **targets)
+
+        return network
 
     def _blanks(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """NaN for each missing value that no prediction should read, so that a reading shows."""

@@ -33,9 +33,12 @@ def uses_checkpoints(run: Callable[[], Any]) -> bool:
     return lookout.has_seen
 
 
-def run_with_recomputation(net: nn.Module, values: Mapping[str, Tensor], x: Tensor) -> Tensor:
-    """The outputs at `values`, which are put back in their slots for the backward pass."""
-    values = {name: p for name, p in net.named_parameters() if p.requires_grad} | dict(values)
+def run_with_recomputation(
+    net: nn.Module, slots: Mapping[str, str], weights: Mapping[str, Tensor], x: Tensor
+) -> Tensor:
+    """The outputs at `weights`, which are put back in their slots for the backward pass."""
+    values: dict[str, Tensor] = {name: p for name, p in net.named_parameters() if p.requires_grad}
+    values |= {slot: weights[name] for slot, name in slots.items()}
     inputs = [x] if isinstance(x, Tensor) and x.requires_grad else []
     return _WithWeightsInBackward.apply(net, [*values], x, *values.values(), *inputs)
 

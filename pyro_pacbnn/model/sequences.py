@@ -3,12 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from pyro_pacbnn.model.calling import arguments
-from pyro_pacbnn.model.recomputing import run_with_recomputation
 from pyro_pacbnn.model.recording import Recording
 
 
@@ -40,16 +38,12 @@ def run_at(
     layers: slice | None,
     x: Tensor,
     /,
-    *,
-    _recomputes: bool = False,
     **targets: Any,
 ) -> Any:
     """All of `slots` is filled even for a few `layers`, as one may reach another's weights."""
     values = {slot: weights[name] for slot, name in slots.items()}
     if isinstance(x, Recording):
         return x.replay(net, values)
-    if _recomputes and torch.is_grad_enabled() and layers is None and not targets:
-        return run_with_recomputation(net, values, x)
     positional, named = arguments(net, x.clone())  # A first layer may work in place.
     if layers is not None:
         net, values = _Layers(net, layers), {f"net.{slot}": w for slot, w in values.items()}

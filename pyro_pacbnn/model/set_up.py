@@ -28,7 +28,6 @@ def set_up(bnn: Any, x: Tensor) -> None:
     """Nothing in `bnn` changes unless all of it works."""
     if bnn.own_latents:
         raise ValueError("this model's guide is for the latents of its likelihood: build a new BNN")
-    bnn.recomputes = _recomputes(bnn, x)
     may_sample = bnn.has_pyro_modules or discovery.second_argument(bnn.net, x)
     if not may_sample and is_plain(bnn.likelihood):
         bnn.observer, bnn.examined = None, (bnn.likelihood, bnn.likelihood)
@@ -87,20 +86,21 @@ def set_up(bnn: Any, x: Tensor) -> None:
         )
 
 
-def _recomputes(bnn: Any, x: Tensor) -> bool:
-    """Whether it uses activation checkpointing, which many networks do in training only."""
-    if is_stock(bnn.net):
-        return False
-    tensors = all_tensors(bnn.net) | {name: b.clone() for name, b in bnn.net.named_buffers()}
-    net, x = copy_around(bnn.net, tensors).train(), x[torch.arange(2) % len(x)]
-    run = partial(
-        run_at, net, bnn.slots, bnn.mean_weights(), None, x, **discovery.no_targets(net, x)
-    )
-    with seeded(0, "checkpoints"), discovery.exploring():
-        recomputes = uses_checkpoints(run)
-    if recomputes and bnn.has_pyro_modules:
-        raise ValueError("activation checkpointing would run Pyro's statements twice: remove it")
-    return recomputes
+def recomputes(bnn: Any, x: Tensor) -> bool:
+    """Whether it uses activation checkpointing in its present mode. A first run settles that."""
+    known, mode = vars(bnn).setdefault("_recomputes", {}), bnn.net.training
+    if mode not in known and not is_stock(bnn.net):
+        tensors = all_tensors(bnn.net) | {name: b.clone() for name, b in bnn.net.named_buffers()}
+        net, x = copy_around(bnn.net, tensors), x[torch.arange(2) % len(x)]
+        weights, blank = bnn.mean_weights(), discovery.no_targets(net, x)
+        with torch.no_grad(), seeded(0, "checkpoints"), discovery.exploring():
+            found = uses_checkpoints(partial(run_at, net, bnn.slots, weights, None, x, **blank))
+        if found and bnn.has_pyro_modules:
+            raise ValueError(
+                "activation checkpointing would run Pyro's statements twice: remove it"
+            )
+        known[mode] = found
+    return known.setdefault(mode, False)
 
 
 def _are_constant(

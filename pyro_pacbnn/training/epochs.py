@@ -107,13 +107,14 @@ class Trainer:
             goal.done = elapsed / epochs
             goal.ramp = min(1.0, elapsed / warmup) if warmup else 1.0
             svi.step(x, targets)
-            meter.add(step.seen)
+            if feed.is_divided or self.team.is_first:
+                meter.add(step.seen)
             bar.update()
         self._average_statistics()
         with torch.no_grad():
             # Zero unless a value is not finite.
             flaws = torch.stack([(p * 0).sum() for p in self.optimiser.parameters]).sum()
-        *totals, flaw = self._read(*meter.totals(), flaws)
+        *totals, flaw = self._read(*meter.totals().to(bnn.device), flaws)
         if flaw != 0:
             raise _NonFiniteLossError
         return {

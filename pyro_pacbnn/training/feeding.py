@@ -38,13 +38,14 @@ class Feed:
         steps: The number of batches in an epoch.
         batch_size: That of the last batch, over all processes.
         share: The weight of this process's part of it.
+        is_divided: Whether the others had other examples of it.
     """
 
     def __init__(
         self, bnn: BNN, data: Data, batch_size: int, augment: Augmentation | None, for_bound: bool
     ) -> None:
         self.bnn, self.augment, self.team = bnn, augment, Team()
-        self.batch_size, self.share = batch_size, 1.0
+        self.batch_size, self.share, self.is_divided = batch_size, 1.0, False
         self.examples = everything = as_examples(matched(bnn, data))
         self.n = len(everything)
         # A posterior that serves as the prior has had its part once already.
@@ -124,7 +125,7 @@ class Feed:
             reseed(derive_seed(int(torch.randint(2**62, ())), *self.team.purpose))
         own = [*map(self._own_part, batches)]
         for whole, part, batch in zip(batches, own, self._read(own), strict=True):
-            self.batch_size = len(whole)
+            self.batch_size, self.is_divided = len(whole), part is not whole
             self.share = 1 / self.team.size if part is whole else len(part) / len(whole)
             yield batch
 

@@ -55,6 +55,8 @@ class Meter:
 
     def totals(self) -> Tensor:
         """The number of examples, and their summed NLL and error, still on the device."""
+        if not self.pending:
+            return torch.zeros(3, dtype=torch.float64)
         self._score_pending()
         return torch.stack(self.sums).sum(0)
 

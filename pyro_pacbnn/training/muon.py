@@ -21,7 +21,7 @@ class Muon(torch.optim.AdamW):
     """
 
     def __init__(self, groups: Iterable[Any], lr: float) -> None:
-        super().__init__(groups, lr=lr, weight_decay=0.0)
+        super().__init__(groups, lr=lr, weight_decay=0.0, fused=True)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -28,7 +29,7 @@ class GaussianPenalty:
     def value(self) -> Tensor:
         f, scale = self.flats, self.prior_scale
         spread = 0.5 * self.squares().double() / scale**2
-        return spread + len(f.loc) * (math.log(scale) - 0.5)
+        return spread + len(f.loc) * (torch.as_tensor(scale, dtype=torch.float64).log() - 0.5)
 
     def squares(self) -> Tensor:
         """E |w - centre|^2: all that the KL's gradient in the prior's scale needs."""
@@ -37,8 +38,16 @@ class GaussianPenalty:
 
     def add_gradients(self, factor: float) -> None:
         f, pull = self.flats, factor / self.prior_scale**2
+        if isinstance(pull, Tensor):  # A sampled scale stays on the device.
+            f.loc_grad.addcmul_(self._shift(), pull)
+            f.log_scale_grad.addcmul_(torch.mul(f.scale, pull, out=self._spare), f.scale)
+            return
         f.loc_grad.add_(self._shift(), alpha=pull)
         f.log_scale_grad.addcmul_(f.scale, f.scale, value=pull)
+
+    @cached_property
+    def _spare(self) -> Tensor:
+        return torch.empty_like(self.flats.scale)
 
     def _shift(self) -> Tensor:
         if self.centre is None:
@@ -188,8 +197,8 @@ class ProgramTerm:
             priors = (elementwise(trace.nodes[name]["fn"]) for name in self.conditional)
             scales = torch.stack([_one_number(prior.scale) for prior in priors])
             penalties = self.conditional.values()
-            for penalty, scale in zip(penalties, scales.tolist(), strict=True):
-                penalty.prior_scale = scale if 0 < scale < math.inf else math.nan
+            for penalty, scale in zip(penalties, scales.detach(), strict=True):
+                penalty.prior_scale = scale
             squares = torch.stack([penalty.squares() for penalty in penalties])
             sizes = scales.new_tensor([len(penalty.flats.loc) for penalty in penalties])
             term = term + (sizes * scales.log() + 0.5 * squares / scales.square()).sum()

@@ -29,7 +29,7 @@ def test_filters_keep_their_norm_and_the_rest_follows_adamw():
         matrix.grad, twin.grad = noise(3, 5, seed=step), noise(3, 5, seed=step)
         ours.step()
         reference.step()
-    assert torch.equal(matrix, twin)
+    assert torch.allclose(matrix, twin, rtol=0, atol=1e-6)
     assert filters.detach().norm() == pytest.approx(float(start.norm()), rel=1e-5)
     assert ((filters - start) * noise(4, 2, 3, 3, seed=9)).sum() < 0
 

@@ -257,7 +257,7 @@ def test_a_random_scale_and_noise_for_each_example_go_together(guide, estimator,
     for kind in (fast_step.build_step, steps.TracedStep):
         step = kind(bnn, Objective(bnn.likelihood, 120, 1.0), estimator, x)
         bnn.zero_grad()
-        loss = built(lambda step=step: step(bnn.model, bnn.guide, x, y))
+        loss = float(built(lambda step=step: step(bnn.model, bnn.guide, x, y)))
         results.append(
             [torch.tensor(loss), *(p.grad.clone() for p in bnn.variational.parameters())]
         )

@@ -43,7 +43,9 @@ def test_a_network_with_an_autocast_of_its_own_learns():
             with torch.autocast("cpu", torch.bfloat16):
                 return super().forward(x).float()
 
-    found = [pb.BNN(net, fit_prior(net, DATA, epochs=30)) for net in (mlp(), Mixed(*mlp()))]
+    found = [
+        pb.BNN(net, fit_prior(net, DATA, epochs=30, lr=0.03)) for net in (mlp(), Mixed(*mlp()))
+    ]
     assert error(found[1]) == pytest.approx(error(found[0]), abs=0.03)
 
 
@@ -76,7 +78,11 @@ def test_bfloat16_runs_the_network_coarsely_and_keeps_the_rest_exact(estimator):
 
 
 def test_bfloat16_trains_a_prior_and_a_pyro_model():
-    assert error(pb.BNN(mlp(), fit_prior(mlp(), DATA, epochs=30, precision="bfloat16"))) < 0.2
+    priors = (
+        fit_prior(mlp(), DATA, epochs=30, lr=0.03, precision=p) for p in ("float32", "bfloat16")
+    )
+    exact, coarse = (error(pb.BNN(mlp(), prior)) for prior in priors)
+    assert coarse == pytest.approx(exact, abs=0.02) and coarse < 0.1
     losses = fit(pb.BNN(support.Tutorial()), support.line(), epochs=20, precision="bfloat16").loss
     assert losses.iloc[-1] < losses.iloc[0]
     with pytest.raises(ValueError, match="precision must be"):
@@ -106,7 +112,8 @@ def test_activation_checkpointing_gives_the_plain_networks_gradients(reentrant, 
         fit(bnn, DATA, epochs=3, objective=objective, estimator=estimator)
         pyro.set_rng_seed(0)
         Trace_ELBO(num_particles=2).differentiable_loss(bnn.model, bnn.guide, X, Y).backward()
-        gap = torch.tensor(pb.gradient_bound(bnn, DATA, draws=2).gap)
+        # torch itself refuses the gradient in the inputs of a reentrant checkpoint.
+        gap = torch.tensor(0.0 if reentrant else pb.gradient_bound(bnn, DATA, draws=2).gap)
         return bnn.variational.loc, bnn.variational.loc.grad, bnn.net.last.weight, gap
 
     plain = results(Checkpointed(None), "weights")

@@ -1,11 +1,15 @@
 from dataclasses import replace
 
 import pytest
+from torch import nn
 from torch.nn import functional
 
 import pyro_pacbnn as pb
+from pyro_pacbnn.nets.backbones import ImageBackbone
 from pyro_pacbnn.runs import pipeline
-from pyro_pacbnn.workflow import inputs, recipes
+from pyro_pacbnn.runs.verification import verify_run
+from pyro_pacbnn.workflow import backbones, inputs, recipes
+from pyro_pacbnn.workflow.defaults import choose_settings
 from pyro_pacbnn.workflow.recipes import RECIPES
 
 DISTINCT = [
@@ -20,8 +24,18 @@ def test_a_shortened_recipe_learns_and_certifies_small_images(settings, tmp_path
     digits = pb.load_dataset("digits")
 
     def as_images(x, y):
-        return functional.pad(x[:500].view(-1, 1, 8, 8), [1] * 4), y[:500]
+        return functional.pad(
+            x[:500].view(-1, 1, 8, 8), [4 if settings.net == "norm-cnn" else 1] * 4
+        ), y[:500]
 
+    if settings.backbone:
+        monkeypatch.setenv("PACBNN_DATA", str(tmp_path))
+        pixels = ImageBackbone(
+            "tiny", nn.Sequential(nn.Conv2d(3, 1, 1), nn.Flatten()), 10, 0.5, 0.5
+        )
+        for module in (inputs, backbones):
+            monkeypatch.setattr(module, "backbone", lambda *_, **__: pixels)
+        settings = replace(settings, backbone="tiny", subset=(480, 100))
     small = replace(
         digits, train=as_images(*digits.train), test=as_images(*digits.test), features=()
     )
@@ -37,7 +51,9 @@ def test_a_shortened_recipe_learns_and_certifies_small_images(settings, tmp_path
     )
     certificate = summary["certificate"]
     assert (certificate["choices"], certificate["delta"]) == (settings.choices, 0.035)
-    assert certificate["mc_method"] == "per-example"
+    method = "shared-betting" if settings.net == "norm-cnn" else "per-example"
+    assert certificate["mc_method"] == (method if settings.updates else "none")
+    assert verify_run(tmp_path / "run").checks[1] == "the data is that of the run"
     assert summary["test"]["gibbs"]["error"] < min(certificate["bound"], 0.8)
 
 
@@ -46,6 +62,8 @@ def test_a_shortened_recipe_learns_and_certifies_small_images(settings, tmp_path
     [
         ({"seed": 0, "fraction": 0.6, "epochs": 3}, False),
         ({"seed": 1}, True),
+        ({"seed": 1, "split_seed": 0}, False),
+        ({"seed": 1, "split_seed": 0, "fraction": 0.5}, True),
         ({"fraction": 0.5}, True),
         ({"prior": "gaussian"}, True),
     ],
@@ -53,3 +71,16 @@ def test_a_shortened_recipe_learns_and_certifies_small_images(settings, tmp_path
 def test_another_split_pays_for_all_the_tuning(changes, is_new_split):
     expected = recipes.RESPLIT_CHOICES if is_new_split else recipes.SPLIT_CHOICES
     assert recipes.choices_after(RECIPES["mnist"]["split-prior"], changes) == expected
+
+
+def test_another_seed_keeps_the_split_that_the_recipe_was_tuned_within():
+    def counted(**options):
+        named = replace(pb.load_dataset("digits"), name="mnist")
+        settings = choose_settings(named, "split-prior", options)
+        prepared = inputs.prepare(named, settings)
+        assert settings.choices == recipes.SPLIT_CHOICES
+        rows = pb.split_indices(len(prepared.train[1]), 0.6, settings.seed)[1]
+        assert rows.equal(prepared.bound_rows)
+        return prepared.train[0][rows]
+
+    assert counted(seed=5).equal(counted())
