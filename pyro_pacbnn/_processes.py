@@ -49,14 +49,7 @@ class Team:
         if process_count() == 1:
             return cls()
         if not distributed.is_initialized():
-            if torch.cuda.is_available():
-                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-            distributed.init_process_group(
-                "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-            )
-            atexit.register(
-                lambda: distributed.is_initialized() and distributed.destroy_process_group()
-            )
+            _connect()
         team = cls(distributed.get_rank(), distributed.get_world_size())
         first, *others = team.gathered(identity)
         if different := [key for key in first if any(o.get(key) != first[key] for o in others)]:
@@ -125,3 +118,15 @@ def _portable(error: Exception) -> Exception:
         return pickle.loads(pickle.dumps(error))
     except Exception:
         return RuntimeError(f"another process failed with {type(error).__name__}: {error}")
+
+
+def _connect() -> None:
+    if has_gpu := torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo")
+    atexit.register(_disconnect)
+
+
+def _disconnect() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

@@ -68,7 +68,7 @@ class _LocalDense(torch.autograd.Function):
         # The root has no gradient at 0, which an all-zero input would reach.
         slope = noise.mul_((spread + 1e-16).rsqrt_())
         outputs = functional.linear(x, weight, bias).addcmul_(spread, slope)
-        saved = x, squares, weight, variance, slope.mul_(0.5)
+        saved: tuple[Tensor, ...] = x, squares, weight, variance, slope.mul_(0.5)
         if outputs.dtype != x.dtype:  # Under autocast, which does not reach the backward pass.
             saved, ctx.homes = (*(t.to(outputs.dtype) for t in saved),), (None, None)
         ctx.save_for_backward(*saved)

@@ -107,7 +107,7 @@ class Trainer:
             goal.done = elapsed / epochs
             goal.ramp = min(1.0, elapsed / warmup) if warmup else 1.0
             svi.step(x, targets)
-            if feed.is_divided or self.team.is_first:
+            if feed.portion.is_counted:
                 meter.add(step.seen)
             bar.update()
         self._average_statistics()
@@ -128,12 +128,12 @@ class Trainer:
 
     def _gradients(self, model: Any, guide: Any, x: Tensor, targets: Tensor) -> float:
         """SVI would read back the loss that it gets, so it gets none."""
-        step, goal, share = self.step, self.step.objective, self.feed.share
+        step, goal, own = self.step, self.step.objective, self.feed.portion
         loss = step(model, guide, x, targets)
         risk = loss if goal.risk is None else goal.risk
-        self._unread.append(_Unread(loss, step.kl, risk, share, self.feed.batch_size, goal.ramp))
+        self._unread.append(_Unread(loss, step.kl, risk, own.share, own.size, goal.ramp))
         if self.team.size > 1:
-            self._sum_gradients(share)
+            self._sum_gradients(own.share)
         return 0.0
 
     @torch.no_grad()

@@ -12,11 +12,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader, IterableDataset
 from tqdm.auto import tqdm
 
-from pyro_pacbnn._processes import Team, process_count
-from pyro_pacbnn._random import derive_seed, reseed
+from pyro_pacbnn._processes import Team
 from pyro_pacbnn.data.batches import Batch, as_batch
 from pyro_pacbnn.data.bundles import Bundle
-from pyro_pacbnn.data.examples import Data, Examples, as_examples, is_dealt_out, row_hashes
+from pyro_pacbnn.data.examples import Data, Examples, as_examples, row_hashes
 from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.data.splits import Split
@@ -26,6 +25,7 @@ from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.predictions import require_in_support
 from pyro_pacbnn.model.probing import matched, require_targets_fit
 from pyro_pacbnn.sampling.frozen import FrozenFeatures
+from pyro_pacbnn.training.batching import Batching, Portion
 
 Augmentation = Callable[[Any], Any]
 
@@ -36,16 +36,15 @@ class Feed:
     Attributes:
         n: The number of examples that the objective stands for.
         steps: The number of batches in an epoch.
-        batch_size: That of the last batch, over all processes.
-        share: The weight of this process's part of it.
-        is_divided: Whether the others had other examples of it.
+        team: The processes that share out each batch.
+        portion: This one's part of the last batch.
     """
 
     def __init__(
         self, bnn: BNN, data: Data, batch_size: int, augment: Augmentation | None, for_bound: bool
     ) -> None:
         self.bnn, self.augment, self.team = bnn, augment, Team()
-        self.batch_size, self.share, self.is_divided = batch_size, 1.0, False
+        self.portion = Portion(batch_size)
         self.examples = everything = as_examples(matched(bnn, data))
         self.n = len(everything)
         # A posterior that serves as the prior has had its part once already.
@@ -55,7 +54,6 @@ class Feed:
         is_indexed = isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
         keeps_loader = is_indexed and self.examples is everything
         self.loader: Any = data if keeps_loader and not everything.in_memory else None
-        self._joins_last = False
         x, y = self.examples.take(slice(8))
         self._trial, self.probe = require_targets_fit(bnn, x, y), bnn.place(x)
         self._outputs = self._trial.outputs.to(y.device)
@@ -66,31 +64,18 @@ class Feed:
         if self.examples.in_memory:
             self.tensors = self.prepared(*self.examples.tensors())
 
-        size = len(self.examples)
-        if self.loader is not None and is_dealt_out(self.loader):
-            batch_size = (self.loader.batch_size or 1) * process_count()
-        self.sizes = [batch_size] * (size // batch_size) + [size % batch_size] * bool(
-            size % batch_size
+        trains_batch_norm = not for_bound and any(
+            isinstance(layer, _BatchNorm) and name not in bnn.frozen_norms
+            for name, layer in bnn.net.named_modules()
         )
-        if len(self.sizes) > 1 and self.sizes[-1] == 1 and batch_size > 1:
-            self.sizes[-2:] = [batch_size + 1]  # Batch norm cannot train on one example.
-        self.steps, self._makes_batches = len(self.sizes), self.loader is None
-        if self.loader is not None:
-            self._makes_batches = is_dealt_out(self.loader)
-            self.steps = self.steps if self._makes_batches else len(self.loader)
-            self._joins_last = not (self._makes_batches or for_bound) and _ends_alone(
-                self.loader, bnn
-            )
-            self.steps -= self._joins_last
-
-    def share_with(self, team: Team) -> None:
-        self.team = team
+        self.batching = Batching(len(self.examples), batch_size, self.loader, trains_batch_norm)
+        self.steps = self.batching.steps
 
     def run_frozen_part_once(self, progress: bool) -> None:
         """Call it in the mode of training. Augmented inputs never come twice."""
         self.frozen = None if self.augment else FrozenFeatures.open(self.bnn, self.probe)
         if self.frozen is not None and self.tensors is not None:
-            batches = self.tensors[0].split(max(self.sizes))
+            batches = self.tensors[0].split(max(self.batching.sizes))
             bar = tqdm(batches, "frozen layers", disable=not progress, leave=False, delay=1)
             places = [*takewhile(lambda found: found is not None, map(self.frozen.places, bar))]
             self.places = torch.cat(places) if len(places) == len(batches) else None  # type: ignore[arg-type]
@@ -114,44 +99,20 @@ class Feed:
         return Seen.of(replace(self.examples, rows=self.examples.rows.unique()))
 
     def _shuffled(self) -> Iterator[Batch]:
-        if not self._makes_batches and self.team.size == 1 and not self._joins_last:
+        if self.batching.is_the_loaders(self.team):
             for batch in self.loader:
                 x, y = self.prepared(*as_batch(batch, True))
-                self.batch_size = len(y)
+                self.portion = Portion(len(y))
                 yield x, y
             return
-        batches = self._rows_of_batches()
-        if self.team.size > 1:  # The order is the same in all processes, and the noise is not.
-            reseed(derive_seed(int(torch.randint(2**62, ())), *self.team.purpose))
-        own = [*map(self._own_part, batches)]
-        for whole, part, batch in zip(batches, own, self._read(own), strict=True):
-            self.batch_size, self.is_divided = len(whole), part is not whole
-            self.share = 1 / self.team.size if part is whole else len(part) / len(whole)
+        parts = self.batching.epoch(self.team, "cpu" if self.tensors is None else self.bnn.device)
+        for (_, portion), batch in zip(parts, self._read([rows for rows, _ in parts]), strict=True):
+            self.portion = portion
             yield batch
-
-    def _rows_of_batches(self) -> list[Tensor]:
-        """Positions among the examples, or with a loader in its data set."""
-        if self._makes_batches:
-            order = torch.randperm(len(self.examples))
-            order = order if self.tensors is None else order.to(self.bnn.device)
-            return [*order.split(self.sizes)]
-        batches = self.team.by_first(lambda: [*map(torch.as_tensor, self.loader.batch_sampler)])
-        return [*batches[:-2], torch.cat(batches[-2:])] if self._joins_last else batches
-
-    def _own_part(self, rows: Tensor) -> Tensor:
-        """Every process takes all of a batch that is too small to give each two examples."""
-        is_divided = self.team.size > 1 and len(rows) >= 2 * self.team.size
-        return rows[self.team.rank :: self.team.size] if is_divided else rows
 
     def _read(self, batches: list[Tensor]) -> Iterator[Batch]:
         if self.loader is not None:
-            kept = ("num_workers", "collate_fn", "pin_memory", "worker_init_fn", "prefetch_factor")
-            loader = DataLoader(
-                self.loader.dataset,
-                batch_sampler=[rows.tolist() for rows in batches],
-                **{name: getattr(self.loader, name) for name in kept},
-            )
-            return (self.prepared(*as_batch(batch, True)) for batch in loader)
+            return (self.prepared(*as_batch(b, True)) for b in self.batching.loaded(batches))
         if self.tensors is None:
             return (self.prepared(*self.examples.take(rows)) for rows in batches)
         (x, y), frozen, places = self.tensors, self.frozen, self.places
@@ -167,16 +128,6 @@ class Feed:
         if not getattr(bnn.reader, "skipped_labels", ()):
             require_in_support(trial.distribution, targets)
         return bnn.place(x), bnn.place(y)  # The user's model gets them as the user gave them.
-
-
-def _ends_alone(loader: Any, bnn: BNN) -> bool:
-    """Whether its last batch has one example, on which batch norm cannot train."""
-    size, is_whole = loader.batch_size or 1, not loader.drop_last and len(loader) > 1
-    learns_statistics = any(
-        isinstance(layer, _BatchNorm) and name not in bnn.frozen_norms
-        for name, layer in bnn.net.named_modules()
-    )
-    return learns_statistics and size > 1 and is_whole and len(loader.sampler) % size == 1
 
 
 def _bound_part(split: Split, examples: Examples) -> Examples:

@@ -163,7 +163,7 @@ def fit(
         feed = Feed(bnn, data, batch_size, augment, for_bound)
         team = Team.joined(lambda: _team_identity(bnn, feed, data, options))
         _start_as_the_first(bnn, team)
-        feed.share_with(team)
+        feed.team = team
         held_out = None if validation is None else feed.checked(validation)
         if for_bound:
             goal = _certificate_objective(bnn, feed, loss, kl_weight)

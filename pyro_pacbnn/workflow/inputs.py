@@ -12,24 +12,23 @@ from torch import Tensor
 
 from pyro_pacbnn._random import derive_seed
 from pyro_pacbnn.data import files
-from pyro_pacbnn.data.encoding.features import feature_moments
 from pyro_pacbnn.data.encoding.table_inputs import TableInputs
 from pyro_pacbnn.data.encoding.targets import quantities, unit_note
 from pyro_pacbnn.data.examples import Data, as_examples, hash_rows, row_hashes, unpacked
 from pyro_pacbnn.data.formats.table import Table
 from pyro_pacbnn.data.formats.wording import Caution, listed
-from pyro_pacbnn.data.named import NAMES, DataSet, data_folder, load_dataset
+from pyro_pacbnn.data.named import NAMES, DataSet, load_dataset
 from pyro_pacbnn.data.splits import split_indices
 from pyro_pacbnn.data.subjects import Subjects
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.nets.backbones import backbone
-from pyro_pacbnn.workflow import groupings
+from pyro_pacbnn.workflow import groupings, named_sets
 from pyro_pacbnn.workflow.backbones import Embedder, recorded, text_columns
 from pyro_pacbnn.workflow.claims import grouping_columns
 from pyro_pacbnn.workflow.networks import apply_features, is_table_network
 from pyro_pacbnn.workflow.settings import Settings, UsageError
 
-Pair = tuple[Tensor, Tensor]
+Pair = named_sets.Pair
 Opened = DataSet | files.Source
 
 # Beyond this, float32 targets keep fewer than three digits of their variation.
@@ -85,26 +84,13 @@ def open_data(data: str, options: files.ReadOptions) -> Opened:
     is_word = data == Path(data).stem and not Path(data).exists()
     if data not in (*NAMES, "sst2") and not is_word:
         return files.read_labelled(data, options)
-    named = _sst2() if data == "sst2" else load_dataset(data)
+    named = named_sets.sst2() if data == "sst2" else load_dataset(data)
     unset = files.ReadOptions().to_dict()
     if given := [name for name, value in options.to_dict().items() if value != unset[name]]:
         raise UsageError(f"--{given[0].replace('_', '-')} applies to files, not to the set {data}.")
     if isinstance(named, DataSet) and named.train is None:
         raise DataError(f"{data} has test images only, so nothing can be trained on it.")
     return named
-
-
-def _sst2() -> files.Source:
-    """The Stanford Sentiment Treebank's whole sentences, which have no standard download."""
-    paths = [data_folder() / f"sst2-{part}.csv" for part in ("train", "test")]
-    if not all(path.exists() for path in paths):
-        raise DataError(
-            f"Put {paths[0].name} and {paths[1].name}, with the columns sentence and target, in "
-            f"{data_folder()}. $PACBNN_DATA selects another folder."
-        )
-    options = files.ReadOptions(target="target", text=("sentence",))
-    train, test = (files.read_labelled(path, options) for path in paths)
-    return replace(train, test=test, name="sst2")
 
 
 def prepare(
@@ -121,10 +107,12 @@ def prepare(
     unit, columns, keys, is_new = "", {}, None, encoder is None
     embedder = _embedder(opened, settings, encoder, device, progress)
     if isinstance(opened, DataSet):
-        opened = _in_order_of_the_split(_first_examples(opened, settings.subset), settings)
+        opened = named_sets.in_order_of_the_split(
+            named_sets.first_examples(opened, settings.subset), settings
+        )
         if embedder:
-            opened, keys = _with_features(opened, embedder)
-        encoder, train, test, is_fitted = _from_named(opened, settings, encoder)
+            opened, keys = named_sets.with_features(opened, embedder)
+        encoder, train, test, is_fitted = named_sets.encoded(opened, settings, encoder)
         notes: tuple[str, ...] = ()
     else:
         opened = embedder.added_to(opened, text_columns(opened)) if embedder else opened
@@ -179,36 +167,6 @@ def _embedder(
     return Embedder(backbone(settings.backbone, image_size=side).to(device), progress=progress)
 
 
-def _first_examples(named: DataSet, subset: tuple[int, int] | None) -> DataSet:
-    if subset is None:
-        return named
-    train, test = (
-        part and (part[0][:size].clone(), part[1][:size])
-        for part, size in zip((named.train, named.test), subset, strict=True)
-    )
-    return replace(named, train=train, test=test)
-
-
-def _in_order_of_the_split(named: DataSet, settings: Settings) -> DataSet:
-    """So ordered that the split by `seed` divides the examples as that by `split_seed` does."""
-    if settings.split_seed is None or named.train is None:
-        return named
-    size = len(named.train[1])
-    wanted = torch.cat(split_indices(size, settings.fraction, settings.split_seed))
-    return replace(
-        named, train=take(named.train, wanted[torch.cat(split(size, settings)).argsort()])
-    )
-
-
-def _with_features(named: DataSet, embedder: Embedder) -> tuple[DataSet, np.ndarray]:
-    assert named.train is not None
-    features, keys = embedder.of_images(named.train[0].numpy())
-    train, test = (torch.from_numpy(features), named.train[1]), named.test
-    if test is not None:
-        test = torch.from_numpy(embedder.of_images(test[0].numpy())[0]), test[1]
-    return replace(named, train=train, test=test), keys
-
-
 def _raw_hashes(keys: np.ndarray, train: Pair, encoder: files.Encoder) -> Tensor:
     """Of each text or image itself, the other columns and the target."""
     x, y = train
@@ -234,36 +192,6 @@ def first_part(inputs: Inputs, settings: Settings) -> Inputs:
 
 def _of_rows(subjects: np.ndarray | None, rows: Tensor) -> np.ndarray | None:
     return None if subjects is None else subjects[rows.numpy()]
-
-
-def _from_named(
-    named: DataSet, settings: Settings, encoder: files.Encoder | None
-) -> tuple[files.Encoder, Pair, Pair | None, bool]:
-    assert named.train is not None
-    x, y = named.train
-    in_own_units = named.task == "regression"
-    mean, scale = torch.tensor(settings.input_mean), torch.tensor(settings.input_scale)
-    target_mean, target_scale = 0.0, 1.0
-    is_fitted = in_own_units or bool(settings.backbone and settings.prior == "split")
-    if is_fitted and not in_own_units:
-        mean, scale = map(torch.tensor, feature_moments(x[split(len(y), settings)[0]].numpy()))
-    if in_own_units:
-        prior_x, prior_y = (p.double() for p in take((x, y), split(len(y), settings)[0]))
-        mean, scale = prior_x.mean(0).float(), prior_x.std(0).float()
-        scale = scale.where(scale > 0, 1.0)
-        target_mean, target_scale = float(prior_y.mean()), float(prior_y.std())
-    encoder = encoder or files.Encoder.plain(
-        x.shape[1:],
-        classes=named.classes,
-        target=named.target,
-        target_mean=target_mean,
-        target_scale=target_scale,
-        columns=named.features or None,
-        mean=mean.numpy(),
-        scale=scale.numpy(),
-    )
-    test = named.test and ((named.test[0] - mean).div_(scale), named.test[1])
-    return encoder, ((x - mean).div_(scale), y), test, is_fitted
 
 
 def _set_test_aside(
