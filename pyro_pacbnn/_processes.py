@@ -3,7 +3,6 @@
 import atexit
 import os
 import pickle
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
+
+from pyro_pacbnn._warn import warn
 
 T = TypeVar("T")
 
@@ -53,11 +54,10 @@ class Team:
         team = cls(distributed.get_rank(), distributed.get_world_size())
         first, *others = team.gathered(identity)
         if different := [key for key in first if any(o.get(key) != first[key] for o in others)]:
-            warnings.warn(
+            warn(
                 f"the {team.size} processes differ in their {', '.join(different)}, so each works "
                 "alone. To share the work, give each all of the data and the same seed, also in "
-                "torch.manual_seed before the network is built. PACBNN_ALONE=1 turns sharing off",
-                stacklevel=2,
+                "torch.manual_seed before the network is built. PACBNN_ALONE=1 turns sharing off"
             )
             return cls()
         return team

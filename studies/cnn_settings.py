@@ -48,6 +48,7 @@ def network(c: Candidate) -> nn.Sequential:
 def trained(*, candidate: Candidate, rows: int, seed: int) -> Result:
     data = torch.rand(rows, 1, 28, 28), torch.arange(rows) % 10
     data = data if rows < 1000 else pb.load_dataset("mnist").train or data
+    torch.manual_seed(seed)
     filters = pb.priors.Gaussian(candidate.scale, "init", fan_in=True)
     bnn = pb.BNN(
         network(candidate), {"0.*": filters, "*": pb.priors.Gaussian(0.04, "init")}, seed=seed

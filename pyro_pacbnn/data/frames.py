@@ -1,11 +1,11 @@
 """DataFrames as a network's inputs, whose columns are matched by name."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
+from pyro_pacbnn._warn import warn
 from pyro_pacbnn.data.formats.wording import listed
 from pyro_pacbnn.errors import DataError
 
@@ -34,9 +34,8 @@ def in_order(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
         raise DataError(f"the inputs lack the columns {listed(absent)}")
     if column_names(frame):
         others = [given for given in frame if given not in names]
-        warnings.warn(
-            f"the inputs lack the columns {listed(absent)}: {listed(others)} stand in their places",
-            stacklevel=4,
+        warn(
+            f"the inputs lack the columns {listed(absent)}: {listed(others)} stand in their places"
         )
     return frame
 

@@ -2,7 +2,6 @@
 
 import io
 import sys
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral
@@ -15,6 +14,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 
+from pyro_pacbnn._warn import warn
 from pyro_pacbnn.data.encoding.table_inputs import TableInputs
 from pyro_pacbnn.data.files import ReadOptions, Source
 from pyro_pacbnn.data.formats.cells import Cells, label_cells, name_key
@@ -208,7 +208,7 @@ class _Certified(BaseEstimator):
                 f"{self.n_features_in_} features as input. {order}"
             )
         if is_doubtful:
-            warnings.warn(f"Only one of X and the training data has names. {order}", stacklevel=4)
+            warn(f"Only one of X and the training data has names. {order}")
         return rows.set_axis(self._names, axis=1)
 
 

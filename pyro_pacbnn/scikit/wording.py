@@ -1,10 +1,10 @@
 """The workflow's messages name the command's flags. An estimator's user has arguments."""
 
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from pyro_pacbnn._warn import warn
 from pyro_pacbnn.data.formats.wording import Caution
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.workflow.settings import UsageError
@@ -44,7 +44,7 @@ def _assignment(found: re.Match[str]) -> str:
 def warn_of(notes: Iterable[str]) -> None:
     for note in notes:
         if isinstance(note, Caution):
-            warnings.warn(with_arguments(note.removeprefix("Warning: ")), stacklevel=4)
+            warn(with_arguments(note.removeprefix("Warning: ")))
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Warnings that say why training goes badly, and what to change."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, variance
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import seeded
+from pyro_pacbnn._warn import warn
 from pyro_pacbnn.errors import TrainingWarning
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.initialisation import running_norms
@@ -139,4 +139,4 @@ def _size(values: Tensor) -> float:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, TrainingWarning, stacklevel=4)
+    warn(message, TrainingWarning)

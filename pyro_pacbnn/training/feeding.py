@@ -1,6 +1,5 @@
 """The minibatches of an epoch, on the model's device."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import takewhile
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from tqdm.auto import tqdm
 
 from pyro_pacbnn._processes import Team
+from pyro_pacbnn._warn import warn
 from pyro_pacbnn.data.batches import Batch, as_batch
 from pyro_pacbnn.data.bundles import Bundle
 from pyro_pacbnn.data.examples import Data, Examples, as_examples, row_hashes
@@ -134,7 +134,5 @@ def _bound_part(split: Split, examples: Examples) -> Examples:
     """The certificate counts only these, and the prior's own would flatter the risk."""
     rows, lack = split.held_back(row_hashes(examples))
     if lack:
-        warnings.warn(
-            f"{lack}, so training uses all of it. certify will need the original data", stacklevel=5
-        )
+        warn(f"{lack}, so training uses all of it. certify will need the original data")
     return examples if lack else examples.subset(rows)

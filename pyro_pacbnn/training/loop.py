@@ -3,7 +3,6 @@
 import hashlib
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +22,7 @@ from pyro_pacbnn._checks import (
 from pyro_pacbnn._guard import for_training
 from pyro_pacbnn._processes import Team
 from pyro_pacbnn._random import seeded
+from pyro_pacbnn._warn import warn
 from pyro_pacbnn.bounds import losses
 from pyro_pacbnn.bounds.losses.choosing import as_loss
 from pyro_pacbnn.data.examples import Data, Examples, row_hashes
@@ -257,10 +257,9 @@ def _certificate_objective(
     noise = set(map(id, noise_parameters(bnn)))
     own = bnn.net.named_parameters()
     if trained := [name for name, p in own if p.requires_grad and id(p) not in noise]:
-        warnings.warn(
+        warn(
             f"{some_names(trained)} will be trained without a prior, so certify will refuse this "
-            "model. Give them a prior, or freeze them with requires_grad_(False)",
-            stacklevel=3,
+            "model. Give them a prior, or freeze them with requires_grad_(False)"
         )
     if loss is None and bnn.reader.task == "regression":
         variance = feed.examples.take(slice(4096))[1].double().var(0, correction=0).mean()

@@ -20,6 +20,15 @@ def said(function, *arguments, **options):
     return " ".join(str(w.message) for w in caught if w.category is pb.TrainingWarning)
 
 
+@pytest.mark.parametrize(
+    "train", [pb.fit_prior, lambda net, data, **k: pb.fit(pb.BNN(net), data, **k)]
+)
+def test_advice_points_at_the_line_of_the_caller(train):
+    with pytest.warns(pb.TrainingWarning) as caught:
+        train(nn.Sequential(mlp(), nn.Softmax(-1)), blobs(), epochs=1, progress=False)
+    assert {w.filename for w in caught if w.category is pb.TrainingWarning} == {__file__}
+
+
 def test_the_default_prior_follows_the_fan_in():
     scales = pb.diagnostics.layers(pb.BNN(mlp(features=9, hidden=100)))["prior_scale"]
     assert [*scales] == pytest.approx([1.0, 1.0, 0.3, 0.3])

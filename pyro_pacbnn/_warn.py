@@ -1,0 +1,14 @@
+"""Warnings that point at the user's own line, however deep in the package they arise."""
+
+import sys
+import traceback
+import warnings
+
+_PASSED_OVER = (__name__.partition(".")[0], "contextlib")
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    frames = traceback.walk_stack(sys._getframe())
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
+    level = next((i for i, name in enumerate(packages, 1) if name not in _PASSED_OVER), 1)
+    warnings.warn(message, category, stacklevel=level)
