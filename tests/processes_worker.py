@@ -90,6 +90,22 @@ def disagreement():
     return certificate.n, [str(warning.message) for warning in caught]
 
 
+def hidden_differences():
+    class Picks(nn.Linear):
+        def forward(self, x):
+            return super().forward(x[:, self.columns])
+
+    torch.manual_seed(0)
+    net = Picks(2, 3)
+    net.columns = [RANK, 3]
+    shard = DataLoader(TensorDataset(X[:300] + RANK, Y[:300]), 64)
+    with warnings.catch_warnings(record=True) as caught:
+        pb.certify(pb.BNN(net), blobs(100), passes=1)
+        fit(pb.BNN(net), blobs(100), epochs=1)
+        fit(pb.BNN(mlp()), shard, epochs=1)
+    return [str(warning.message) for warning in caught]
+
+
 def one_bad_batch():
     class Fragile(nn.Linear):
         def forward(self, x):

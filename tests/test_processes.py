@@ -19,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 TORCHRUN += ["--local-addr=127.0.0.1", "-m"]
 CASES = ["without_noise", "counts", "noise", "resumed", "a_split_prior", "disagreement"]
-CASES += ["one_bad_batch", "features"]
+CASES += ["hidden_differences", "one_bad_batch", "features"]
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="gloo needs more set-up elsewhere")
 
 
@@ -73,7 +73,10 @@ def test_two_processes_do_the_work_of_one(tmp_path):
     )
 
     assert (first["disagreement"][0], second["disagreement"][0]) == (100, 101)
-    assert "differ in their data, so each works alone" in first["disagreement"][1][0]
+    assert "differ in their data, " in first["disagreement"][1][0]
+    differences = ["networks' outputs", "networks' outputs", "examples"]
+    for name, message in zip(differences, first["hidden_differences"], strict=True):
+        assert f"differ in their {name}, so" in message
     assert "not finite" in first["one_bad_batch"] == second["one_bad_batch"]
     assert first["features"] == ([1, 2, 3, 4, 5, 6, 7, 1], [*"1357"])
     assert second["features"] == (first["features"][0], [*"246"])

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+MASK = "attention_mask"
+_PER_TOKEN = (MASK, "input_ids", "token_type_ids", "position_ids")
+
 
 @dataclass(frozen=True, eq=False)
 class Bundle:
@@ -83,6 +86,14 @@ def names_of(x: Any) -> tuple[str, ...] | None:
 def each(x: Any, function: Callable[[Tensor], Tensor]) -> Tensor:
     changed: Any = Bundle((*map(function, x.parts),), x.names) if isinstance(x, Bundle) else None
     return function(x) if changed is None else changed
+
+
+def token_parts(x: Any) -> dict[str, Tensor]:
+    """Those that transformers' names and an attention mask show to have an entry for each token."""
+    parts = dict(zip(names_of(x) or (), parts_of(x), strict=False))
+    if MASK not in parts or parts[MASK].ndim != 2:
+        return {}
+    return {n: p for n, p in parts.items() if n in _PER_TOKEN and p.shape == parts[MASK].shape}
 
 
 def as_rows(x: Tensor) -> Tensor:

@@ -99,19 +99,28 @@ def as_examples(data: Data) -> Examples:
 
 
 def row_hashes(examples: Examples, batch_size: int = 512) -> Tensor:
-    """A 64-bit hash of each example's inputs and targets, without any padding that a batch adds."""
+    """A 64-bit hash of each example's inputs and targets, however its batch pads it."""
     if examples.keys is not None:
         return examples.keys[examples.rows]
     hashes = _hashes_in_batches(examples, batch_size)
     if not examples.has_own_collate or batch_size == 1:
         return hashes
-    # Stored models know a single tensor by its padded rows, wherever all batches pad alike.
-    if not isinstance(examples.take([0])[0], Bundle) and all(
+    is_single = not isinstance(examples.take([0])[0], Bundle)
+    if is_single and all(
         torch.equal(hashes, _hashes_in_batches(examples, size))
         for size in {512, 383} - {batch_size}
     ):
         return hashes
-    return _hashes_in_batches(examples, 1) if _is_only_padded(examples) else hashes
+    if not _is_only_padded(examples):
+        return hashes
+    return _hashes_at_full_length(examples) if is_single else _hashes_in_batches(examples, 1)
+
+
+def _hashes_at_full_length(examples: Examples) -> Tensor:
+    """Stored models know a single tensor by its rows as the longest example pads them."""
+    longest = torch.tensor([x.shape for x, _ in examples.batches(1)]).argmax(0)
+    batches = (torch.cat([longest, rows]) for rows in torch.arange(len(examples)).split(512))
+    return torch.cat([unpacked(hash_rows(*examples.take(b)))[len(longest) :] for b in batches])
 
 
 def _hashes_in_batches(examples: Examples, size: int) -> Tensor:

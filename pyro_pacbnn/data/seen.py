@@ -5,12 +5,14 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import starmap
 from statistics import median
+from typing import Any
 
+import numpy as np
 import scipy
 import torch
 from torch import Tensor
 
-from pyro_pacbnn.data.bundles import parts_of
+from pyro_pacbnn.data.bundles import MASK, parts_of, token_parts
 from pyro_pacbnn.data.examples import Examples, as_stored, hash_rows, packed, unpacked
 
 # Repeats come in pairs, which the test ignores: honest samples fail it up to 100 times as often.
@@ -59,8 +61,15 @@ def target_order(examples: Examples) -> bytes:
 
 
 def _hashes(x: Tensor, y: Tensor) -> tuple[bytes, bytes]:
-    """Those of the inputs leave out zeros at the end, which padding adds."""
-    rows = zip(*map(as_stored, parts_of(x)), strict=True)
+    """Those of the inputs leave out what padding adds: masked tokens, and zeros at the end."""
+    tokens = token_parts(x)
+
+    def unmasked(part: Tensor) -> Any:
+        if not any(part is other for other in tokens.values()):
+            return as_stored(part)
+        return map(np.extract, as_stored(tokens[MASK]), as_stored(part))
+
+    rows = zip(*map(unmasked, parts_of(x)), strict=True)
     inputs = (b"".join(part.tobytes().rstrip(b"\0") for part in row) for row in rows)
     return hash_rows(x, y), b"".join(hashlib.sha256(row).digest()[:8] for row in inputs)
 

@@ -4,14 +4,17 @@ The first part is kept as a list of torch calls, and the second as its results. 
 at other weights gives the network's outputs on the same batch, without the fixed work.
 """
 
-from collections.abc import Callable, Mapping
+import random
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pyro_pacbnn._guard import Watching, in_turn
 from pyro_pacbnn._random import generator_state, seeded
@@ -102,6 +105,38 @@ class _UnsplitError(Exception):
     """A replay might not do what the network does."""
 
 
+class _Tripwire(TorchDispatchMode):
+    """Notices learned values that pass the recorder by, as in TorchScript or `vmap`.
+
+    Their results would count as fixed. Every kernel comes through here, whoever calls it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.memory: set[int] = set()
+        self.is_armed, self.is_tripped = True, False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled in a recording, and the compiler is slow to load.
+
+    def watch(self, tensors: Iterable[Tensor]) -> None:
+        self.memory |= _memory_of(tensors)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.is_armed:
+            with torch._C.DisableTorchFunction():
+                self.is_tripped |= bool(
+                    self.memory & _memory_of(_tensors([args, [*kwargs.values()]]))
+                )
+        return func(*args, **kwargs)
+
+
+def _memory_of(tensors: Iterable[Tensor]) -> set[int]:
+    return {t.untyped_storage().data_ptr() for t in tensors if t.layout == torch.strided} - {0}
+
+
 class _Recorder(Watching):
     def __init__(self, net: nn.Module, learned: Mapping[str, Tensor], device: str) -> None:
         super().__init__()
@@ -112,6 +147,8 @@ class _Recorder(Watching):
         self.results: list[Tensor] = []  # Kept alive, so that no other tensor takes their ids.
         self.fixed_sizes: dict[int, int] = {}
         self.device, self.autocast = device, torch.is_autocast_enabled(device)
+        self.tripwire = _Tripwire()
+        self.tripwire.watch(learned.values())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -122,9 +159,11 @@ class _Recorder(Watching):
             return func(*args, **kwargs)
         count, versions = len(self.features), [tensor._version for tensor in given]
         call = (func, mapped(self.ref, args), mapped(self.ref, kwargs))
+        self.tripwire.is_armed = False
         result = func(*args, **kwargs | {"training": False}) if is_noise else func(*args, **kwargs)
         if is_noise and result is args[0] and not kwargs.get("inplace"):
             result = result.clone()
+        self.tripwire.is_armed = True
         if not (results := _tensors(result)) and name in _METADATA:
             del self.features[count:]
             return result
@@ -138,6 +177,7 @@ class _Recorder(Watching):
         ):
             raise _UnsplitError
         self.calls.append(call)
+        self.tripwire.watch(results)
         for tensor in results:
             self.reached[id(tensor)] = Ref("result", len(self.results)), tensor, tensor._version
             self.results.append(tensor)
@@ -174,16 +214,23 @@ def record(net: nn.Module, learned: Mapping[str, Tensor], x: Tensor) -> Recordin
         return None
     try:
         with torch.inference_mode(False), torch.enable_grad(), seeded(0, "recording"):
-            copies = {name: tensor.detach().clone() for name, tensor in learned.items()}
-            before, recorder = generator_state(x.device), _Recorder(net, copies, x.device.type)
+            # With gradients, so that a hook on them is seen.
+            copies = {n: t.detach().clone().requires_grad_() for n, t in learned.items()}
+            before, recorder = _random_state(x.device), _Recorder(net, copies, x.device.type)
             positional, named = arguments(net, x.clone())
-            with recorder:
+            with recorder, recorder.tripwire:
                 outputs = functional_call(net, copies, positional, named, tie_weights=False)
                 with_rows(outputs, x).contiguous()
-            is_noisy = generator_state(x.device) != before
+            is_noisy = _random_state(x.device) != before
     except Exception:  # The plain run that follows will raise whatever is the network's own.
         return None
     is_whole = bool(recorder.calls) and recorder.calls[-1][0] is Tensor.contiguous
+    is_whole &= not recorder.tripwire.is_tripped
     if is_noisy or not is_whole or sum(recorder.fixed_sizes.values()) < enough:
         return None
     return Recording((*recorder.calls,), (*recorder.features,), len(x))
+
+
+def _random_state(device: torch.device) -> tuple[Any, ...]:
+    words, *rest = np.random.get_state()[1:]  # type: ignore[index]
+    return generator_state(device), random.getstate(), words.tobytes(), *rest

@@ -119,8 +119,18 @@ class TextBackbone(Backbone):
         )
         return {name: tokens[name] for name in ("input_ids", "attention_mask")}
 
+    def token_checksum(self) -> str:
+        """It changes with the vocabulary, and with where a long text is cut."""
+        cut = self.most_tokens, self.tokenizer.truncation_side
+        described = json.dumps([cut, self.tokenizer.get_vocab()], sort_keys=True)
+        return hashlib.sha256(described.encode()).hexdigest()
+
+    def uncut_tokens(self, texts: Sequence[str]) -> Iterator[list[int]]:
+        for start in range(0, len(texts), 1024):
+            yield from self.tokenizer([*texts[start : start + 1024]], verbose=False)["input_ids"]
+
     def lengths(self, texts: Sequence[str]) -> list[int]:
-        return [*map(len, self.tokenizer([*texts], verbose=False)["input_ids"])]
+        return [*map(len, self.uncut_tokens(texts))]
 
     def forward(self, input_ids: Any, attention_mask: Any = None) -> Tensor:
         if attention_mask is None:  # As the first layer of an `nn.Sequential` it gets the dict.

@@ -14,6 +14,7 @@ from pyro_pacbnn._random import generator_state, seeded
 from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.probing import require_finite, trial_outputs
 from pyro_pacbnn.model.sequences import is_stock
 from pyro_pacbnn.sampling import rounding
@@ -180,3 +181,12 @@ def _variation(values: Tensor) -> Tensor:
         return torch.zeros_like(values[0])
     typical = steps.where(steps > 0, torch.nan).nanmedian(0).values.nan_to_num(0.0)
     return typical * (steps > 0).sum(0)
+
+
+@torch.no_grad()
+def outputs_mark(bnn: BNN, x: Tensor) -> list[str]:
+    """Tells apart networks whose tensors are equal, but whose code or attributes are not."""
+    with evaluating(bnn), seeded(0, "mark"):
+        outputs = bnn.run(_copy(next(weight_draws(bnn, 1, 0, "mark"))), bnn.place(x))
+        values = outputs.double().nan_to_num(0, 0, 0).flatten().cpu()
+        return [f"{v:.4g}" for v in torch.randn(2, len(values)).double() @ values]

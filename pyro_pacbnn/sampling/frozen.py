@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_pacbnn._guard import is_in_full_precision
-from pyro_pacbnn.data.bundles import bundled, each, names_of, parts_of
+from pyro_pacbnn.data.bundles import MASK, bundled, names_of, parts_of, token_parts
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.overrides import is_overridden
@@ -19,7 +19,7 @@ from pyro_pacbnn.model.recording import SIZE, Recording, mapped, record
 from pyro_pacbnn.model.tensors import all_tensors
 
 MOST_BYTES = 2**29
-_BYTES_OF_A_KEY, _AT_ONCE, _MASK = 150, 128, "attention_mask"
+_BYTES_OF_A_KEY, _AT_ONCE = 150, 128
 _FEW, _MORE = 3, 7
 
 
@@ -185,15 +185,15 @@ class FrozenFeatures:
 
     def _keys(self, x: Tensor) -> Iterator[bytes]:
         parts, names = [part.detach().cpu().contiguous() for part in parts_of(x)], names_of(x) or ()
-        mask = parts[names.index(_MASK)] if self.table.ignores_padding and _MASK in names else None
+        tokens = token_parts(x) if self.table.ignores_padding else {}
         arrays = [(p.float() if p.dtype == torch.bfloat16 else p).numpy() for p in parts]
-        lengths = None if mask is None else ((mask != 0).flip(1).cumsum(1) > 0).sum(1).tolist()
-        is_padded = [mask is not None and part.shape[:2] == mask.shape for part in parts]
+        lengths = ((tokens[MASK] != 0).flip(1).cumsum(1) > 0).sum(1).tolist() if tokens else []
+        is_padded = [name in tokens for name in names] or [False] * len(parts)
         start = hashlib.sha256(repr((names, [part.dtype for part in parts])).encode())
         for row in range(len(x)):
             key = start.copy()
             for array, padded in zip(arrays, is_padded, strict=True):
-                values = array[row, : lengths[row]] if padded and lengths else array[row]
+                values = array[row, : lengths[row]] if padded else array[row]
                 key.update(repr(values.shape).encode() + values.tobytes())
             yield key.digest()[:16]
 
@@ -229,10 +229,11 @@ def _is_current(table: _Table, state: list[Any], bnn: BNN, template: _Template) 
 
 def _ignores_padding(bnn: BNN, template: _Template, probe: Tensor) -> bool:
     """Whether masked tokens at the end change nothing, so that any batch may share a row."""
-    names = names_of(probe) or ()
-    if _MASK not in names or (mask := parts_of(probe)[names.index(_MASK)]).ndim != 2:
+    if not (tokens := token_parts(probe)):
         return False
-    longer = each(probe, lambda p: torch.cat([p, p[:, :1]], 1) if p.shape[:2] == mask.shape else p)
-    parts = [*parts_of(longer)]
-    parts[names.index(_MASK)] = nn.functional.pad(mask, (0, 1))
-    return _are_close(template.rows_of(_record(bnn, bundled(parts, names))) or [], template.rows)
+    # A word of another example, since a repeat of its own would not change a maximum.
+    longer = {n: torch.cat([p, p.roll((1, -1), (0, 1))[:, :1]], 1) for n, p in tokens.items()}
+    longer[MASK] = nn.functional.pad(tokens[MASK], (0, 1))
+    parts = dict(zip(names_of(probe) or (), parts_of(probe), strict=True)) | longer
+    recording = _record(bnn, bundled(parts.values(), parts))
+    return _are_close(template.rows_of(recording) or [], template.rows)

@@ -91,7 +91,9 @@ class _Certified(BaseEstimator):
         """
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)  # A failed fit must not leave an earlier certificate in place.
-        has_images = self.backbone is not None and not self.text and not hasattr(X, "columns")
+        has_text = bool(ReadOptions(text=self.text).text)  # type: ignore[arg-type]
+        X = X.to_frame() if has_text and isinstance(X, pd.Series) else X
+        has_images = self.backbone is not None and not has_text and not hasattr(X, "columns")
         images = as_images(X) if has_images else None
         rows = X if images is None else np.arange(len(images))[:, None]
         frame = as_frame(rows, self, _FEWEST_ROWS)
@@ -186,7 +188,7 @@ class _Certified(BaseEstimator):
     def decide(self, X: Any) -> pd.DataFrame:
         """Apply the certified rule, and give the columns that `pacbnn predict` writes."""
         check_is_fitted(self)
-        rows = X
+        rows = X = X.to_frame() if self._model.encoder.texts and isinstance(X, pd.Series) else X
         if self._names:
             rows = as_frame(X, self)
             is_frame, knows_names = hasattr(X, "columns"), hasattr(self, "feature_names_in_")

@@ -41,6 +41,8 @@ def as_images(x: Any) -> np.ndarray | tuple[Path, ...]:
     if isinstance(x, str | PathLike) or not len(x):
         raise DataError("X must be an array of images, or a list of their files.")
     if not all(isinstance(item, str | PathLike) for item in x):
+        if len({np.shape(item) for item in x}) > 1:
+            raise DataError("The images differ in size. Resize them, or pass their files.")
         return as_inputs(np.asarray(x), "X")
     if absent := [item for item in x if not os.path.isfile(item)]:  # noqa: PTH113 (any text)
         raise DataError(

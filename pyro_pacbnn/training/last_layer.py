@@ -114,6 +114,11 @@ def _last_layer(net: nn.Module, x: Tensor) -> nn.Linear:
         )
     layer = runs[-1][0]
     names = [n for n, p in net.named_parameters(remove_duplicate=False) if p is layer.weight]
+    if not names:
+        raise ValueError(
+            "the last layer's weight is computed from others, as by spectral_norm or pruning: "
+            "make it a plain parameter first, with remove_spectral_norm or prune.remove"
+        )
     if len(names) > 1 or sum(other is layer for other, _ in runs) > 1:
         raise ValueError("the last layer's weights are used elsewhere too: give it its own")
     return layer

@@ -26,7 +26,7 @@ from pyro_pacbnn._warn import warn
 from pyro_pacbnn.bounds import losses
 from pyro_pacbnn.bounds.losses.choosing import as_loss
 from pyro_pacbnn.data.examples import Data, Examples, row_hashes
-from pyro_pacbnn.data.seen import Seen, target_order
+from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.errors import StorageError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.initialisation import is_frozen
@@ -34,6 +34,7 @@ from pyro_pacbnn.model.modes import evaluating
 from pyro_pacbnn.model.patterns import some_names
 from pyro_pacbnn.model.probing import NO_MPS, noise_parameters, require_bnn
 from pyro_pacbnn.model.tensors import all_tensors
+from pyro_pacbnn.sampling.definition import outputs_mark
 from pyro_pacbnn.sampling.estimators import ESTIMATORS
 from pyro_pacbnn.sampling.frozen import FrozenFeatures
 from pyro_pacbnn.training.advice import Adviser
@@ -162,8 +163,7 @@ def fit(
     with seeded(seed, "set-up"), under_prior_of(format_, bnn):
         feed = Feed(bnn, data, batch_size, augment, for_bound)
         team = Team.joined(lambda: _team_identity(bnn, feed, data, options))
-        _start_as_the_first(bnn, team)
-        feed.team = team
+        feed.team = team = _started_as_the_first(bnn, team, feed)
         held_out = None if validation is None else feed.checked(validation)
         if for_bound:
             goal = _certificate_objective(bnn, feed, loss, kl_weight)
@@ -180,7 +180,8 @@ def fit(
             )
             done = (store.read() if resume else None) or done
         # Early stopping lets the validation examples choose the weights.
-        seen = (feed.seen(), Seen.of(held_out)) if held_out and patience else (feed.seen(),)
+        seen = (*dict.fromkeys(team.gathered(feed.seen)),)
+        seen += (Seen.of(held_out),) if held_out and patience else ()
         adviser = Adviser(bnn, feed)
     adviser.before()
 
@@ -287,16 +288,20 @@ def _identity(bnn: BNN, feed: Feed, data: Data) -> dict[str, Any]:
 
 
 def _team_identity(bnn: BNN, feed: Feed, data: Data, options: dict[str, Any]) -> dict[str, Any]:
+    some = Seen.of(feed.examples.subset(slice(None, None, math.ceil(len(feed.examples) / 256))))
     # A Dataset that augments reads differently in each process, but its targets do not.
-    targets = target_order(feed.examples.subset(slice(256)))
-    return _identity(bnn, feed, data) | {"options": options, "targets": targets}
+    examples = some.target_order or some.rows
+    return _identity(bnn, feed, data) | {"options": options, "examples": examples}
 
 
-def _start_as_the_first(bnn: BNN, team: Team) -> None:
+def _started_as_the_first(bnn: BNN, team: Team, feed: Feed) -> Team:
     """Each process may have initialised its network in its own way."""
-    if team.size > 1:
-        team.copy_from_first([*all_tensors(bnn).values()])
-        vars(bnn)["provenance"] = team.by_first(lambda: bnn.provenance)
+    if team.size == 1:
+        return team
+    team.copy_from_first([*all_tensors(bnn).values()])
+    vars(bnn)["provenance"] = team.by_first(lambda: bnn.provenance)
+    x = team.by_first(lambda: feed.examples.take(slice(8))[0])
+    return Team.joined(lambda: {"networks' outputs": outputs_mark(bnn, x)})
 
 
 def _check_options(

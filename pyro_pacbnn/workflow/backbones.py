@@ -42,6 +42,7 @@ class Embedder:
             model.checksum,
             (*model.sample_outputs()[:_SAMPLE_SIZE].tolist(),),
             getattr(model, "side", None),
+            _tokens_of(model),
         )
 
     def of_items(self, items: Sequence[Item]) -> tuple[np.ndarray, np.ndarray]:
@@ -110,12 +111,16 @@ def _recorded(record: BackboneRecord) -> Backbone:
             f"The weights of {record.name} are not those that this model was trained and certified "
             "with. Name a folder that holds those with --backbone, or train again."
         )
-    if not is_same_function(record.sample, model):
+    if record.tokens != _tokens_of(model) or not is_same_function(record.sample, model):
         raise StorageError(
             f"{record.name} has the right weights, but gives other features than in training. Its "
             "tokenizer, its settings or its library have changed: restore them, or train again."
         )
     return model
+
+
+def _tokens_of(model: Backbone) -> str | None:
+    return model.token_checksum() if isinstance(model, TextBackbone) else None
 
 
 def _as_bytes(images: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 import hashlib
 import sqlite3
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -62,7 +62,9 @@ def _features(
     backbone: Backbone, item_of: dict[bytes, Item], keep: bool, progress: bool
 ) -> dict[bytes, bytes]:
     with _cache(backbone, keep) as cache:
-        found = {key: row[0] for key in item_of if (row := cache.execute(_READ, [key]).fetchone())}
+        stored = dict(zip(item_of, _cache_keys(backbone, item_of), strict=True))
+        rows = ((key, cache.execute(_READ, [stored[key]]).fetchone()) for key in item_of)
+        found = {key: row[0] for key, row in rows if row}
         absent = [key for key in item_of if key not in found]
         with tqdm(
             desc="Features",
@@ -74,10 +76,18 @@ def _features(
             for places, vectors in _computed(backbone, [item_of[key] for key in absent]):
                 new = {absent[p]: _as_bytes(v) for p, v in zip(places, vectors, strict=True)}
                 with cache:
-                    cache.executemany(_WRITE, new.items())
+                    cache.executemany(_WRITE, ((stored[key], new[key]) for key in new))
                 found |= new
                 bar.update(len(new))
     return found
+
+
+def _cache_keys(backbone: Backbone, item_of: dict[bytes, Any]) -> Iterable[bytes]:
+    """A text goes by its tokens, so that no tokenizer finds another's features."""
+    if not isinstance(backbone, TextBackbone):
+        return item_of
+    cut = backbone.token_checksum()
+    return (item_key(f"{cut}{ids}") for ids in backbone.uncut_tokens([*item_of.values()]))
 
 
 _READ = "SELECT vector FROM features WHERE key = ?"
@@ -115,7 +125,7 @@ def _cache(backbone: Backbone, keep: bool) -> Iterator[sqlite3.Connection]:
 
 
 def _drop_if_stale(cache: sqlite3.Connection, backbone: Backbone) -> None:
-    """The same weights give other features behind another tokenizer."""
+    """The same weights give other features under other settings."""
     row = cache.execute(_READ, [b"sample"]).fetchone()
     if not (row and is_same_function(np.frombuffer(row[0], "<f4").tolist(), backbone)):
         cache.execute("DELETE FROM features")
@@ -137,7 +147,7 @@ def _computed(backbone: Backbone, items: Sequence[Any]) -> Iterator[tuple[Sequen
         return
     assert isinstance(backbone, TextBackbone)
     # Texts of one length share a batch, so that little of it is padding.
-    lengths = np.clip(backbone.lengths(items) if items else [], 1, backbone.most_tokens)
+    lengths = np.clip(backbone.lengths(items), 1, backbone.most_tokens)
     waiting = np.argsort(-lengths, kind="stable")
     while len(waiting):
         places, waiting = np.split(waiting, [factor * _TOKENS_AT_ONCE // lengths[waiting[0]]])

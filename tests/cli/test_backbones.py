@@ -98,6 +98,21 @@ def test_a_run_finds_a_moved_backbone_and_refuses_another(pacbnn, frame, tmp_pat
     assert sum(texts_read) == frame.review.nunique()  # None came from the other tokenizer's cache.
 
 
+def test_another_limit_on_length_gets_neither_these_features_nor_this_run(pacbnn, frame, tmp_path):
+    frame["review"] = "the film was " * 5 + frame.review.str.split().str[-1]
+    frame.to_csv("reviews.csv", index=False)
+    pacbnn(RUN)
+    settings = '{"tokenizer_class": "BertTokenizer", "model_max_length": 16}'
+    (tmp_path / "bert/tokenizer_config.json").write_text(settings)
+    backbones._recorded.cache_clear()
+    assert "Its tokenizer" in pacbnn("predict runs/reviews reviews.csv", status=1).stderr
+    with pytest.warns(UserWarning):
+        model = pb.BNNClassifier(text=frame.columns[:1], backbone="bert", epochs=30)
+        model.fit(frame.review, frame.liked)
+    assert model.certificate_.empirical_risk > 0.3  # The telling word is cut off.
+    assert model.score(frame.review, frame.liked) < 0.7
+
+
 def test_long_and_missing_texts_are_read_and_the_long_ones_named(pacbnn, frame):
     frame.loc[[4, 9], "review"] = ["good film " * 40, None]
     frame.to_csv("reviews.csv", index=False)
@@ -144,6 +159,8 @@ def test_the_estimator_reads_an_array_of_images_and_their_files_alike(frame, tmp
     assert model.predict_proba(["first.png"]) == pytest.approx(model.predict_proba(pixels[:1]))
     with pytest.raises(pb.DataError, match="name its column with text="):
         model.fit([*frame.review], frame.liked)
+    with pytest.raises(pb.DataError, match="differ in size"):
+        model.fit([*pixels[:-1], pixels[-1, :9]], labels)
 
 
 @pytest.mark.parametrize(

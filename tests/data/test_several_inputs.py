@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_pacbnn as pb
+from pyro_pacbnn.data.examples import as_examples, row_hashes
 from tests.support import blobs, fit, mlp
 
 X, Y = blobs()
@@ -167,3 +168,47 @@ def test_targets_of_several_lengths_are_refused_with_the_way_out():
     loader = DataLoader(rows, 8, collate_fn=lambda batch: (pad_sequence(batch, True),) * 2)
     with pytest.raises(pb.DataError, match="to one length"):
         pb.certify(pb.BNN(nn.Embedding(2, 2)), loader)
+
+
+@pytest.mark.parametrize("pad", [0, 1])
+def test_examples_that_were_trained_on_are_known_under_other_padding(pad):
+    class Mean(nn.Embedding):
+        def forward(self, input_ids, attention_mask):
+            return (super().forward(input_ids) * attention_mask[..., None]).sum(1)
+
+    ids, y = torch.randint(2, 50, (60, 5)), torch.arange(60) % 2
+
+    def padded(by):
+        mask = nn.functional.pad(torch.ones_like(ids), (0, by))
+        return {"input_ids": nn.functional.pad(ids, (0, by), value=pad), "attention_mask": mask}, y
+
+    fit(bnn := pb.BNN(Mean(50, 2), None), padded(3), epochs=1)
+    with pytest.raises(pb.CertificateError, match="fitted on these examples"):
+        pb.certify(bnn.network(), padded(1), held_out=True)
+
+
+def test_the_hashes_of_a_padded_loader_ignore_its_order():
+    rows = [(torch.randint(1, 9, (3 + (i in (0, 519)),)), i % 2) for i in range(520)]
+
+    def hashes(rows):
+        def collate(batch):
+            return pad_sequence([x for x, _ in batch], True), torch.tensor([y for _, y in batch])
+
+        return row_hashes(as_examples(DataLoader(rows, 32, collate_fn=collate))).sort().values
+
+    assert torch.equal(hashes(rows), hashes(rows[-1:] + rows[:-1]))
+
+
+def test_a_network_from_elsewhere_is_certified_with_the_options_of_its_likelihood():
+    net, x, y = nn.Conv2d(1, 3, 1), torch.randn(40, 1, 2, 2), torch.randint(3, (40, 2, 2))
+    y[:, 0, 0] = -100
+
+    def model(ignored):
+        return pb.BNN(net, None, pb.likelihoods.Categorical(class_axis=1, ignore_label=ignored))
+
+    certificate = pb.certify(model(-100), (x, y), held_out=True)
+    wrong = (net(x).argmax(1) != y)[y >= 0]
+    assert certificate.empirical_risk == pytest.approx(float(wrong.float().mean()))
+    assert pb.verify(certificate, model(-100), (x, y))
+    with pytest.raises(pb.CertificateError):
+        pb.verify(certificate, model(255))

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import random
 from collections import Counter
 
 import pytest
@@ -8,6 +9,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import pyro_pacbnn as pb
+from pyro_pacbnn.data.bundles import bundled
 from pyro_pacbnn.sampling import frozen
 from pyro_pacbnn.sampling.frozen import FrozenFeatures
 from tests.support import blobs, fit
@@ -54,6 +56,21 @@ def changed_afterwards(self, h, x):
     return first + h.mul_(2)[:, :3]
 
 
+def hooked(self, h, x):
+    outputs = self.head(h)
+    if outputs.requires_grad:
+        outputs.register_hook(torch.neg)
+    return outputs
+
+
+SCRIPT = torch.jit.CompilationUnit("""
+def swish(h):
+    return h * torch.sigmoid(h)
+
+def is_positive(h):
+    return h > 0
+""")
+
 SPLIT = {
     "plain": lambda self, h, x: self.head(h),
     "dropout": lambda self, h, x: self.other(self.head(self.drop(h)).relu_()),
@@ -71,6 +88,12 @@ UNSPLIT = {
     "batch statistics": lambda self, h, x: self.head(h - h.mean(0)),
     "noise": lambda self, h, x: self.head(h + torch.randn_like(h)),
     "written into a fixed tensor": written_into,
+    "TorchScript": lambda self, h, x: self.other(SCRIPT.swish(self.head(h))),
+    "a mask from TorchScript": lambda s, h, x: s.head(h) * SCRIPT.is_positive(s.head(h)),
+    "vmap": lambda self, h, x: self.other(torch.vmap(torch.tanh)(self.head(h))),
+    "another name for a result": lambda s, h, x: s.head(h) + torch.autograd.Variable(s.head(h)),
+    "a gradient hook": hooked,
+    "Python's own noise": lambda self, h, x: self.head(h) * (1 + (random.random() < 0.3)),
 }
 BY_BATCH = {"a branch on the batch": lambda s, h, x: s.head(h) * (2 if len(x) > 50 else 1)}
 
@@ -150,3 +173,30 @@ def test_a_pickle_holds_nothing_of_the_table():
     bnn = pb.BNN(net)
     fit(bnn, DATA, epochs=1)
     assert len(pickle.dumps(bnn)) < frozen._TABLES[bnn.net].columns[0].nbytes / 4
+
+
+@pytest.mark.parametrize("name", ["plain", "TorchScript", "vmap", "another name for a result"])
+def test_an_ensemble_predicts_as_its_members_do(name):
+    bnn = pb.BNN(Net((SPLIT | UNSPLIT)[name]), init_scale=0.3)
+    ensemble = pb.certify(bnn, blobs(50), members=3).network
+    each = torch.stack([member(X) for member in ensemble.members])
+    assert torch.allclose(ensemble.predictions(X), each, atol=1e-5)
+
+
+def test_only_tokens_lose_their_padding_in_the_table():
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.head = nn.Embedding(9, 4).requires_grad_(False), nn.Linear(8, 2)
+
+        def forward(self, input_ids, attention_mask, other_ids):
+            text = (self.words(input_ids) * attention_mask[..., None]).sum(1)
+            return self.head(torch.cat([text, self.words(other_ids).amax(1)], 1))
+
+    ids = torch.tensor([1, 2, 0, 0, 0]).expand(40, 5)
+    other = torch.cat([ids[:, :2], torch.randint(9, (40, 3))], 1)
+    x = bundled([ids, (ids > 0).long(), other], ["input_ids", "attention_mask", "other_ids"])
+    bnn = pb.BNN(Mixed(), None)
+    plain, table = bnn.run({}, x), FrozenFeatures.open(bnn, x)
+    assert table.table.ignores_padding
+    assert torch.allclose(bnn.run({}, table(x)), plain, atol=1e-5)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributions import MultivariateNormal
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_pacbnn as pb
@@ -102,3 +103,15 @@ def test_the_result_is_an_ordinary_model_that_remembers_its_examples(tmp_path, o
 def test_what_it_cannot_approximate_is_refused(net, options, message):
     with pytest.raises(ValueError, match=message):
         pb.laplace(net, blobs(), **options)
+
+
+def test_a_layer_that_lists_its_bias_first_gets_the_same_posterior():
+    net, data = nn.Linear(4, 3), blobs()
+    usual = pb.laplace(net, data)
+    prune.remove(prune.identity(net, "weight"), "weight")
+    assert next(net.parameters()) is net.bias
+    other = pb.laplace(net, data)
+    for name, law in usual.posterior().items():
+        assert torch.allclose(other.posterior()[name].mean, law.mean)
+        assert torch.allclose(other.posterior()[name].stddev, law.stddev)
+    assert torch.allclose(covariance(other), covariance(usual).roll((3, 3), (0, 1)), atol=1e-3)

@@ -148,4 +148,7 @@ def model_digest(bnn: BNN) -> str:
     """Names everything that shapes the predictions and the KL."""
     tensors = all_tensors(bnn)
     listing = ";".join(f"{name}={digest(tensors[name])}" for name in sorted(tensors))
+    for option, default in {"class_axis": -1, "ignore_label": None}.items():
+        if (value := getattr(bnn.reader, option, default)) != default:
+            listing += f";{option}={value}"
     return hashlib.sha256(listing.encode()).hexdigest()[:16]

@@ -41,6 +41,7 @@ from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.probing import require_bnn
+from pyro_pacbnn.sampling.definition import outputs_mark
 
 DEFAULT_EVALUATIONS = 200_000
 DEFAULT_MEMBERS = 20
@@ -188,8 +189,9 @@ def certify(
 
 def _identity(bnn: BNN, model_digest: str, rows: Rows, options: Any) -> dict[str, Any]:
     """What processes must agree on before their counts may be added."""
+    outputs = outputs_mark(bnn, rows.counted.take(slice(32))[0])
     model = model_digest, repr(bnn.net), repr(bnn.likelihood)
-    return {"model": model, "data": rows.digest, "options": options}
+    return {"model": model, "data": rows.digest, "options": options, "networks' outputs": outputs}
 
 
 def draw_stream(seed: int, model_digest: str) -> int:

@@ -22,6 +22,8 @@ _ROWS_READ = 256
 
 def as_fixed_model(net: Any, data: Data | None, loss: str | Loss | None) -> BNN:
     """The loss tells a classifier from a regression, or else the targets and outputs do."""
+    if isinstance(net, BNN) and not net.latents and type(net.likelihood) is likelihoods.Categorical:
+        return BNN(net.network(), None, net.likelihood)  # The way to give its options.
     if isinstance(net, BNN) or (isinstance(net, nn.Module) and is_hand_written(net)):
         raise CertificateError(
             "held_out=True is for one fixed network, and this one has random weights: pass a "

@@ -19,6 +19,7 @@ class BackboneRecord:
         checksum: A hash of its weights.
         sample: The start of its vector for a fixed input.
         image_size: The side that images were resized to.
+        tokens: A hash of a tokenizer's vocabulary and its limit on length.
     """
 
     name: str
@@ -26,6 +27,7 @@ class BackboneRecord:
     checksum: str
     sample: tuple[float, ...]
     image_size: int | None
+    tokens: str | None
 
     @property
     def assumption(self) -> str:

@@ -11,19 +11,25 @@ from torch.distributions import constraints
 
 
 class KroneckerNormal(dist.TorchDistribution):
-    """[W | b] = mean + U (scale * noise) V' for orthogonal U and V, flattened as W and then b."""
+    """[W | b] = mean + U (scale * noise) V' for orthogonal U and V, flattened as W and then b.
+
+    The flat vector is rolled by `shift`, which puts b first where the layer lists it first.
+    """
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
     support = constraints.real_vector
     has_rsample = True
 
-    def __init__(self, loc: Tensor, scale: Tensor, left: Tensor, right: Tensor, inputs: int):
+    def __init__(
+        self, loc: Tensor, scale: Tensor, left: Tensor, right: Tensor, inputs: int, shift: int = 0
+    ):
         self.loc, self.scale, self.left, self.right, self.inputs = loc, scale, left, right, inputs
+        self.shift = shift
         super().__init__(torch.Size(), loc.shape, validate_args=False)
 
     def _flat(self, matrix: Tensor) -> Tensor:
         parts = matrix[..., : self.inputs], matrix[..., self.inputs :]
-        return torch.cat([part.flatten(-2) for part in parts], -1)
+        return torch.cat([part.flatten(-2) for part in parts], -1).roll(self.shift, -1)
 
     @property
     def mean(self) -> Tensor:
@@ -38,7 +44,7 @@ class KroneckerNormal(dist.TorchDistribution):
         return self.loc + self._flat(self.left @ (self.scale * noise) @ self.right.T)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        outputs, offset = len(self.left), value - self.loc
+        outputs, offset = len(self.left), (value - self.loc).roll(-self.shift, -1)
         parts = offset.tensor_split([outputs * self.inputs], -1)
         matrix = torch.cat([p.unflatten(-1, (outputs, p.shape[-1] // outputs)) for p in parts], -1)
         noise = self.left.T @ matrix @ self.right / self.scale
@@ -46,11 +52,13 @@ class KroneckerNormal(dist.TorchDistribution):
 
 
 class AutoKronecker(AutoContinuous):
-    """For a model whose latents are a weight matrix and, if it has one, then its bias."""
+    """For a model whose latents are a weight matrix and, if it has one, its bias."""
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         super()._setup_prototype(*args, **kwargs)
-        self.outputs, self.inputs = next(iter(self._unconstrained_shapes.values()))
+        shapes = [*self._unconstrained_shapes.values()]
+        self.outputs, self.inputs = max(shapes, key=len)
+        self.shift = self.outputs if len(shapes[0]) == 1 else 0
         loc, columns = self._init_loc(), self.latent_dim // self.outputs
         self.loc = nn.Parameter(loc)
         self.log_scale = nn.Parameter(loc.new_full((self.outputs, columns), math.log(0.01)))
@@ -58,7 +66,9 @@ class AutoKronecker(AutoContinuous):
         self.register_buffer("right", torch.eye(columns).to(loc))
 
     def get_posterior(self, *_: Any, **__: Any) -> KroneckerNormal:
-        return KroneckerNormal(self.loc, self.log_scale.exp(), self.left, self.right, self.inputs)
+        return KroneckerNormal(
+            self.loc, self.log_scale.exp(), self.left, self.right, self.inputs, self.shift
+        )
 
     def _loc_scale(self, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return self.loc, self.get_posterior().stddev

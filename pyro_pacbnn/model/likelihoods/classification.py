@@ -73,7 +73,7 @@ class Classification(Likelihood):
             wrong, way_out = y[~valid][0].item(), "For real targets use likelihoods.Gaussian"
             if wrong in _USUAL_FOR_PADDING:
                 way_out = (
-                    f"If it marks padding, use likelihoods.Categorical(ignore_label={wrong:g})"
+                    f"If it marks padding, give BNN likelihoods.Categorical(ignore_label={wrong:g})"
                 )
             raise DataError(
                 f"the label {wrong} is out of range: the network's outputs stand for the classes "
@@ -158,7 +158,7 @@ class Categorical(Classification):
             raise DataError(
                 f"targets of shape {[*y.shape]} do not fit outputs of shape {['N', *shape]} with "
                 f"the classes on axis {self.class_axis}. ".replace("'", "")
-                + f"Use likelihoods.Categorical(class_axis={axes[0]})"
+                + f"Give BNN likelihoods.Categorical(class_axis={axes[0]})"
             )
         return super().targets(outputs, y)
 
