@@ -195,3 +195,41 @@ def test_an_updated_ensemble_of_format_3_verifies():
     certificate, bnn = pb.Certificate.from_dict(stored), pb.load(FORMAT_3 / "updated", mlp(2, 4, 1))
     assert certificate.to_dict() == stored and not certificate.is_hold_out
     assert "thresholds match" in pb.verify(certificate, bnn, LINE)[-1]
+
+
+FORMAT_4 = Path(__file__).parent / "format4"
+
+
+def certificate_in(folder):
+    stored = json.loads((folder / "certificate.json").read_text())
+    certificate = pb.Certificate.from_dict(stored)
+    assert certificate.to_dict() == stored
+    return certificate
+
+
+def test_text_of_format_4_verifies_and_predicts(pacbnn, tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setenv("PACBNN_DATA", str(tmp_path / "cache"))
+    shutil.copytree(FORMAT_4, tmp_path, dirs_exist_ok=True)
+    assert "thresholds match the data" in pacbnn("verify text-run").stdout
+    pacbnn("predict text-run reviews.csv --out now.csv")
+    then = pd.read_csv("predictions.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("now.csv")[: len(then)][[*then]], then, atol=1e-3)
+
+    body, reviews = pb.nets.backbone("bert"), pd.read_csv("reviews.csv")
+    bnn = pb.load("text-model", nn.Sequential(body, nn.Linear(body.width, 2)))
+    data = body.tokenize([*reviews.review]), (reviews.liked == "yes").to_numpy(int)
+    assert "the data" in pb.verify(certificate_in(tmp_path / "text-model"), bnn, data)[-1]
+
+
+def test_a_segmentation_and_a_laplace_posterior_of_format_4_open_whole():
+    stored = load_file(FORMAT_4 / "examples.safetensors")
+    bnn = pb.load(FORMAT_4 / "segmentation", nn.Conv2d(1, 2, 1))
+    assert (bnn.likelihood.class_axis, bnn.likelihood.ignore_label) == (1, -100)
+    data = stored["images"], stored["masks"]
+    assert "the data" in pb.verify(certificate_in(FORMAT_4 / "segmentation"), bnn, data)[-1]
+
+    posterior = pb.load(FORMAT_4 / "laplace", mlp())
+    torch.testing.assert_close(posterior.posterior()["2.weight"].stddev, stored["laplace_scales"])
+    with pytest.raises(pb.CertificateError, match="fitted on these examples"):
+        pb.certify(posterior, DATA)
