@@ -13,7 +13,7 @@ DATA_FREE_CHOICES = 16**16
 # the epochs and the inequality.
 SPLIT_CHOICES = 4**3 * 2
 RESPLIT_CHOICES = 8**12
-# Four values each of the backbone and the prior's share.
+# Four values each of the backbone and the prior's share, and where a subset is used, its size.
 PRETRAINED_CHOICES = 4**2
 
 _DELTA = 0.035
@@ -69,7 +69,7 @@ _LINEAR_ON_SCATTERING = _data_free(
 )
 
 
-def _head(backbone: str, *, epochs: int, **more: Any) -> Settings:
+def _head(backbone: str, *, epochs: int, subset: tuple[int, int] | None = None) -> Settings:
     """The command's defaults for a backbone, with their exact bound."""
     return Settings(
         backbone=backbone,
@@ -79,8 +79,8 @@ def _head(backbone: str, *, epochs: int, **more: Any) -> Settings:
         updates=False,
         predictor="ensemble",
         delta=_DELTA,
-        choices=PRETRAINED_CHOICES,
-        **more,
+        choices=PRETRAINED_CHOICES * (4 if subset else 1),
+        subset=subset,
     )
 
 
@@ -128,11 +128,11 @@ RECIPES: dict[str, dict[str, Settings]] = {
     },
     "cifar10": {
         "split-prior": _split(width=32, fraction=0.8, epochs=16, lr=0.01, shift=2, flip=True),
-        "pretrained-split": _head(_DINO, epochs=64, subset=(12_000, 2000)),
+        "pretrained-split": _head(_DINO, epochs=64, subset=(20_000, 2000)),
         "pretrained-data-free": replace(
             _LINEAR_ON_SCATTERING,
             backbone=_DINO,
-            subset=(12_000, 2000),
+            subset=(20_000, 2000),
             features="standardised",
             training=replace(_LINEAR_ON_SCATTERING.training, epochs=100, options={"warmup": 10}),
         ),
