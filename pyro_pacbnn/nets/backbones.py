@@ -161,6 +161,8 @@ def backbone(name: str | Path, *, image_size: int | None = None) -> Any:
     name, folder = str(name), Path(name).expanduser()
     if not folder.is_dir() and (folder.exists() or name.startswith(("/", ".", "~"))):
         raise BackboneError(f"There is no folder {name}. Name a model's folder, and not a file.")
+    if folder.is_dir() and not (folder / "config.json").is_file():
+        raise BackboneError(f"The folder {name} holds no model: it lacks config.json.")
     with _explained(name), seeded(0, "backbone"):
         if folder.is_dir():
             config = json.loads((folder / "config.json").read_bytes())

@@ -212,3 +212,6 @@ def test_a_network_from_elsewhere_is_certified_with_the_options_of_its_likelihoo
     assert pb.verify(certificate, model(-100), (x, y))
     with pytest.raises(pb.CertificateError):
         pb.verify(certificate, model(255))
+    fit(trained := model(-100), (x, y), epochs=1)
+    with pytest.raises(pb.CertificateError, match="fitted on these examples"):
+        pb.certify(trained, (x, y), held_out=True)

@@ -20,10 +20,16 @@ from pyro_pacbnn.model.squashing import last_squash
 _ROWS_READ = 256
 
 
+def _has_options(likelihood: Any) -> bool:
+    """A plain module cannot say where its classes are, or which label to skip."""
+    is_categorical = type(likelihood) is likelihoods.Categorical
+    return is_categorical and (likelihood.class_axis != -1 or likelihood.ignore_label is not None)
+
+
 def as_fixed_model(net: Any, data: Data | None, loss: str | Loss | None) -> BNN:
     """The loss tells a classifier from a regression, or else the targets and outputs do."""
-    if isinstance(net, BNN) and not net.latents and type(net.likelihood) is likelihoods.Categorical:
-        return BNN(net.network(), None, net.likelihood)  # The way to give its options.
+    if isinstance(net, BNN) and not net.latents and _has_options(net.likelihood):
+        return BNN(net.network(), None, net.likelihood)
     if isinstance(net, BNN) or (isinstance(net, nn.Module) and is_hand_written(net)):
         raise CertificateError(
             "held_out=True is for one fixed network, and this one has random weights: pass a "
