@@ -60,3 +60,20 @@ def test_default_training_learns_every_class_of_a_small_data_set():
     right = pb.predict(bnn, x).labels == y
     assert min(right[y == digit].float().mean() for digit in range(10)) > 0.5
     assert pb.certify(bnn, (x, y), passes=10).bound < 0.75
+
+
+@pytest.mark.parametrize(
+    ("parent", "arguments"),
+    [
+        (pb.losses.ClippedSquaredError, (-2, 2)),
+        (pb.losses.Bounded, (lambda outputs, y: (outputs[:, 0] - y).abs(), 0, 4)),
+    ],
+)
+def test_training_follows_the_values_of_a_subclass(parent, arguments):
+    class Halved(parent):
+        def __call__(self, *given):
+            return super().__call__(*given) / 2
+
+    given = pb.likelihoods.Gaussian(), torch.zeros(2, 1), torch.ones(2)
+    assert parent(*arguments).unchecked(*given).tolist() == [1.0, 1.0]
+    assert Halved(*arguments).unchecked(*given).tolist() == [0.5, 0.5]

@@ -22,6 +22,9 @@ class Loss:
         # Only these classes themselves are trusted to be what their names say.
         if cls.__module__.startswith(f"{__package__}.") and cls.task:
             SHIPPED[cls.name] = cls
+        # A parent's `unchecked` would not give the values of a subclass's own `__call__`.
+        if "unchecked" not in next(vars(c) for c in cls.__mro__ if "__call__" in vars(c)):
+            cls.unchecked = Loss.unchecked  # type: ignore[method-assign]
 
     def __call__(self, likelihood: Any, outputs: Tensor, targets: Tensor) -> Tensor:
         raise NotImplementedError

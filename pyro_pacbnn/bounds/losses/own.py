@@ -41,8 +41,6 @@ class Bounded(Loss):
         return within_limits(self.name, values, len(outputs), self.low, self.high)
 
     def unchecked(self, likelihood: Any, outputs: Tensor, targets: Tensor) -> Tensor:
-        if type(self).__call__ is not Bounded.__call__:
-            return self(likelihood, outputs, targets)
         return torch.as_tensor(self.function(outputs, targets)).to(outputs)
 
     def limits(self, likelihood: Any, outputs: Tensor) -> tuple[float, float]:
