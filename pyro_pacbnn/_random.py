@@ -33,14 +33,10 @@ def generator(seed: int, *purpose: str | int) -> torch.Generator:
 @contextmanager
 def seeded(seed: int, *purpose: str | int) -> Iterator[None]:
     """Seed the global generators, which Pyro and users' code draw from, and restore them after."""
-    with LOCK:
-        yield from _seeded(derive_seed(seed, *purpose))
-
-
-def _seeded(derived: int) -> Iterator[None]:
+    derived = derive_seed(seed, *purpose)
     gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=gpus):
+    with LOCK, torch.random.fork_rng(devices=gpus):
+        python_state, numpy_state = random.getstate(), np.random.get_state()
         reseed(derived)
         try:
             yield

@@ -156,9 +156,9 @@ class Categorical(Classification):
         axes = [a + 1 for a in range(len(shape)) if shape[:a] + shape[a + 1 :] == [*y.shape[1:]]]
         if len(shape) > 1 and axes and self.class_axis % outputs.ndim not in axes:
             raise DataError(
-                f"targets of shape {[*y.shape]} do not fit outputs of shape {['N', *shape]} with "
-                f"the classes on axis {self.class_axis}. ".replace("'", "")
-                + f"Give BNN likelihoods.Categorical(class_axis={axes[0]})"
+                f"targets of shape {[*y.shape]} do not fit outputs of shape "
+                f"[N, {', '.join(map(str, shape))}] with the classes on axis {self.class_axis}. "
+                f"Give BNN likelihoods.Categorical(class_axis={axes[0]})"
             )
         return super().targets(outputs, y)
 
