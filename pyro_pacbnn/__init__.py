@@ -7,8 +7,6 @@ import ast
 from pathlib import Path
 from typing import Any
 
-from pyro_pacbnn import _aliases  # noqa: F401
-
 __version__ = "0.4.0"
 
 _HOMES = {

@@ -19,7 +19,7 @@ LOCK = threading.RLock()
 _IS_MEASURING = ContextVar("is_measuring", default=False)
 
 
-def in_turn(function: Callable[P, T]) -> Callable[P, T]:
+def with_global_lock(function: Callable[P, T]) -> Callable[P, T]:
     """For a module's own methods, which leave the precision to their caller."""
 
     @wraps(function)

@@ -13,10 +13,10 @@ from scipy import stats
 
 import pyro_pacbnn as pb
 from pyro_pacbnn import claims
-from pyro_pacbnn.bounds.certificates.claims.rates import Scope
-from pyro_pacbnn.bounds.certificates.claims.thresholds import Sample, Search
-from pyro_pacbnn.uncertainty.decisions import Rule
-from pyro_pacbnn.uncertainty.ensemble import Reading
+from pyro_pacbnn.certificates.claims.rates import Scope
+from pyro_pacbnn.certificates.claims.thresholds import Sample, Search
+from pyro_pacbnn.predictors.ensemble import Reading
+from pyro_pacbnn.predictors.rule import Rule
 from studies.claim_problems import IDENTITY, SMOOTH, failure_bounds, held_out, visits
 from studies.coverage_faults import LIKELIHOOD, coin_flips
 from studies.coverage_problems import DELTA, Trial, linear, stream

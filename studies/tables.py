@@ -17,8 +17,8 @@ from sklearn import datasets, ensemble, linear_model
 
 import pyro_pacbnn as pb
 from pyro_pacbnn.data.files import ReadOptions, Source, read_labelled
-from pyro_pacbnn.data.formats.typed import frame_table
 from pyro_pacbnn.data.named import data_folder
+from pyro_pacbnn.tables.read.typed import frame_table
 from pyro_pacbnn.workflow.defaults import choose_settings
 from pyro_pacbnn.workflow.inputs import Inputs, first_part, take
 from pyro_pacbnn.workflow.job import Job

@@ -99,7 +99,7 @@ def pretend_gpu():
     with (
         mock.patch("pyro_pacbnn.sampling.draws.device_generator", generator),
         mock.patch("pyro_pacbnn.sampling.per_example.device_generator", generator),
-        mock.patch("pyro_pacbnn.bounds.certificates.risks.device_generator", generator),
+        mock.patch("pyro_pacbnn.certificates.pac_bayes.risks.device_generator", generator),
         FromPython(),
         Dispatching(),
     ):

@@ -12,7 +12,7 @@ from scipy import stats
 from torch import nn
 
 import pyro_pacbnn as pb
-from pyro_pacbnn.bounds.certificates.predictors import PREDICTORS
+from pyro_pacbnn.certificates.predictors import PREDICTORS
 
 fit = partial(pb.fit, progress=False, device="cpu")
 fit_prior = partial(pb.fit_prior, progress=False, device="cpu")

@@ -196,9 +196,9 @@ def predict(
         destination = None if out is None else Path(out).expanduser()
         if destination is not None:
             _check_destination(destination, Path(file).expanduser(), overwrite)
-        from pyro_pacbnn.data.formats.writing import csv_parts, write_csv_parts
         from pyro_pacbnn.runs.prediction import FilePredictions
         from pyro_pacbnn.runs.stored import open_run
+        from pyro_pacbnn.tables.read.writing import csv_parts, write_csv_parts
 
         predictions = FilePredictions(
             open_run(folder, net=net, prior=prior, backbone=backbone),

@@ -11,7 +11,9 @@ from typing import Any
 
 import typer
 
+from pyro_pacbnn.cli.flags import Flags
 from pyro_pacbnn.errors import TrainingError
+from pyro_pacbnn.vocabulary import speaking
 
 _METRICS = {
     "error": ("error", ".2%"),
@@ -29,7 +31,8 @@ def say(sentence: str, *, err: bool = False) -> None:
 @contextmanager
 def one_line_errors(interrupted: str = "Interrupted.") -> Iterator[None]:
     try:
-        yield
+        with speaking(Flags()):
+            yield
     except KeyboardInterrupt:
         typer.echo(interrupted, err=True)
         raise typer.Exit(130) from None

@@ -1,1 +1,1 @@
-"""Batches, splits, named data sets and the user's own files."""
+"""Examples, their split, and the named data sets."""

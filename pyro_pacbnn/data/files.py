@@ -5,11 +5,11 @@ file is written. `fit_encoder` then decides, from the prior's rows alone, what t
 Nothing here imports torch.
 """
 
-from pyro_pacbnn.data.encoding.encoder import Encoded, Encoder, fit_encoder
-from pyro_pacbnn.data.formats.options import OPTION_HELP, ReadOptions
-from pyro_pacbnn.data.formats.source import Source
-from pyro_pacbnn.data.formats.writing import csv_text, write_csv
-from pyro_pacbnn.data.reading import read_labelled, read_unlabelled
+from pyro_pacbnn.tables.encode.encoder import Encoded, Encoder, fit_encoder
+from pyro_pacbnn.tables.read.options import OPTION_HELP, ReadOptions
+from pyro_pacbnn.tables.read.source import Source
+from pyro_pacbnn.tables.read.writing import csv_text, write_csv
+from pyro_pacbnn.tables.sources import read_labelled, read_unlabelled
 
 __all__ = [
     "OPTION_HELP",

@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 
 from pyro_pacbnn._warn import warn
-from pyro_pacbnn.data.formats.wording import listed
 from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.wording import listed
 
 
 def frame_of(data: Any) -> pd.DataFrame | None:

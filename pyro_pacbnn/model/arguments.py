@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from pyro_pacbnn._checks import require_one_of, require_positive
-from pyro_pacbnn.model import hand_written
-from pyro_pacbnn.model.isolation import keep_params_local
 from pyro_pacbnn.model.likelihoods import Likelihood
 from pyro_pacbnn.model.likelihoods.base import FromFunction
+from pyro_pacbnn.model.local_params import keep_params_local
+from pyro_pacbnn.model.pyro_models import pyro_module
 
 
 def check_arguments(net: Any, guide: Any, init_scale: float | None) -> None:
@@ -22,7 +22,7 @@ def check_arguments(net: Any, guide: Any, init_scale: float | None) -> None:
         raise TypeError("a BNN runs on one device: pass net.module, without the parallel wrapper")
     if any(map(nn.parameter.is_lazy, net.parameters())):
         raise ValueError("the network has lazy layers: run it on one batch first")
-    if next(net.parameters(), None) is None and not hand_written.is_hand_written(net):
+    if next(net.parameters(), None) is None and not pyro_module.is_hand_written(net):
         raise ValueError("the network has no parameters")
     if not callable(guide):
         require_one_of("guide, unless it is a function,", guide, ("mean-field", "auto-normal"))

@@ -12,29 +12,37 @@ import torch
 from pyro import poutine
 from torch import Tensor, nn
 
-from pyro_pacbnn._guard import in_turn
+from pyro_pacbnn._guard import with_global_lock
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.bundles import each
 from pyro_pacbnn.data.seen import Seen, Visits
-from pyro_pacbnn.model import building, calling, hand_written, marks, pickles, provenance
+from pyro_pacbnn.model import building, pickles
 from pyro_pacbnn.model.arguments import check_arguments, own_likelihood
-from pyro_pacbnn.model.attributes import copy_around
-from pyro_pacbnn.model.calling import gathered, with_rows
-from pyro_pacbnn.model.fitted_prior import FittedPrior
+from pyro_pacbnn.model.forward import calling
+from pyro_pacbnn.model.forward.activation_checkpointing import run_with_recomputation
+from pyro_pacbnn.model.forward.calling import pack_inputs, with_rows
+from pyro_pacbnn.model.forward.recording import Recording
+from pyro_pacbnn.model.forward.sequences import run_at
 from pyro_pacbnn.model.guides import Guide, GuideFactory, Normals
-from pyro_pacbnn.model.isolation import announce_param
-from pyro_pacbnn.model.latents import Latent, fixed_priors
 from pyro_pacbnn.model.likelihoods import Categorical, Likelihood, is_plain
-from pyro_pacbnn.model.observing import Network, Observation, Observer, Predictor
-from pyro_pacbnn.model.ownership import owned_copy
+from pyro_pacbnn.model.local_params import announce_param
 from pyro_pacbnn.model.priors import Gaussian
-from pyro_pacbnn.model.recomputing import run_with_recomputation
-from pyro_pacbnn.model.recording import Recording
-from pyro_pacbnn.model.sequences import run_at
+from pyro_pacbnn.model.priors.latents import Latent, fixed_priors
+from pyro_pacbnn.model.priors.site import Prior
+from pyro_pacbnn.model.provenance import marks, record
+from pyro_pacbnn.model.provenance.attributes import copy_around
+from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior
+from pyro_pacbnn.model.provenance.ownership import owned_copy
+from pyro_pacbnn.model.pyro_models import pyro_module
+from pyro_pacbnn.model.pyro_models.likelihood_runner import (
+    Network,
+    Observation,
+    Observer,
+    WithFixedLatents,
+)
+from pyro_pacbnn.model.pyro_models.pyro_sandbox import Sandbox
 from pyro_pacbnn.model.set_up import recomputes, set_up
-from pyro_pacbnn.model.site import Prior
 from pyro_pacbnn.model.tensors import all_tensors, digest
-from pyro_pacbnn.model.watch import Watch
 
 LikelihoodSpec: TypeAlias = Likelihood | Callable[[Tensor], Any] | None
 PriorSpec: TypeAlias = Prior | Mapping[str, Prior | None] | FittedPrior | None
@@ -85,7 +93,7 @@ class BNN(nn.Module):
     has_default_prior = False
     examined: tuple[Likelihood, Likelihood] | None = None
 
-    @in_turn
+    @with_global_lock
     def __init__(
         self,
         net: nn.Module,
@@ -98,7 +106,7 @@ class BNN(nn.Module):
     ) -> None:
         super().__init__()
         check_arguments(net, guide, init_scale)
-        self.is_hand_written = hand_written.is_hand_written(net)
+        self.is_hand_written = pyro_module.is_hand_written(net)
         if self.is_hand_written and prior is not DEFAULT_PRIOR and prior is not None:
             raise ValueError("this PyroModule has PyroSample priors of its own: pass no prior")
         vars(self)["prior"] = None if self.is_hand_written else prior
@@ -106,7 +114,7 @@ class BNN(nn.Module):
         self.guide_spec, self.init_scale, self.seed = guide, init_scale, seed
 
         self.net = owned_copy(net)
-        self.has_pyro_modules = hand_written.silence_pyro(self.net)
+        self.has_pyro_modules = pyro_module.silence_pyro(self.net)
         self.program = building.prior_program(self, net)
         self.latents, self.variational, weights = self.build_guide()
         self.sites = {name: value.shape for name, value in weights.items()}
@@ -119,7 +127,7 @@ class BNN(nn.Module):
         fitted = prior if isinstance(prior, FittedPrior) else None
         self.columns = fitted.columns if fitted else ()
         self.input_form: calling.Form | None = fitted.input_form if fitted else None
-        self.provenance = provenance.record(
+        self.provenance = record.record(
             self.net,
             self.outside_the_guide(),
             self.program,
@@ -172,12 +180,12 @@ class BNN(nn.Module):
         return self.program.anchor.dtype
 
     @property
-    def reader(self) -> Any:
+    def output_likelihood(self) -> Any:
         # The plain likelihood that reads this model's predictions.
         return self.likelihood if self.observer is None else self.observer.reader
 
     @property
-    def unread(self) -> frozenset[str]:
+    def nuisance_latents(self) -> frozenset[str]:
         return frozenset() if self.observer is None else self.observer.unread
 
     @property
@@ -190,7 +198,7 @@ class BNN(nn.Module):
         """Learn what `forward` and the likelihood sample, which only a run can show."""
         if not self.is_set_up:
             with torch.inference_mode(False), torch.no_grad(), poutine.block(), seeded(self.seed):
-                set_up(self, self.place(gathered(x)).detach())
+                set_up(self, self.place(pack_inputs(x)).detach())
 
     def outside_the_guide(self) -> dict[str, Tensor]:
         """Each tensor that the KL does not pay for. A plain likelihood's reach no loss."""
@@ -203,7 +211,7 @@ class BNN(nn.Module):
 
     def model(self, x: Tensor, y: Tensor | None = None, size: int | None = None) -> Tensor:
         """The Pyro model. `size` is that of the whole data set when `x` is a minibatch."""
-        x, y = gathered(x), None if y is None else torch.as_tensor(y)
+        x, y = pack_inputs(x), None if y is None else torch.as_tensor(y)
         self.set_up(x)
         weights = self.program()
         parts = {"net": self.net, "likelihood": self.likelihood, "observer": self.observer}
@@ -231,7 +239,7 @@ class BNN(nn.Module):
             self.set_up(x)
         return self.variational()
 
-    @in_turn
+    @with_global_lock
     @torch.no_grad()
     def posterior(self) -> dict[str, Any]:
         """A snapshot of the guide's marginal distribution for each latent, element by element."""
@@ -245,7 +253,7 @@ class BNN(nn.Module):
         """
         return self.networks([self.mean_weights() if weights is None else weights])[0]
 
-    @in_turn
+    @with_global_lock
     def networks(self, draws: Sequence[Mapping[str, Tensor]]) -> list[nn.Module]:
         """`network` for each draw. They share one copy of the frozen parameters."""
         self.note_training()
@@ -263,10 +271,10 @@ class BNN(nn.Module):
             return plain
         model = copy.deepcopy((self.likelihood, self.observer))
         values = self._own_values(weights)
-        return Predictor(plain, *model, values, self.gives_predictions).eval()
+        return WithFixedLatents(plain, *model, values, self.gives_predictions).eval()
 
     def predicting(self) -> "BNN":
-        """A view whose `run` and `network` give what `reader` reads, in place of the outputs."""
+        """A view whose `run` and `network` give the predictions in place of the outputs."""
         view = copy.copy(self)
         view.gives_predictions = True
         return self if self.observer is None else view
@@ -295,7 +303,7 @@ class BNN(nn.Module):
             view.examined = (view.likelihood, first)
         return view
 
-    @in_turn
+    @with_global_lock
     @torch.no_grad()
     def mean_weights(self) -> dict[str, Tensor]:
         """The weights at the median of each latent: for a Gaussian guide on them, their means."""
@@ -328,17 +336,17 @@ class BNN(nn.Module):
             tensor, lambda t: t.to(device, dtype if t.is_floating_point() else None, to_gpu)
         )
 
-    @in_turn
+    @with_global_lock
     def run(self, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
         """The network's outputs at the given weights."""
-        return self.run_layers(weights, gathered(x), None)
+        return self.run_layers(weights, pack_inputs(x), None)
 
     def run_layers(self, weights: Mapping[str, Tensor], x: Tensor, layers: slice | None) -> Tensor:
         """`run` for part of an `nn.Sequential`, or with None for the whole network."""
         self.set_up(x)
         network, observer = self.at(weights, layers), self.observer
         if observer is None:
-            with Watch({}) if self.has_pyro_modules else nullcontext():
+            with Sandbox({}) if self.has_pyro_modules else nullcontext():
                 return with_rows(network(x), x)
         values, is_last = self._own_values(weights), layers is None or layers.stop is None
         if observer.argument or (self.gives_predictions and is_last):
@@ -367,7 +375,7 @@ class BNN(nn.Module):
 
     def _blanks(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """NaN for each missing value that no prediction should read, so that a reading shows."""
-        missing = (self.latents[name] for name in self.unread if name not in weights)
+        missing = (self.latents[name] for name in self.nuisance_latents if name not in weights)
         return {z.name: self.program.anchor.new_full((), math.nan).expand(z.shape) for z in missing}
 
     def _own_values(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -376,10 +384,10 @@ class BNN(nn.Module):
             values = self.mean_weights() | values
         return {name: values[name] for name in self.own_latents}
 
-    @in_turn
+    @with_global_lock
     def forward(self, x: Any = None, *more: Any, **named: Any) -> Tensor:
         """The outputs under one draw of the weights from the guide."""
-        x = gathered(x, *more, **named)
+        x = pack_inputs(x, *more, **named)
         self.set_up(x)
         drawn = self.variational.trace().nodes
         weights = self.weights_at({name: drawn[name]["value"] for name in self.latents})

@@ -8,25 +8,25 @@ from pyro.infer.autoguide import AutoNormal
 from torch import Tensor, nn
 
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.model import hand_written
 from pyro_pacbnn.model.arguments import check_prior
-from pyro_pacbnn.model.fitted_prior import FittedPrior
 from pyro_pacbnn.model.guides import Guide
 from pyro_pacbnn.model.guides.from_pyro import PyroGuide
+from pyro_pacbnn.model.guides.guide_init import choose_start, typical_trace
 from pyro_pacbnn.model.guides.mean_field import MeanField
 from pyro_pacbnn.model.initialisation import is_frozen, running_norms
-from pyro_pacbnn.model.latents import Latent, find_latents
-from pyro_pacbnn.model.patterns import match_patterns
-from pyro_pacbnn.model.program import PriorProgram, PriorsOnParameters
-from pyro_pacbnn.model.site import Prior
-from pyro_pacbnn.model.start import choose_start, typical_trace
+from pyro_pacbnn.model.priors.latents import Latent, find_latents
+from pyro_pacbnn.model.priors.patterns import match_patterns
+from pyro_pacbnn.model.priors.program import PriorProgram, PriorsOnParameters
+from pyro_pacbnn.model.priors.site import Prior
+from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior
+from pyro_pacbnn.model.pyro_models import pyro_module
 from pyro_pacbnn.model.tensors import all_tensors
 
 
 def prior_program(bnn: Any, original: nn.Module) -> PriorProgram:
     if bnn.is_hand_written:
         floats = (t for t in all_tensors(bnn.net).values() if t.is_floating_point())
-        return hand_written.DeclaredPriors(original, bnn.net, next(floats, torch.zeros(())))
+        return pyro_module.DeclaredPriors(original, bnn.net, next(floats, torch.zeros(())))
     priors: Mapping[str, Prior | None]
     if isinstance(bnn.prior, FittedPrior):
         priors = bnn.prior.install(bnn.net)
@@ -58,7 +58,7 @@ def settle_net(bnn: Any, weights: dict[str, Tensor]) -> None:
     if isinstance(bnn.program, PriorsOnParameters):
         bnn.program.seal()
     else:
-        hand_written.turn_samples_into_parameters(bnn.net, weights)
+        pyro_module.turn_samples_into_parameters(bnn.net, weights)
     norms = running_norms(bnn.net)
     fitted = isinstance(bnn.prior, FittedPrior)
     bnn.frozen_norms = [name for name, norm in norms.items() if fitted or is_frozen(norm)]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.latents import latent_sites
+from pyro_pacbnn.model.priors.latents import latent_sites
 from pyro_pacbnn.model.tensors import alike
 
 

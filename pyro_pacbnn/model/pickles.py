@@ -6,8 +6,8 @@ import torch
 
 from pyro_pacbnn.data.examples import packed
 from pyro_pacbnn.data.seen import Seen, Visits
-from pyro_pacbnn.model.attributes import copy_around
-from pyro_pacbnn.model.provenance import Provenance
+from pyro_pacbnn.model.provenance.attributes import copy_around
+from pyro_pacbnn.model.provenance.record import Provenance
 from pyro_pacbnn.model.tensors import all_tensors
 
 

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.model import calling, discovery, marks, provenance
-from pyro_pacbnn.model.attributes import copy_around
 from pyro_pacbnn.model.distributions import tensors_in
+from pyro_pacbnn.model.forward import calling
+from pyro_pacbnn.model.forward.activation_checkpointing import uses_checkpoints
+from pyro_pacbnn.model.forward.sequences import is_stock, run_at
 from pyro_pacbnn.model.likelihoods import is_plain
 from pyro_pacbnn.model.likelihoods.base import InModel
-from pyro_pacbnn.model.observing import Network, Observer
-from pyro_pacbnn.model.recomputing import uses_checkpoints
-from pyro_pacbnn.model.sequences import is_stock, run_at
+from pyro_pacbnn.model.provenance import marks, record
+from pyro_pacbnn.model.provenance.attributes import copy_around
+from pyro_pacbnn.model.pyro_models import discovery
+from pyro_pacbnn.model.pyro_models.likelihood_runner import Network, Observer
 from pyro_pacbnn.model.tensors import all_tensors
 
 _REPLACED = (
@@ -79,8 +81,8 @@ def set_up(bnn: Any, x: Tensor) -> None:
         before = bnn.provenance
         vars(bnn)["provenance"] = replace(
             before,
-            digests=provenance.digests(bnn.outside_the_guide()) | before.digests,
-            fingerprint=provenance.fingerprint(bnn.program, bnn.latents) | before.fingerprint,
+            digests=record.digests(bnn.outside_the_guide()) | before.digests,
+            fingerprint=record.fingerprint(bnn.program, bnn.latents) | before.fingerprint,
             seen=(*before.seen, *marks.seen_by(likelihood, inherited)),
             flaw=before.flaw or (_REPLACED if is_replaced else None),
         )

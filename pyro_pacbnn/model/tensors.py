@@ -1,6 +1,8 @@
 """A module's tensors, and ways to compare their values."""
 
 import hashlib
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,3 +27,12 @@ def alike(first: Tensor, second: Tensor, share: float = 1e-5) -> bool:
     sizes = second.abs()
     typical = float(sizes[sizes > 0].median().nan_to_num(0, 0))
     return torch.allclose(first, second, share, share * typical, equal_nan=True)
+
+
+def leaves(arguments: Iterable[Any]) -> Iterator[Any]:
+    """The arguments of a torch function, with lists such as `torch.cat`'s unpacked."""
+    for argument in arguments:
+        if type(argument) in (list, tuple):
+            yield from leaves(argument)
+        else:
+            yield argument

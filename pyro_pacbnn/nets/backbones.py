@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.data.formats.wording import first_line
+from pyro_pacbnn.wording import first_line
 
 _MOST_TOKENS = 512
 

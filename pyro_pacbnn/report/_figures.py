@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from pyro_pacbnn.bounds.certificates.certificate import Certificate
-from pyro_pacbnn.bounds.estimates.estimate import Estimate
-from pyro_pacbnn.model.fitted_prior import FittedPrior
+from pyro_pacbnn.certificates.certificate import Certificate
+from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior
+from pyro_pacbnn.paper.estimates.estimate import Estimate
 from pyro_pacbnn.report import plots
 from pyro_pacbnn.report._measurements import BINS, LEVEL, Measurements
 from pyro_pacbnn.report.plots._claims import answers

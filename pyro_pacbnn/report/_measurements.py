@@ -8,20 +8,20 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_pacbnn.bounds.certificates.certificate import Certificate
-from pyro_pacbnn.bounds.certificates.claims.thresholds import Sample
-from pyro_pacbnn.bounds.certificates.on_test_data import fixed_model_risk
-from pyro_pacbnn.bounds.certificates.predictors import PREDICTORS
-from pyro_pacbnn.bounds.losses.base import SHIPPED
+from pyro_pacbnn.certificates.certificate import Certificate
+from pyro_pacbnn.certificates.claims.thresholds import Sample
+from pyro_pacbnn.certificates.losses.base import SHIPPED
+from pyro_pacbnn.certificates.on_test_data import fixed_model_risk
+from pyro_pacbnn.certificates.predictors import PREDICTORS
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.dry_run import matched
 from pyro_pacbnn.model.likelihoods import Gaussian
 from pyro_pacbnn.model.likelihoods.classification import for_log_probs, is_labelled
-from pyro_pacbnn.model.probing import matched
+from pyro_pacbnn.predictors.ensemble import Reading
 from pyro_pacbnn.uncertainty.classification import default_threshold
-from pyro_pacbnn.uncertainty.ensemble import Reading
-from pyro_pacbnn.uncertainty.evaluation import Scores, score
+from pyro_pacbnn.uncertainty.evaluation import MetricValues, score
 from pyro_pacbnn.uncertainty.predicting import BATCH_SIZE, predict_labelled
 
 LEVEL, BINS = 0.9, 15
@@ -47,7 +47,7 @@ class Measurements:
     prediction: Any
     y: Tensor
     threshold: float | None
-    scores: Scores
+    scores: MetricValues
     risk: float | None
     risk_is_rate: bool
     decisions: pd.DataFrame | None
@@ -65,7 +65,7 @@ class Measurements:
     ) -> "Measurements":
         examples = as_examples(matched(bnn, test))
         prediction, y = predict_labelled(bnn, examples, draws=draws, seed=seed)
-        if bnn.reader.task != "classification":
+        if bnn.output_likelihood.task != "classification":
             threshold = None
         elif threshold is None:
             threshold = default_threshold(prediction.probs.shape[-1])
@@ -156,7 +156,7 @@ def _certified_risk(
     examples: Examples,
     prediction: Any,
     y: Tensor,
-    scores: Scores,
+    scores: MetricValues,
 ) -> float | None:
     """The certificate's own loss of its own predictor, or None where they cannot be rebuilt."""
     predictor = PREDICTORS[certificate.predictor].scored_as
@@ -169,8 +169,8 @@ def _certified_risk(
             return fixed_model_risk(certificate, bnn, examples)
         loss = SHIPPED[certificate.loss](**certificate.loss_settings)
         likelihood: Any
-        if bnn.reader.task == "classification":
-            likelihood = for_log_probs(bnn.reader)
+        if bnn.output_likelihood.task == "classification":
+            likelihood = for_log_probs(bnn.output_likelihood)
             averaged = predictor == "average"
             by_draw = prediction.probs.log()[None] if averaged else prediction.draw_log_probs
         else:

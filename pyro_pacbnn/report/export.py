@@ -20,9 +20,9 @@ from pyro_pacbnn._random import generator, seeded
 from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.dry_run import matched, prepare, require_untransformed
+from pyro_pacbnn.model.forward.modes import evaluating
 from pyro_pacbnn.model.likelihoods.classification import is_labelled
-from pyro_pacbnn.model.modes import evaluating
-from pyro_pacbnn.model.probing import matched, prepare, require_untransformed
 from pyro_pacbnn.sampling.draws import Values, latent_draws
 from pyro_pacbnn.uncertainty._arrays import as_array, as_floats, shaped
 from pyro_pacbnn.uncertainty.classification import class_labels
@@ -218,9 +218,9 @@ def _chosen_examples(bnn: BNN, data: Data, most: int, seed: int) -> tuple[Tensor
     x, y = examples.take(rows)
     prepare(bnn, x[:8])
     require_untransformed(bnn, examples)
-    if getattr(bnn.reader, "skipped_labels", ()):
-        known = is_labelled(bnn.reader, y).cpu()
-        if (unknown_label := bnn.reader.unknown_label) is not None:
+    if getattr(bnn.output_likelihood, "skipped_labels", ()):
+        known = is_labelled(bnn.output_likelihood, y).cpu()
+        if (unknown_label := bnn.output_likelihood.unknown_label) is not None:
             known &= (y != unknown_label).reshape(len(y), -1).all(1).cpu()
         if not known.any():
             raise DataError("no example has a known label: export the model without data")
@@ -239,7 +239,7 @@ def _prior_targets(bnn: BNN, x: Tensor, networks: Iterable[Values], seed: int) -
             values = law.sample()
         except RuntimeError:
             return torch.full(law.shape(), math.nan)
-        return values.long() if bnn.reader.task == "classification" else values
+        return values.long() if bnn.output_likelihood.task == "classification" else values
 
     batches = bnn.place(x).split(BATCH_SIZE)
     with evaluating(bnn), seeded(seed, "prior targets"), pyro.validation_enabled(False):

@@ -10,11 +10,11 @@ import pandas as pd
 from pyro_pacbnn import __version__
 from pyro_pacbnn._files import write_text
 from pyro_pacbnn._guard import in_full_precision
-from pyro_pacbnn.bounds.certificates.certificate import Certificate
-from pyro_pacbnn.bounds.estimates.estimate import Estimate
+from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.data.examples import Data
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.fitted_prior import FittedPrior
+from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior
+from pyro_pacbnn.paper.estimates.estimate import Estimate
 from pyro_pacbnn.report import _figures, diagnostics
 from pyro_pacbnn.report._measurements import Measurements
 
@@ -84,7 +84,7 @@ def write_report(
         weights=sum(shape.numel() for shape in bnn.sites.values()),
         class_names=list(() if class_names is None else class_names),
         target_name=target_name,
-        regression=bnn.reader.task == "regression",
+        regression=bnn.output_likelihood.task == "regression",
         notes=notes,
         seed=seed,
         version=__version__,

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from pyro_pacbnn._files import write_bytes, write_json
 from pyro_pacbnn._random import generator
-from pyro_pacbnn.data.encoding.columns import CategoryColumn
-from pyro_pacbnn.data.encoding.features import TextColumn
-from pyro_pacbnn.data.encoding.table_inputs import TableInputs
 from pyro_pacbnn.data.files import Encoder
-from pyro_pacbnn.data.formats.cells import MISSING, PLACEHOLDERS
-from pyro_pacbnn.data.formats.wording import first_line
 from pyro_pacbnn.runs import folder
 from pyro_pacbnn.runs.stored import StoredRun, open_run
+from pyro_pacbnn.tables.encode.columns import CategoryColumn
+from pyro_pacbnn.tables.encode.features import TextColumn
+from pyro_pacbnn.tables.encode.table_inputs import TableInputs
+from pyro_pacbnn.tables.read.cells import MISSING, PLACEHOLDERS
+from pyro_pacbnn.wording import first_line
 from pyro_pacbnn.workflow.networks import FEATURES
 from pyro_pacbnn.workflow.settings import UsageError
 

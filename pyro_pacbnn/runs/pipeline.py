@@ -13,7 +13,7 @@ from safetensors.torch import save
 import pyro_pacbnn as pb
 from pyro_pacbnn._files import write_bytes, write_json
 from pyro_pacbnn._processes import Team, alone
-from pyro_pacbnn.bounds.certificates.risks import NoisyNetworkError
+from pyro_pacbnn.certificates.pac_bayes.risks import NoisyNetworkError
 from pyro_pacbnn.data.files import ReadOptions, write_csv
 from pyro_pacbnn.runs import description, folder, reporting
 from pyro_pacbnn.runs.folder import RunFolder

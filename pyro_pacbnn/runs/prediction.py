@@ -10,9 +10,9 @@ from typing import Any
 import pandas as pd
 
 from pyro_pacbnn.data.files import ReadOptions, Source
-from pyro_pacbnn.data.formats.wording import counted
-from pyro_pacbnn.data.reading import read_in_parts
 from pyro_pacbnn.runs.stored import StoredRun
+from pyro_pacbnn.tables.sources import read_in_parts
+from pyro_pacbnn.wording import counted
 
 _PARTICULARS = re.compile(r"\(.*\)|\d[\d,]*|s\b")
 

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import pyro_pacbnn as pb
 from pyro_pacbnn._random import generator, seeded
-from pyro_pacbnn.bounds.certificates.on_test_data import fixed_model_risk
+from pyro_pacbnn.certificates.on_test_data import fixed_model_risk
 from pyro_pacbnn.data.examples import as_examples
 from pyro_pacbnn.runs import folder
 from pyro_pacbnn.workflow.inputs import Inputs, Pair, take
@@ -127,10 +127,10 @@ def _test_figures(
         figures["answered"] = float(certificate.decide(x)["answered"].mean())
     if certificate.network is not None:
         return figures | {"risk": fixed_model_risk(certificate, bnn, as_examples(test))}
-    if bnn.reader.task != "regression":
+    if bnn.output_likelihood.task != "regression":
         return figures | {"risk": figures["gibbs"]["error"]}
     outputs = pb.predict(bnn, x, draws=draws, seed=seed).draw_means
-    risks = [loss(bnn.reader, drawn.double(), y).mean() for drawn in outputs]
+    risks = [loss(bnn.output_likelihood, drawn.double(), y).mean() for drawn in outputs]
     return figures | {"risk": float(torch.stack(risks).mean())}
 
 

@@ -10,13 +10,13 @@ from safetensors.torch import load_file
 from torch import nn
 
 import pyro_pacbnn as pb
-from pyro_pacbnn.bounds.certificates.predictors import PREDICTORS
+from pyro_pacbnn.certificates.predictors import PREDICTORS
 from pyro_pacbnn.data.files import Encoder
 from pyro_pacbnn.errors import StorageError
+from pyro_pacbnn.predictors.ensemble import Ensemble
+from pyro_pacbnn.predictors.familiarity import Familiarity
 from pyro_pacbnn.runs import folder
 from pyro_pacbnn.runs.folder import RunFolder
-from pyro_pacbnn.uncertainty.ensemble import Ensemble
-from pyro_pacbnn.uncertainty.familiarity import Familiarity
 from pyro_pacbnn.workflow.deciding import CertifiedModel
 from pyro_pacbnn.workflow.modelling import make_network
 from pyro_pacbnn.workflow.networks import apply_features

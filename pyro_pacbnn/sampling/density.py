@@ -16,8 +16,8 @@ from pyro_pacbnn._random import seeded
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import moved, parts_of
-from pyro_pacbnn.model.latents import latent_sites, weighted_site
-from pyro_pacbnn.model.program import tensor_defaults
+from pyro_pacbnn.model.priors.latents import latent_sites, weighted_site
+from pyro_pacbnn.model.priors.program import tensor_defaults
 
 _CPU = torch.device("cpu")
 _WITHOUT_DENSITY = (dist.Delta, dist.MaskedDistribution, dist.ImproperUniform, dist.Unit)

@@ -12,8 +12,8 @@ from torch import Tensor
 from pyro_pacbnn._checks import require_count, require_one_of
 from pyro_pacbnn._random import derive_seed, seeded
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.isolation import initialisers
-from pyro_pacbnn.model.program import Supply
+from pyro_pacbnn.model.local_params import initialisers
+from pyro_pacbnn.model.priors.program import Supply
 
 Values: TypeAlias = dict[str, Tensor]
 

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from pyro_pacbnn._guard import is_in_full_precision
 from pyro_pacbnn.data.bundles import MASK, bundled, names_of, parts_of, token_parts
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.modes import evaluating
+from pyro_pacbnn.model.forward.modes import evaluating
+from pyro_pacbnn.model.forward.recording import SIZE, Recording, mapped, record
 from pyro_pacbnn.model.overrides import is_overridden
-from pyro_pacbnn.model.recording import SIZE, Recording, mapped, record
 from pyro_pacbnn.model.tensors import all_tensors
 
 MOST_BYTES = 2**29

@@ -10,11 +10,11 @@ from pyro_pacbnn._random import derive_seed, seeded
 from pyro_pacbnn.data.bundles import as_rows
 from pyro_pacbnn.data.examples import as_examples
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.modes import evaluating
-from pyro_pacbnn.sampling.definition import Definition
+from pyro_pacbnn.model.forward.modes import evaluating
 from pyro_pacbnn.sampling.draws import device_generator, weight_draws
 from pyro_pacbnn.sampling.layers import UnplannedUseError
 from pyro_pacbnn.sampling.per_example import plan_per_example
+from pyro_pacbnn.sampling.reference_forward import ReferenceForward
 
 
 @torch.no_grad()
@@ -24,7 +24,7 @@ def gibbs_outputs(bnn: BNN, x: Tensor, seed: int) -> Tensor:
         seed, "gibbs", hashlib.sha256(as_rows(x).cpu().numpy().tobytes()).hexdigest()
     )
     with evaluating(bnn), seeded(seed, "own noise"):
-        definition = Definition(bnn, as_examples((x, torch.zeros(len(x)))))
+        definition = ReferenceForward(bnn, as_examples((x, torch.zeros(len(x)))))
         plan = plan_per_example(definition, at_any_cost=True)
         if not isinstance(plan, str):
             generator = device_generator(bnn.device, seed)

@@ -1,4 +1,4 @@
-"""Watch how a forward pass uses its random weights, without patching torch."""
+"""Sandbox how a forward pass uses its random weights, without patching torch."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch.nn import functional
 from pyro_pacbnn._guard import Watching
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.ownership import leaves
+from pyro_pacbnn.model.tensors import leaves
 
 # "dense" is a linear layer on [batch, features]; "tokens" is one with further axes between.
 Kind: TypeAlias = Literal["dense", "tokens", "conv"]

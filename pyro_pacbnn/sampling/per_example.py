@@ -7,13 +7,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pyro_pacbnn.model import sequences
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.forward import sequences
 from pyro_pacbnn.model.guides import Normals
-from pyro_pacbnn.sampling.definition import Definition, Weights
 from pyro_pacbnn.sampling.draws import device_generator
 from pyro_pacbnn.sampling.frozen import FrozenFeatures
 from pyro_pacbnn.sampling.layers import Layer, UnplannedUseError, Usage, WeightWatch, probe_usage
+from pyro_pacbnn.sampling.reference_forward import ReferenceForward, Weights
 
 # A Gaussian number, and its use as a weight of its own, cost about this many multiplications.
 _COST_OF_A_WEIGHT = 200
@@ -61,18 +61,18 @@ class PerExampleDraws:
 
 
 def plan_per_example(
-    definition: Definition, *, at_any_cost: bool, frozen: FrozenFeatures | None = None
+    definition: ReferenceForward, *, at_any_cost: bool, frozen: FrozenFeatures | None = None
 ) -> PerExampleDraws | str:
     """Per-example draws for this network, or the reason why it can have none."""
     bnn = definition.bnn
     normals = {
         name: (m.detach(), s.detach())
         for name, (m, s) in bnn.weight_normals().items()
-        if name not in bnn.unread
+        if name not in bnn.nuisance_latents
     }
     if definition.is_noisy:
         return "it draws noise of its own, which the examples of a batch may share"
-    if normals.keys() != bnn.latents.keys() - bnn.unread:
+    if normals.keys() != bnn.latents.keys() - bnn.nuisance_latents:
         return "its weights are not independent Gaussians under the guide"
     usage = probe_usage(bnn, definition.x)
     usage = replace(usage, kinds={n: kind for n, kind in usage.kinds.items() if n in normals})
@@ -94,7 +94,7 @@ def _real_weights(bnn: BNN, usage: Usage) -> int:
     return sum(bnn.sites[name].numel() for name, kind in usage.kinds.items() if kind != "dense")
 
 
-def _passes_trial(plan: PerExampleDraws, definition: Definition) -> bool:
+def _passes_trial(plan: PerExampleDraws, definition: ReferenceForward) -> bool:
     generator = device_generator(plan.bnn.device, 0, "per-example trial")
     # Too few examples repeat, as they will when a small data set fills a batch.
     batch = [index % len(definition.x) for index in range(max(8, min(32, len(definition.x))))]

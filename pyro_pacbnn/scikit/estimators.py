@@ -15,17 +15,17 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 
 from pyro_pacbnn._warn import warn
-from pyro_pacbnn.data.encoding.table_inputs import TableInputs
 from pyro_pacbnn.data.files import ReadOptions, Source
-from pyro_pacbnn.data.formats.cells import Cells, label_cells, name_key
-from pyro_pacbnn.data.formats.typed import frame_table
-from pyro_pacbnn.data.formats.wording import listed
 from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.subjects import require_aligned
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.scikit.sources import as_cells, as_frame, as_images, new_source, with_claims
 from pyro_pacbnn.scikit.wording import errors_with_arguments, warn_of, with_arguments
+from pyro_pacbnn.tables.encode.table_inputs import TableInputs
+from pyro_pacbnn.tables.read.cells import Cells, label_cells, name_key
+from pyro_pacbnn.tables.read.typed import frame_table
 from pyro_pacbnn.training.loop import choose_device
+from pyro_pacbnn.wording import listed
 from pyro_pacbnn.workflow.deciding import CertifiedModel
 from pyro_pacbnn.workflow.defaults import choose_settings
 from pyro_pacbnn.workflow.job import Job

@@ -10,17 +10,17 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_array
 
-from pyro_pacbnn.bounds.certificates.claims import kinds
-from pyro_pacbnn.bounds.certificates.request import as_claims
-from pyro_pacbnn.data.encoding.table_inputs import TableInputs
+from pyro_pacbnn.certificates.claims import kinds
+from pyro_pacbnn.certificates.request import as_claims
 from pyro_pacbnn.data.files import Encoder, ReadOptions, Source
-from pyro_pacbnn.data.formats.arrays import as_inputs
-from pyro_pacbnn.data.formats.cells import Cells
-from pyro_pacbnn.data.formats.typed import frame_table
-from pyro_pacbnn.data.formats.wording import listed, shown
-from pyro_pacbnn.data.reading import new_examples
 from pyro_pacbnn.data.subjects import require_aligned
 from pyro_pacbnn.errors import CertificateError, DataError
+from pyro_pacbnn.tables.encode.table_inputs import TableInputs
+from pyro_pacbnn.tables.read.arrays import as_inputs
+from pyro_pacbnn.tables.read.cells import Cells
+from pyro_pacbnn.tables.read.typed import frame_table
+from pyro_pacbnn.tables.sources import new_examples
+from pyro_pacbnn.wording import listed, shown
 
 
 def as_frame(x: Any, estimator: Any, fewest: int = 1) -> pd.DataFrame:

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from pyro_pacbnn._warn import warn
-from pyro_pacbnn.data.formats.wording import Caution
 from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.scikit.arguments import Arguments
+from pyro_pacbnn.vocabulary import speaking
+from pyro_pacbnn.wording import Caution
 from pyro_pacbnn.workflow.settings import UsageError
 
 _PHRASES = {
@@ -50,7 +52,8 @@ def warn_of(notes: Iterable[str]) -> None:
 @contextmanager
 def errors_with_arguments() -> Iterator[None]:
     try:
-        yield
+        with speaking(Arguments()):
+            yield
     except (DataError, UsageError) as error:
         error.args = (with_arguments(str(error)),)
         raise

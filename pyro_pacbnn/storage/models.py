@@ -22,20 +22,26 @@ from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn._processes import process_count
 from pyro_pacbnn.data.examples import packed, unpacked
 from pyro_pacbnn.data.seen import Seen
-from pyro_pacbnn.data.splits import Split
+from pyro_pacbnn.data.split import SplitRecord
 from pyro_pacbnn.errors import StorageError
-from pyro_pacbnn.model import likelihoods, marks, priors, provenance
+from pyro_pacbnn.model import likelihoods, priors
 from pyro_pacbnn.model.arguments import own_likelihood
 from pyro_pacbnn.model.bnn import BNN, LikelihoodSpec, PriorSpec
-from pyro_pacbnn.model.calling import made_up_inputs
-from pyro_pacbnn.model.fitted_prior import FittedPrior
+from pyro_pacbnn.model.dry_run import prepare
+from pyro_pacbnn.model.forward.calling import made_up_inputs
+from pyro_pacbnn.model.forward.modes import evaluating
 from pyro_pacbnn.model.guides import GuideFactory
 from pyro_pacbnn.model.guides.kronecker import AutoKronecker
 from pyro_pacbnn.model.likelihoods.base import InModel
-from pyro_pacbnn.model.modes import evaluating
-from pyro_pacbnn.model.ownership import keep_dropout_on, layers_with_dropout_on, owned_copy
-from pyro_pacbnn.model.patterns import some_names
-from pyro_pacbnn.model.probing import prepare
+from pyro_pacbnn.model.priors.patterns import some_names
+from pyro_pacbnn.model.provenance import marks
+from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior
+from pyro_pacbnn.model.provenance.ownership import (
+    keep_dropout_on,
+    layers_with_dropout_on,
+    owned_copy,
+)
+from pyro_pacbnn.model.provenance.record import changed_marks, fingerprint
 from pyro_pacbnn.model.tensors import alike, all_tensors
 from pyro_pacbnn.storage.backbones import described, require_the_same, tensors_of
 from pyro_pacbnn.storage.signature import signature_outputs
@@ -118,7 +124,7 @@ def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
         write_json(folder / DESCRIPTION, description)
 
 
-def _hash_tensors(hashes: Split | Seen) -> dict[str, Tensor]:
+def _hash_tensors(hashes: SplitRecord | Seen) -> dict[str, Tensor]:
     return {name: unpacked(part) for name, part in vars(hashes).items()}
 
 
@@ -204,8 +210,8 @@ def load(
     restored["seen"] = (*_seen(tensors, record["seen"]), *inherited)
     vars(bnn)["provenance"] = replace(bnn.provenance, **record | restored)
     is_learnable = any(parameter.requires_grad for parameter in bnn.program.parameters())
-    now = provenance.fingerprint(bnn.program, bnn.latents)
-    if not is_learnable and (changed := provenance.changed_marks(record["fingerprint"], now)):
+    now = fingerprint(bnn.program, bnn.latents)
+    if not is_learnable and (changed := changed_marks(record["fingerprint"], now)):
         raise StorageError(f"the prior of {some_names(changed)} is not the one saved in {folder}")
     return bnn
 

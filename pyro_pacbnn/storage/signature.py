@@ -6,9 +6,9 @@ from torch import Tensor
 
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.dry_run import made_up_inputs
 from pyro_pacbnn.model.likelihoods.base import as_value_of
-from pyro_pacbnn.model.observing import Observation
-from pyro_pacbnn.model.probing import made_up_inputs
+from pyro_pacbnn.model.pyro_models.likelihood_runner import Observation
 
 
 @torch.no_grad()

@@ -11,9 +11,9 @@ from pyro_pacbnn._random import seeded
 from pyro_pacbnn._warn import warn
 from pyro_pacbnn.errors import TrainingWarning
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.forward.final_activation import last_squash
 from pyro_pacbnn.model.initialisation import running_norms
 from pyro_pacbnn.model.likelihoods import Classification, Gaussian
-from pyro_pacbnn.model.squashing import last_squash
 from pyro_pacbnn.training.feeding import Feed
 
 _EXAMPLES_READ = 1024
@@ -33,7 +33,7 @@ class Adviser:
         weights = {name: w.requires_grad_() for name, w in bnn.mean_weights().items()}
         with torch.enable_grad(), seeded(0, "trial"):
             self.first = bnn.as_built().observe(weights, feed.probe).prediction
-        self.targets = bnn.reader.targets(self.first, y)
+        self.targets = bnn.output_likelihood.targets(self.first, y)
         self.has_warned_of_scale = False
 
     def before(self) -> None:
@@ -70,9 +70,9 @@ class Adviser:
 
     def _predicts_far(self) -> bool:
         """Whether the untrained network already answers on the scale of the targets."""
-        if not isinstance(self.bnn.reader, Gaussian):
+        if not isinstance(self.bnn.output_likelihood, Gaussian):
             return False
-        size = _size(self.bnn.reader.mean(self.first.detach()))
+        size = _size(self.bnn.output_likelihood.mean(self.first.detach()))
         wanted = _size(self.targets)
         return wanted / 30 < size < wanted * 4
 
@@ -99,7 +99,7 @@ class Adviser:
 
     def _is_located(self) -> bool:
         """Real targets of a user's own likelihood. Counts and rates have a link of their own."""
-        return self.bnn.reader.task == "regression" and bool((self.targets % 1).any())
+        return self.bnn.output_likelihood.task == "regression" and bool((self.targets % 1).any())
 
     def _unexplained(self, last: Mapping[str, float]) -> float:
         """A regression's NLL falls with its noise long after that has stopped mattering."""
@@ -109,7 +109,7 @@ class Adviser:
         return last["rmse"] ** 2 / spread if spread else 0.0
 
     def _is_like_a_constant(self, last: Mapping[str, float]) -> bool:
-        reader = self.bnn.reader
+        reader = self.bnn.output_likelihood
         if not isinstance(reader, Classification):
             return self._unexplained(last) >= _NEAR_A_CONSTANT**2
         labels, known = reader.known(self.targets.reshape(len(self.targets), -1).cpu())

@@ -4,7 +4,7 @@ from pyro.infer.autoguide import AutoDelta
 from torch import nn
 
 from pyro_pacbnn.model.bnn import BNN, DEFAULT_PRIOR, LikelihoodSpec, PriorSpec
-from pyro_pacbnn.model.ownership import keep_dropout_on, owned_copy
+from pyro_pacbnn.model.provenance.ownership import keep_dropout_on, owned_copy
 
 __all__ = ["maximum_a_posteriori", "maximum_likelihood", "mc_dropout"]
 

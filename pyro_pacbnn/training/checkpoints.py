@@ -13,9 +13,9 @@ from torch import Tensor
 
 from pyro_pacbnn._processes import Team
 from pyro_pacbnn.errors import StorageError
-from pyro_pacbnn.model import provenance
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.priors import Gaussian
+from pyro_pacbnn.model.provenance import record
 from pyro_pacbnn.model.tensors import all_tensors
 from pyro_pacbnn.storage.tensor_files import (
     plain_number,
@@ -57,7 +57,7 @@ def under_prior_of(format_: int, bnn: BNN) -> Iterator[None]:
 
 def _set_prior(bnn: Any, prior: Any) -> None:
     bnn.program.replace_priors(prior)
-    marks = provenance.fingerprint(bnn.program, bnn.latents)
+    marks = record.fingerprint(bnn.program, bnn.latents)
     vars(bnn).update(prior=prior, provenance=replace(bnn.provenance, fingerprint=marks))
 
 

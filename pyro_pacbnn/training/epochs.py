@@ -94,7 +94,7 @@ class Trainer:
     def _train(self, index: int, bar: Any) -> dict[str, float]:
         bnn, feed, step, goal = self.bnn, self.feed, self.step, self.step.objective
         svi = SVI(bnn.model, bnn.guide, self.optimiser, loss=step, loss_and_grads=self._gradients)
-        meter, rate, self._loss_sum, self._count = Meter(bnn.reader), 1.0, 0.0, 0
+        meter, rate, self._loss_sum, self._count = Meter(bnn.output_likelihood), 1.0, 0.0, 0
         epochs, warmup = self.pace.epochs, self.pace.warmup
         step.start_epoch()
         for number, (x, targets) in enumerate(feed):

@@ -10,8 +10,8 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.overrides import is_overridden
 from pyro_pacbnn.sampling.noise import fill_with_noise
 from pyro_pacbnn.training.flat_guides import FlatGuide, Flats, flatten
+from pyro_pacbnn.training.kl_terms import Plan, ProgramTerm, build_penalties, plan_penalties
 from pyro_pacbnn.training.objectives import Objective
-from pyro_pacbnn.training.penalties import Plan, ProgramTerm, build_penalties, plan_penalties
 from pyro_pacbnn.training.steps import Step, StockStep, TracedStep
 
 

@@ -18,12 +18,12 @@ from pyro_pacbnn.data.bundles import Bundle
 from pyro_pacbnn.data.examples import Data, Examples, as_examples, row_hashes
 from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.seen import Seen
-from pyro_pacbnn.data.splits import Split
+from pyro_pacbnn.data.split import SplitRecord
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.calling import gathered
-from pyro_pacbnn.model.fitted_prior import FittedPrior
-from pyro_pacbnn.model.predictions import require_in_support
-from pyro_pacbnn.model.probing import matched, require_targets_fit
+from pyro_pacbnn.model.dry_run import matched, require_targets_fit
+from pyro_pacbnn.model.forward.calling import pack_inputs
+from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior
+from pyro_pacbnn.model.pyro_models.observed_distribution import require_in_support
 from pyro_pacbnn.sampling.frozen import FrozenFeatures
 from pyro_pacbnn.training.batching import Batching, Portion
 
@@ -83,7 +83,7 @@ class Feed:
     def __iter__(self) -> Iterator[Batch]:
         for x, y in self._shuffled():
             if self.augment is not None:
-                x = gathered(self.augment(x.as_given() if isinstance(x, Bundle) else x))
+                x = pack_inputs(self.augment(x.as_given() if isinstance(x, Bundle) else x))
             yield (self.frozen(x) if self.frozen and self.places is None else x), y
 
     def checked(self, data: Data) -> Examples:
@@ -125,12 +125,12 @@ class Feed:
         targets = bnn.likelihood.targets(trial.outputs if bnn.observer else self._outputs, y)
         if bnn.observer is None:  # They were checked where they lay, so no step waits for that.
             return bnn.place(x), bnn.place(targets)
-        if not getattr(bnn.reader, "skipped_labels", ()):
+        if not getattr(bnn.output_likelihood, "skipped_labels", ()):
             require_in_support(trial.distribution, targets)
         return bnn.place(x), bnn.place(y)  # The user's model gets them as the user gave them.
 
 
-def _bound_part(split: Split, examples: Examples) -> Examples:
+def _bound_part(split: SplitRecord, examples: Examples) -> Examples:
     """The certificate counts only these, and the prior's own would flatter the risk."""
     rows, lack = split.held_back(row_hashes(examples))
     if lack:

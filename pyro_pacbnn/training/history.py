@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.bounds.losses.classification import label_mean, mistakes
+from pyro_pacbnn.certificates.losses.classification import label_mean, mistakes
 from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.forward.modes import evaluating
 from pyro_pacbnn.model.likelihoods import Classification, Likelihood
 from pyro_pacbnn.model.likelihoods.classification import is_labelled
-from pyro_pacbnn.model.modes import evaluating
-from pyro_pacbnn.model.observing import Observation
+from pyro_pacbnn.model.pyro_models.likelihood_runner import Observation
 from pyro_pacbnn.sampling.draws import weight_draws
 from pyro_pacbnn.sampling.frozen import FrozenFeatures
 
@@ -72,12 +72,14 @@ def validation_scores(
     bnn: BNN, examples: Examples, seed: int, frozen: FrozenFeatures | None = None
 ) -> dict[str, float]:
     """The Gibbs predictor's scores. The noise is the same each epoch, so that they compare."""
-    meter = Meter(bnn.reader)
+    meter = Meter(bnn.output_likelihood)
     size = min(_VALIDATION_BATCH, math.ceil(len(examples) / 8))
     with evaluating(bnn), seeded(seed, "validation"):
         draws = weight_draws(bnn, math.ceil(len(examples) / size), seed, "validation")
         for (x, y), weights in zip(examples.batches(size), draws, strict=True):
             x = bnn.place(x)
             seen = bnn.observe(weights, frozen(x) if frozen else x, bnn.place(y))
-            meter.add(replace(seen, targets=bnn.reader.targets(seen.prediction, seen.targets)))
+            meter.add(
+                replace(seen, targets=bnn.output_likelihood.targets(seen.prediction, seen.targets))
+            )
     return meter.means(meter.totals().tolist(), "validation_")

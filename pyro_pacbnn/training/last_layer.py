@@ -16,9 +16,9 @@ from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.model import likelihoods, priors
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.calling import called
+from pyro_pacbnn.model.dry_run import matched, require_finite, require_targets_fit
+from pyro_pacbnn.model.forward.calling import called
 from pyro_pacbnn.model.guides.kronecker import AutoKronecker
-from pyro_pacbnn.model.probing import matched, require_finite, require_targets_fit
 from pyro_pacbnn.training.loop import choose_device
 
 _LOG_REACH = 15.0

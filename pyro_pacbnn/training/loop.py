@@ -23,20 +23,20 @@ from pyro_pacbnn._guard import for_training
 from pyro_pacbnn._processes import Team
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn._warn import warn
-from pyro_pacbnn.bounds import losses
-from pyro_pacbnn.bounds.losses.choosing import as_loss
+from pyro_pacbnn.certificates import losses
+from pyro_pacbnn.certificates.losses.choosing import as_loss
 from pyro_pacbnn.data.examples import Data, Examples, row_hashes
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.errors import StorageError
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.dry_run import NO_MPS, noise_parameters, require_bnn
+from pyro_pacbnn.model.forward.modes import evaluating
 from pyro_pacbnn.model.initialisation import is_frozen
-from pyro_pacbnn.model.modes import evaluating
-from pyro_pacbnn.model.patterns import some_names
-from pyro_pacbnn.model.probing import NO_MPS, noise_parameters, require_bnn
+from pyro_pacbnn.model.priors.patterns import some_names
 from pyro_pacbnn.model.tensors import all_tensors
-from pyro_pacbnn.sampling.definition import outputs_mark
 from pyro_pacbnn.sampling.estimators import ESTIMATORS
 from pyro_pacbnn.sampling.frozen import FrozenFeatures
+from pyro_pacbnn.sampling.reference_forward import outputs_mark
 from pyro_pacbnn.training.advice import Adviser
 from pyro_pacbnn.training.checkpoints import (
     Checkpoint,
@@ -50,6 +50,7 @@ from pyro_pacbnn.training.defaults import choose_pace
 from pyro_pacbnn.training.epochs import Trainer
 from pyro_pacbnn.training.fast_step import build_step
 from pyro_pacbnn.training.feeding import Augmentation, Feed
+from pyro_pacbnn.training.marking import remembering
 from pyro_pacbnn.training.objectives import OBJECTIVES, CertificateObjective, Objective
 from pyro_pacbnn.training.optimisers import (
     DEFAULT_RATES,
@@ -57,7 +58,6 @@ from pyro_pacbnn.training.optimisers import (
     Optimiser,
     OptimiserFactory,
 )
-from pyro_pacbnn.training.remembering import remembering
 
 _STEPS_BETWEEN_CHECKPOINTS = 50
 
@@ -168,7 +168,9 @@ def fit(
         if for_bound:
             goal = _certificate_objective(bnn, feed, loss, kl_weight)
         else:
-            goal = Objective(bnn.reader, feed.n, kl_weight, objective == "bayes-by-backprop")
+            goal = Objective(
+                bnn.output_likelihood, feed.n, kl_weight, objective == "bayes-by-backprop"
+            )
         pace = choose_pace(bnn, feed.steps, objective, optimizer, epochs, warmup, format_ == 1)
         optimiser = Optimiser(bnn, optimizer, lr, weight_decay, pace.rate)
         store, done = None, Progress()
@@ -262,11 +264,11 @@ def _certificate_objective(
             f"{some_names(trained)} will be trained without a prior, so certify will refuse this "
             "model. Give them a prior, or freeze them with requires_grad_(False)"
         )
-    if loss is None and bnn.reader.task == "regression":
+    if loss is None and bnn.output_likelihood.task == "regression":
         variance = feed.examples.take(slice(4096))[1].double().var(0, correction=0).mean()
         loss = losses.CappedSquaredError(float(variance) or 1.0)
-    chosen = as_loss(loss or "zero-one", bnn.reader)
-    return CertificateObjective(bnn.reader, feed.n, kl_weight, chosen)
+    chosen = as_loss(loss or "zero-one", bnn.output_likelihood)
+    return CertificateObjective(bnn.output_likelihood, feed.n, kl_weight, chosen)
 
 
 def _identity(bnn: BNN, feed: Feed, data: Data) -> dict[str, Any]:

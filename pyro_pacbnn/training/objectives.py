@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from pyro_pacbnn.bounds.inequalities import complexity, kl_inverse
-from pyro_pacbnn.bounds.losses import Loss
+from pyro_pacbnn.certificates.losses import Loss
 from pyro_pacbnn.model.likelihoods import Likelihood
-from pyro_pacbnn.model.observing import Observation
+from pyro_pacbnn.model.pyro_models.likelihood_runner import Observation
+from pyro_pacbnn.stats.inequalities import complexity, kl_inverse
 
 OBJECTIVES = ("elbo", "certificate", "bayes-by-backprop")
 _DELTA = 0.025

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.dry_run import noise_parameters
+from pyro_pacbnn.model.guides.guide_init import spread
 from pyro_pacbnn.model.guides.mean_field import MeanField
 from pyro_pacbnn.model.initialisation import fan_ins
-from pyro_pacbnn.model.probing import noise_parameters
-from pyro_pacbnn.model.start import spread
 from pyro_pacbnn.training.muon import Muon
 
 OptimiserFactory: TypeAlias = Callable[[list[Tensor]], torch.optim.Optimizer]
@@ -47,7 +47,9 @@ def _half_cosine(done: float) -> float:
 def _noise_latents(bnn: BNN) -> list[str]:
     """Not the layers of a network that gives the noise: those are weights like any others."""
     return [
-        n for n in bnn.unread if n in bnn.own_latents or not bnn.latents[n].is_real or "." not in n
+        n
+        for n in bnn.nuisance_latents
+        if n in bnn.own_latents or not bnn.latents[n].is_real or "." not in n
     ]
 
 

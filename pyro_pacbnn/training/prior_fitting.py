@@ -12,23 +12,23 @@ from torch import Tensor, nn
 from pyro_pacbnn._checks import require_count, require_one_of, require_positive
 from pyro_pacbnn._guard import for_training
 from pyro_pacbnn._random import derive_seed, seeded
-from pyro_pacbnn.bounds.certificates.rows import check_hashes_tell_rows_apart, stable_hashes
-from pyro_pacbnn.bounds.losses.classification import label_mean
+from pyro_pacbnn.certificates.losses.classification import label_mean
+from pyro_pacbnn.certificates.rows import check_hashes_tell_rows_apart, stable_hashes
 from pyro_pacbnn.data.bundles import Bundle
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
 from pyro_pacbnn.data.frames import column_names
-from pyro_pacbnn.data.splits import split_indices
+from pyro_pacbnn.data.split import split_indices
 from pyro_pacbnn.data.subjects import Subjects, require_aligned
-from pyro_pacbnn.model import marks, provenance
 from pyro_pacbnn.model.bnn import BNN, DEFAULT_PRIOR, LikelihoodSpec, PriorSpec
-from pyro_pacbnn.model.fitted_prior import FittedPrior
-from pyro_pacbnn.model.hand_written import is_hand_written
+from pyro_pacbnn.model.dry_run import matched, prepare
 from pyro_pacbnn.model.initialisation import fresh_copy
 from pyro_pacbnn.model.likelihoods import Classification
-from pyro_pacbnn.model.ownership import owned_copy
-from pyro_pacbnn.model.patterns import match_patterns, some_names
 from pyro_pacbnn.model.priors import Gaussian
-from pyro_pacbnn.model.probing import matched, prepare
+from pyro_pacbnn.model.priors.patterns import match_patterns, some_names
+from pyro_pacbnn.model.provenance import marks, record
+from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior
+from pyro_pacbnn.model.provenance.ownership import owned_copy
+from pyro_pacbnn.model.pyro_models.pyro_module import is_hand_written
 from pyro_pacbnn.model.tensors import all_tensors
 from pyro_pacbnn.sampling.frozen import FrozenFeatures
 from pyro_pacbnn.sampling.moments import weight_moments
@@ -119,8 +119,8 @@ def fit_prior(
     hashes, own = stable_hashes(examples), examples.subset(prior_rows)
 
     kept = [name for name, p in fresh.named_parameters() if not (p.requires_grad and is_fresh)]
-    kept_statistics = [f"{name}.running_*" for name in provenance.norms_with_history(fresh)]
-    given = (*kept, *kept_statistics, *provenance.other_buffers(fresh))
+    kept_statistics = [f"{name}.running_*" for name in record.norms_with_history(fresh)]
+    given = (*kept, *kept_statistics, *record.other_buffers(fresh))
     marks.keep_marks(fresh, given)
     if bayesian and prior is None:
         prior = DEFAULT_PRIOR if is_fresh else _NEAR_THE_PRETRAINED
@@ -260,7 +260,7 @@ def _widest_harmless_scales(point: BNN, examples: Examples, seed: int) -> dict[s
                 [torch.func.functional_call(point.predicting(), noisy(), (x,)) for x in inputs]
             )
 
-    likelihood, clean = point.reader, outputs_at(0.0)
+    likelihood, clean = point.output_likelihood, outputs_at(0.0)
     targets = likelihood.targets(clean, torch.cat([y for _, y in batches]))
 
     def is_harmless(share: float) -> bool:

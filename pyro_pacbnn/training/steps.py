@@ -11,16 +11,16 @@ from pyro.infer import Trace_ELBO
 from torch import Tensor
 from torch.nn import functional
 
-from pyro_pacbnn.bounds.kl import gaussian_kl
 from pyro_pacbnn.errors import TrainingError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import elementwise, is_family
+from pyro_pacbnn.model.dry_run import noise_parameters
+from pyro_pacbnn.model.forward.modes import evaluating
 from pyro_pacbnn.model.guides import Normals, marginal
-from pyro_pacbnn.model.latents import latent_sites
-from pyro_pacbnn.model.modes import evaluating
-from pyro_pacbnn.model.observing import Observation
-from pyro_pacbnn.model.probing import noise_parameters
+from pyro_pacbnn.model.priors.latents import latent_sites
+from pyro_pacbnn.model.pyro_models.likelihood_runner import Observation
 from pyro_pacbnn.sampling.estimators import LocalReparameterisation, plan_estimator
+from pyro_pacbnn.sampling.kl import gaussian_kl
 from pyro_pacbnn.sampling.layers import UnplannedUseError
 from pyro_pacbnn.training.objectives import CertificateObjective, Objective
 
@@ -44,7 +44,7 @@ class Step:
         self.homes: dict[str, tuple[Tensor, Tensor]] = {}
         self.seen: Observation
         for_bound = isinstance(objective, CertificateObjective)
-        self.fits_noise_aside = for_bound and bool(bnn.unread or noise_parameters(bnn))
+        self.fits_noise_aside = for_bound and bool(bnn.nuisance_latents or noise_parameters(bnn))
 
     def __call__(self, model: Any, guide: Any, x: Tensor, targets: Tensor) -> Tensor:
         raise NotImplementedError
@@ -70,7 +70,9 @@ class Step:
             self.seen.outputs.register_hook(_without_denormals)
         term = self.objective.data_term(self.seen)
         if self.fits_noise_aside:  # No loss reads the noise, so it is fitted to the residuals.
-            held = {n: w if n in self.bnn.unread else w.detach() for n, w in weights.items()}
+            held = {
+                n: w if n in self.bnn.nuisance_latents else w.detach() for n, w in weights.items()
+            }
             nll = Objective.data_term(self.objective, self.bnn.observe(held, x, y))
             term = term + (nll - nll.detach())
         return term

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyro_pacbnn._random import derive_seed, seeded
 from pyro_pacbnn.data.examples import Examples
-from pyro_pacbnn.data.splits import split_indices
+from pyro_pacbnn.data.split import split_indices
 from pyro_pacbnn.errors import TrainingWarning
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.likelihoods import Gaussian

@@ -15,7 +15,7 @@ from pyro_pacbnn._checks import require_probability
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model.distributions import element_support
 from pyro_pacbnn.model.likelihoods.base import as_value_of
-from pyro_pacbnn.model.predictions import core_of
+from pyro_pacbnn.model.pyro_models.observed_distribution import core_of
 from pyro_pacbnn.uncertainty._arrays import as_floats, shaped
 from pyro_pacbnn.uncertainty.regression import RegressionPrediction, bisect
 

@@ -15,7 +15,7 @@ from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn.data.examples import Data
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.probing import require_bnn
+from pyro_pacbnn.model.dry_run import require_bnn
 from pyro_pacbnn.uncertainty import metrics
 from pyro_pacbnn.uncertainty._arrays import as_floats, as_labels, shaped
 from pyro_pacbnn.uncertainty.classification import ClassificationPrediction
@@ -28,7 +28,7 @@ from pyro_pacbnn.uncertainty.predicting import (
 )
 from pyro_pacbnn.uncertainty.regression import RegressionPrediction
 
-Scores = dict[tuple[str, str], float]  # By predictor and metric.
+MetricValues = dict[tuple[str, str], float]  # By predictor and metric.
 
 _LOSSES = ("error", "nll", "brier", "rmse")
 
@@ -90,7 +90,7 @@ def evaluate(
     scoring: dict[str, Any] = {"bins": bins, "level": level, "threshold": threshold}
 
     familiar, y = predict_labelled(bnn, data, **drawing)
-    if threshold is not None and bnn.reader.task != "classification":
+    if threshold is not None and bnn.output_likelihood.task != "classification":
         raise ValueError("threshold applies to class probabilities, and this is a regression")
     tables = {"test": score(bnn, familiar, y, **scoring)}
     if train is not None:
@@ -116,7 +116,7 @@ def _is_the_inputs(bnn: BNN, ood: Mapping[str, Any]) -> bool:
 
 def score(
     bnn: BNN, prediction: Prediction, y: Tensor, *, bins: int, level: float, threshold: float | None
-) -> Scores:
+) -> MetricValues:
     """The rows of `evaluate` for one prediction."""
     if isinstance(prediction, RegressionPrediction):
         return _regression_scores(prediction, y, level)
@@ -144,7 +144,7 @@ class Labelled:
     def of(cls, bnn: BNN, prediction: ClassificationPrediction, y: Tensor) -> "Labelled":
         *shape, classes = prediction.probs.shape
         values, owners = torch.tensor(shaped(as_floats(y, "y"), tuple(shape), "y")), None
-        log_probs, reader = prediction.draw_log_probs, bnn.reader
+        log_probs, reader = prediction.draw_log_probs, bnn.output_likelihood
         if reader.ignore_label is not None and not (counted := values != reader.ignore_label).all():
             if not counted.any():
                 raise DataError("every label is the ignored one")
@@ -172,7 +172,7 @@ class Labelled:
         return _mean(self.owners.bincount(rows) / self.owners.bincount())
 
 
-def _nll_scores(log_likelihood: Tensor) -> Scores:
+def _nll_scores(log_likelihood: Tensor) -> MetricValues:
     average = log_likelihood.logsumexp(0) - math.log(len(log_likelihood))
     return {
         ("gibbs", "nll"): -log_likelihood.mean().item(),
@@ -184,7 +184,7 @@ def _mean(values: Tensor) -> float:
     return values.double().mean().item()
 
 
-def _classification_scores(labelled: Labelled, bins: int, threshold: float | None) -> Scores:
+def _classification_scores(labelled: Labelled, bins: int, threshold: float | None) -> MetricValues:
     prediction, y, known = labelled.prediction, labelled.y, labelled.known
     probs = prediction.probs
     choices = {
@@ -192,7 +192,7 @@ def _classification_scores(labelled: Labelled, bins: int, threshold: float | Non
         "average": prediction.labels[None],
         "vote": prediction.vote[None],
     }
-    scores: Scores = {}
+    scores: MetricValues = {}
     for predictor, labels in choices.items():
         scores[predictor, "error"] = labelled.share(labels != y)
         scores[predictor, "accuracy"] = labelled.share(labels == y)
@@ -212,7 +212,7 @@ def _classification_scores(labelled: Labelled, bins: int, threshold: float | Non
     return scores
 
 
-def _regression_scores(prediction: RegressionPrediction, y: Tensor, level: float) -> Scores:
+def _regression_scores(prediction: RegressionPrediction, y: Tensor, level: float) -> MetricValues:
     low, high = prediction.interval(level)
     rmse = metrics.rmse(prediction.mean, y)
     return {
@@ -226,7 +226,7 @@ def _regression_scores(prediction: RegressionPrediction, y: Tensor, level: float
     }
 
 
-def _uncertainty_scores(prediction: Prediction, threshold: float | None) -> Scores:
+def _uncertainty_scores(prediction: Prediction, threshold: float | None) -> MetricValues:
     if isinstance(prediction, RegressionPrediction):
         names = ["epistemic_variance", "aleatoric_variance"]
         return {("average", name): _mean(getattr(prediction, name)) for name in names}
@@ -240,7 +240,7 @@ def _uncertainty_scores(prediction: Prediction, threshold: float | None) -> Scor
 
 
 def _doubts(prediction: Prediction) -> dict[str, Tensor]:
-    """Scores that rise with uncertainty, one for each example."""
+    """MetricValues that rise with uncertainty, one for each example."""
     if isinstance(prediction, RegressionPrediction):
         doubts = {
             "epistemic_variance": prediction.epistemic_variance,
@@ -255,7 +255,9 @@ def _doubts(prediction: Prediction) -> dict[str, Tensor]:
     return {name: doubt.reshape(len(prediction), -1).sum(1) for name, doubt in doubts.items()}
 
 
-def _ood_scores(familiar: Prediction, unfamiliar: Prediction, threshold: float | None) -> Scores:
+def _ood_scores(
+    familiar: Prediction, unfamiliar: Prediction, threshold: float | None
+) -> MetricValues:
     scores = _uncertainty_scores(unfamiliar, threshold)
     inside = _doubts(familiar)
     for name, outside in _doubts(unfamiliar).items():

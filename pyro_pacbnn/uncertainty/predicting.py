@@ -13,18 +13,18 @@ from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.calling import Takes
 from pyro_pacbnn.model.distributions import is_family, moved
-from pyro_pacbnn.model.modes import evaluating
-from pyro_pacbnn.model.predictions import core_of
-from pyro_pacbnn.model.probing import (
+from pyro_pacbnn.model.dry_run import (
     matched,
     prepare,
     require_bnn,
     require_untransformed,
     trial_outputs,
 )
-from pyro_pacbnn.model.recording import Recording
+from pyro_pacbnn.model.forward.calling import Takes
+from pyro_pacbnn.model.forward.modes import evaluating
+from pyro_pacbnn.model.forward.recording import Recording
+from pyro_pacbnn.model.pyro_models.observed_distribution import core_of
 from pyro_pacbnn.sampling import frozen
 from pyro_pacbnn.sampling.draws import weight_draws
 from pyro_pacbnn.uncertainty.any_distribution import MixturePrediction, spread_of
@@ -144,7 +144,7 @@ def run_draws(
     with torch.no_grad(), evaluating(bnn), seeded(seed, "predict", "noise"):
         for block in _blocks(bnn.place(x) for x in batches):
             prepare(bnn, block[0])
-            if smoothing and bnn.reader.task != "classification":
+            if smoothing and bnn.output_likelihood.task != "classification":
                 raise ValueError(
                     "smoothing applies to class probabilities, and this is a regression"
                 )
@@ -156,7 +156,7 @@ def run_draws(
         [*map(torch.stack, zip(*(s.fields for s in block), strict=True))] for block in by_block
     )
     fields = [_joined(field) for field in zip(*stacks, strict=True)]
-    if bnn.reader.task == "classification":
+    if bnn.output_likelihood.task == "classification":
         return ClassificationPrediction(*fields)
     laws = [part for block in by_block for part in zip(*(s.laws for s in block), strict=True)]
     if not laws:
@@ -219,7 +219,7 @@ def _summary(bnn: BNN, weights: Weights, block: list[Tensor], smoothing: float) 
         raise DataError(
             "the outputs differ in length between batches: pad all inputs to one length"
         )
-    reader, outputs, laws = bnn.reader, torch.cat([run.prediction for run in runs]), []
+    reader, outputs, laws = bnn.output_likelihood, torch.cat([run.prediction for run in runs]), []
     if reader.task == "classification":
         fields = [_smoothed(reader.log_probs(outputs), smoothing)]
         sound = not fields[0].isnan().any()  # -inf is a class ruled out.

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from pyro_pacbnn._guard import in_full_precision
-from pyro_pacbnn.data.encoding.features import IMAGES, BackboneRecord
-from pyro_pacbnn.data.encoding.table_inputs import columns_by_option
 from pyro_pacbnn.data.files import Source
-from pyro_pacbnn.data.formats.table import Table
-from pyro_pacbnn.data.formats.wording import Caution, counted, shown
 from pyro_pacbnn.errors import DataError, StorageError
 from pyro_pacbnn.nets.backbones import Backbone, ImageBackbone, TextBackbone, backbone
+from pyro_pacbnn.tables.encode.features import IMAGES, BackboneRecord
+from pyro_pacbnn.tables.encode.table_inputs import columns_by_option
+from pyro_pacbnn.tables.read.table import Table
+from pyro_pacbnn.wording import Caution, counted, shown
 from pyro_pacbnn.workflow.embedding import Item, embed, is_same_function, item_key
 from pyro_pacbnn.workflow.settings import UsageError
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pyro_pacbnn.bounds.certificates.claims import kinds
-from pyro_pacbnn.data.formats.wording import listed
+from pyro_pacbnn.certificates.claims import kinds
+from pyro_pacbnn.wording import listed
 from pyro_pacbnn.workflow.settings import UsageError
 
 _RARE_SHARE = 0.1

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pyro_pacbnn.data.formats.table import Table
 from pyro_pacbnn.data.named import DataSet
+from pyro_pacbnn.tables.read.table import Table
 from pyro_pacbnn.workflow.backbones import DEFAULT_FOR_TEXT
 from pyro_pacbnn.workflow.inputs import Opened
 from pyro_pacbnn.workflow.networks import is_table_network

@@ -15,10 +15,10 @@ from tqdm.auto import tqdm
 
 from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn._processes import Team
-from pyro_pacbnn.data.formats.images import load_rgb
 from pyro_pacbnn.data.named import data_folder
 from pyro_pacbnn.errors import StorageError
 from pyro_pacbnn.nets.backbones import Backbone, ImageBackbone, TextBackbone
+from pyro_pacbnn.tables.read.images import load_rgb
 
 # A text, an image's file, or an image as bytes [C, H, W].
 Item = str | Path | np.ndarray

@@ -4,13 +4,13 @@ import re
 
 import numpy as np
 
-from pyro_pacbnn.data.encoding.labels import Labels
-from pyro_pacbnn.data.encoding.table_inputs import is_like_an_id
 from pyro_pacbnn.data.files import Source
-from pyro_pacbnn.data.formats.cells import Cells
-from pyro_pacbnn.data.formats.table import Table
-from pyro_pacbnn.data.formats.wording import Caution, flag, shown
 from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.tables.encode.labels import Labels
+from pyro_pacbnn.tables.encode.table_inputs import is_like_an_id
+from pyro_pacbnn.tables.read.cells import Cells
+from pyro_pacbnn.tables.read.table import Table
+from pyro_pacbnn.wording import Caution, flag, shown
 
 _SUBJECT_NAME = re.compile(
     r"(patient|subject|participant|person|user|customer|client|speaker|student|household)"

@@ -12,16 +12,16 @@ from torch import Tensor
 
 from pyro_pacbnn._random import derive_seed
 from pyro_pacbnn.data import files
-from pyro_pacbnn.data.encoding.table_inputs import TableInputs
-from pyro_pacbnn.data.encoding.targets import quantities, unit_note
 from pyro_pacbnn.data.examples import Data, as_examples, hash_rows, row_hashes, unpacked
-from pyro_pacbnn.data.formats.table import Table
-from pyro_pacbnn.data.formats.wording import Caution, listed
 from pyro_pacbnn.data.named import NAMES, DataSet, load_dataset
-from pyro_pacbnn.data.splits import split_indices
+from pyro_pacbnn.data.split import split_indices
 from pyro_pacbnn.data.subjects import Subjects
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.nets.backbones import backbone
+from pyro_pacbnn.tables.encode.table_inputs import TableInputs
+from pyro_pacbnn.tables.encode.targets import quantities, unit_note
+from pyro_pacbnn.tables.read.table import Table
+from pyro_pacbnn.wording import Caution, listed
 from pyro_pacbnn.workflow import groupings, named_sets
 from pyro_pacbnn.workflow.backbones import Embedder, recorded, text_columns
 from pyro_pacbnn.workflow.claims import grouping_columns

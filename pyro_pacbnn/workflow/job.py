@@ -11,9 +11,9 @@ import pandas as pd
 from torch import nn
 
 import pyro_pacbnn as pb
-from pyro_pacbnn._guard import in_turn
-from pyro_pacbnn.data.formats.wording import Caution
+from pyro_pacbnn._guard import with_global_lock
 from pyro_pacbnn.model.initialisation import running_norms
+from pyro_pacbnn.wording import Caution
 from pyro_pacbnn.workflow import modelling
 from pyro_pacbnn.workflow.certifying import Losses, certify_run, has_sampled_kl, rehearse
 from pyro_pacbnn.workflow.claims import for_a_rare_class
@@ -49,7 +49,7 @@ class Job:
             rehearse(bnn or pb.BNN(net, *_stand_in(inputs)), inputs, settings, losses)
         return cls(settings, inputs, losses, net, bnn)
 
-    @in_turn
+    @with_global_lock
     def run(
         self, checkpoints: Path | None, tell: Callable[[str], None], **common: Any
     ) -> tuple[CertifiedModel, pd.DataFrame]:

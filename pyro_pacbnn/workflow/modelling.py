@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import pyro_pacbnn as pb
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.files import Encoder
-from pyro_pacbnn.data.splits import split_indices
+from pyro_pacbnn.data.split import split_indices
 from pyro_pacbnn.model.bnn import DEFAULT_PRIOR
 from pyro_pacbnn.workflow.inputs import Inputs, first_part, take
 from pyro_pacbnn.workflow.networks import build_network, in_target_units, is_table_network

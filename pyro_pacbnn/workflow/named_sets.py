@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn.data import files
-from pyro_pacbnn.data.encoding.features import feature_moments
 from pyro_pacbnn.data.named import DataSet, data_folder
-from pyro_pacbnn.data.splits import split_indices
+from pyro_pacbnn.data.split import split_indices
 from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.tables.encode.features import feature_moments
 from pyro_pacbnn.workflow.backbones import Embedder
 from pyro_pacbnn.workflow.settings import Settings
 

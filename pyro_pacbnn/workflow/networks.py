@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from pyro_pacbnn import nets
-from pyro_pacbnn.data.encoding.columns import CategoryColumn, NumberColumn
-from pyro_pacbnn.data.encoding.table_inputs import TableInputs
 from pyro_pacbnn.data.files import Encoder
 from pyro_pacbnn.nets.tables import TableFeatures, table_network
+from pyro_pacbnn.tables.encode.columns import CategoryColumn, NumberColumn
+from pyro_pacbnn.tables.encode.table_inputs import TableInputs
 from pyro_pacbnn.workflow.settings import UsageError
 from pyro_pacbnn.workflow.user_code import import_object, is_user_code
 

@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 import pyro_pacbnn as pb
-from pyro_pacbnn.data.encoding import table_inputs
-from pyro_pacbnn.data.formats import limits
+from pyro_pacbnn.tables.encode import table_inputs
+from pyro_pacbnn.tables.read import limits
 
 FORMAT_1 = Path(__file__).parent / "format1"
 

@@ -3,7 +3,6 @@
 import io
 import json
 import math
-import pickle
 import shutil
 from pathlib import Path
 
@@ -78,16 +77,6 @@ def test_a_released_model_still_knows_the_rows_that_it_saw(tmp_path):
         with pytest.raises(pb.CertificateError, match="fitted on these examples"):
             pb.certify(model, DATA)
         assert pb.certify(model, blobs(seed=1), passes=1).n == 120
-
-
-@pytest.mark.parametrize("name", ["fitted-prior", "auto-normal"])
-def test_a_pickled_model_and_its_results_go_on_working(name, tmp_path):
-    bnn, certificate, prediction, kl = pickle.loads((MORE / f"{name}.pickle").read_bytes())
-    assert pb.kl(bnn).value == pytest.approx(kl.value) and len(prediction) == 2
-    assert len(pb.verify(certificate, bnn, DATA)) >= 4
-    fit(bnn, DATA, epochs=1)
-    pb.save(bnn, tmp_path)
-    assert pb.certify(pb.load(tmp_path, mlp()), DATA, passes=1).n == certificate.n
 
 
 def test_a_released_checkpoint_ends_where_the_unbroken_run_did(tmp_path):

@@ -7,7 +7,7 @@ from scipy import signal
 from torch import nn
 
 import pyro_pacbnn as pb
-from pyro_pacbnn import _scattering
+from pyro_pacbnn.nets import scattering
 
 
 def images(*shape):
@@ -36,14 +36,14 @@ def test_moduli_agree_with_a_complex_correlation_in_scipy():
     layer, image = pb.nets.Scattering(), images(1, 1, 12, 15)
     real, imaginary = layer.fine[:, 0].numpy().reshape(2, 8, 7, 7)
     expected = [abs(signal.correlate2d(image[0, 0], w, "same")) for w in real + 1j * imaginary]
-    np.testing.assert_allclose(_scattering._moduli(image, layer.fine)[0, 0], expected, atol=1e-5)
+    np.testing.assert_allclose(scattering._moduli(image, layer.fine)[0, 0], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("orientation", range(8))
 def test_stripes_excite_the_wavelet_of_their_orientation(orientation):
     angle, pixels = orientation * math.pi / 8, torch.arange(28.0)
     stripes = 1 + torch.cos(1.2 * (pixels[:, None] * math.cos(angle) + pixels * math.sin(angle)))
-    moduli = _scattering._moduli(stripes[None, None], pb.nets.Scattering().coarse)
+    moduli = scattering._moduli(stripes[None, None], pb.nets.Scattering().coarse)
     assert moduli[0, 0, :, 8:20, 8:20].mean((1, 2)).argmax() == orientation
 
 

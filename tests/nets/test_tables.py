@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import pyro_pacbnn as pb
-from pyro_pacbnn.data.encoding.columns import knots
 from pyro_pacbnn.nets.tables import RAMP_HEIGHT, TableFeatures
+from pyro_pacbnn.tables.encode.columns import knots
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

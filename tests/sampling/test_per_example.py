@@ -8,16 +8,16 @@ from torch.nn import functional
 
 import pyro_pacbnn as pb
 from pyro_pacbnn.data.examples import as_examples
-from pyro_pacbnn.sampling.definition import Definition
 from pyro_pacbnn.sampling.gibbs import gibbs_outputs
 from pyro_pacbnn.sampling.noise import fill_with_noise
 from pyro_pacbnn.sampling.per_example import plan_per_example
+from pyro_pacbnn.sampling.reference_forward import ReferenceForward
 from tests.support import Function, architecture, blobs, built, fit
 
 
 @torch.no_grad()
 def planned(bnn, x):
-    return plan_per_example(Definition(bnn, as_examples((x, x))), at_any_cost=True)
+    return plan_per_example(ReferenceForward(bnn, as_examples((x, x))), at_any_cost=True)
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn", "tokens"])

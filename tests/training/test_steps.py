@@ -239,7 +239,7 @@ def test_each_step_is_stock_svi_on_the_model_and_guide(prior, likelihood, guide,
             )
         return torch.stack(results).mean(0)
 
-    step = fast_step.build_step(bnn, Objective(bnn.reader, 120, 1.0), "weights", x)
+    step = fast_step.build_step(bnn, Objective(bnn.output_likelihood, 120, 1.0), "weights", x)
     assert isinstance(step, fast_step.FastStep) == (is_fast and guide != "low-rank")
     targets = y if bnn.observer else bnn.likelihood.targets(bnn(x).detach(), y)
     ours = mean_of(lambda: step.start_epoch() or step(bnn.model, bnn.guide, x, targets))

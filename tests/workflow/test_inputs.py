@@ -9,7 +9,7 @@ import torch
 
 from pyro_pacbnn.data.examples import as_examples, row_hashes
 from pyro_pacbnn.data.files import ReadOptions
-from pyro_pacbnn.data.splits import locate
+from pyro_pacbnn.data.split import locate
 from pyro_pacbnn.workflow import modelling
 from pyro_pacbnn.workflow.inputs import open_data, prepare, take
 from pyro_pacbnn.workflow.settings import Settings, Training

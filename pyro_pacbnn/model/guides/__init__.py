@@ -8,7 +8,7 @@ import pyro.distributions as dist
 from pyro import poutine
 from torch import Tensor, nn
 
-from pyro_pacbnn.model.latents import Latent
+from pyro_pacbnn.model.priors.latents import Latent
 
 Normals: TypeAlias = dict[str, tuple[Tensor, Tensor]]
 GuideFactory: TypeAlias = Callable[[Any], Any]

@@ -14,11 +14,11 @@ from torch import Tensor
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model.distributions import moved
 from pyro_pacbnn.model.guides import GaussianPart, Guide, GuideFactory, Normals, marginal
+from pyro_pacbnn.model.guides.guide_init import Start
 from pyro_pacbnn.model.guides.kronecker import AutoKronecker
-from pyro_pacbnn.model.isolation import ParamShelf, initialisers, module_local_params
-from pyro_pacbnn.model.latents import Latent, latent_sites
-from pyro_pacbnn.model.program import PriorProgram, Supply
-from pyro_pacbnn.model.start import Start
+from pyro_pacbnn.model.local_params import ParamShelf, initialisers, module_local_params
+from pyro_pacbnn.model.priors.latents import Latent, latent_sites
+from pyro_pacbnn.model.priors.program import PriorProgram, Supply
 
 
 class PyroGuide(Guide):

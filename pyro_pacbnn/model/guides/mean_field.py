@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from pyro_pacbnn.model.distributions import as_one_event
 from pyro_pacbnn.model.guides import Guide, Normals, marginal
-from pyro_pacbnn.model.isolation import announce_param
-from pyro_pacbnn.model.latents import Latent
-from pyro_pacbnn.model.start import Start
+from pyro_pacbnn.model.guides.guide_init import Start
+from pyro_pacbnn.model.local_params import announce_param
+from pyro_pacbnn.model.priors.latents import Latent
 
 
 class MeanField(Guide):

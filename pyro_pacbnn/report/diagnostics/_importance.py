@@ -16,7 +16,7 @@ from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.probing import matched, prepare
+from pyro_pacbnn.model.dry_run import matched, prepare
 from pyro_pacbnn.sampling.density import scored_draws
 from pyro_pacbnn.sampling.draws import Values, weight_draws
 from pyro_pacbnn.uncertainty._arrays import as_array
@@ -194,7 +194,7 @@ def _log_likelihood(
 
 def _known(bnn: BNN, prediction: Any, y: Tensor) -> np.ndarray:
     """The log-likelihoods, [draws, examples], of the examples that training does not skip."""
-    if bnn.reader.task != "classification":
+    if bnn.output_likelihood.task != "classification":
         return as_array(prediction.log_likelihood(y))
     labelled = Labelled.of(bnn, prediction, y)
     if not labelled.known.any():

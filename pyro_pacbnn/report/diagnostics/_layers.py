@@ -7,10 +7,10 @@ import pandas as pd
 import torch
 
 from pyro_pacbnn._guard import in_full_precision
-from pyro_pacbnn.bounds.kl import kl
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.program import SCOPE_SEPARATOR
+from pyro_pacbnn.model.priors.program import SCOPE_SEPARATOR
+from pyro_pacbnn.sampling.kl import kl
 from pyro_pacbnn.sampling.moments import weight_moments
 from pyro_pacbnn.uncertainty.predicting import Samples, draw_count
 

@@ -6,10 +6,10 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from pyro_pacbnn.bounds.certificates.certificate import Certificate
-from pyro_pacbnn.bounds.certificates.predictors import PREDICTORS
-from pyro_pacbnn.bounds.certificates.proven import rounded
-from pyro_pacbnn.bounds.estimates.estimate import Estimate
+from pyro_pacbnn.certificates.certificate import Certificate
+from pyro_pacbnn.certificates.predictors import PREDICTORS
+from pyro_pacbnn.certificates.proven import rounded
+from pyro_pacbnn.paper.estimates.estimate import Estimate
 from pyro_pacbnn.report.plots._axes import (
     BLUE,
     GREEN,

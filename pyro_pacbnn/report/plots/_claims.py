@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from pyro_pacbnn.bounds.certificates.certificate import Certificate
+from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.report.plots._axes import BLUE, GREEN, GREY, RED, axes_or_new, percent, plain, say
 
 _ABOVE: Any = {"loc": "lower right", "bbox_to_anchor": (1, 1), "ncols": 4, "frameon": False}

@@ -1,1 +1,0 @@
-"""Certificates, the paper's estimates, and the mathematics under both."""

@@ -1,0 +1,117 @@
+"""Losses on real targets."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from pyro_pacbnn._checks import require_positive
+from pyro_pacbnn.certificates.losses.base import Loss, mean_per_example
+from pyro_pacbnn.errors import CertificateError
+from pyro_pacbnn.model.likelihoods import Gaussian
+
+
+@dataclass(frozen=True)
+class ClippedSquaredError(Loss):
+    """The squared error of predictions clipped to [low, high], averaged over the outputs.
+
+    Every possible target must lie in that range: know it in advance, never read it off the data.
+    """
+
+    low: float
+    high: float
+    name = "clipped-squared-error"
+    task = "regression"
+
+    def __post_init__(self) -> None:
+        require_positive("high - low", self.high - self.low)
+
+    def __call__(self, likelihood: Gaussian, outputs: Tensor, targets: Tensor) -> Tensor:
+        # A target that equals a limit may have passed it by being rounded to float32.
+        rounding = 1e-7 * max(abs(self.low), abs(self.high))
+        outside = (targets < self.low - rounding) | (targets > self.high + rounding)
+        if outside.any():
+            raise CertificateError(
+                f"the target {targets[outside][0]:g} lies outside the declared range "
+                f"[{self.low:g}, {self.high:g}]. If no range is known in advance, certify "
+                "losses.Tolerance or losses.CappedSquaredError"
+            )
+        return ClippedSquaredError.unchecked(self, likelihood, outputs, targets)
+
+    def unchecked(self, likelihood: Gaussian, outputs: Tensor, targets: Tensor) -> Tensor:
+        errors = likelihood.mean(outputs).clamp(self.low, self.high) - targets
+        return mean_per_example(errors.square()).clamp_max(float(self.high - self.low) ** 2)
+
+    def limits(self, likelihood: Any, outputs: Tensor) -> tuple[float, float]:
+        return 0.0, float(self.high - self.low) ** 2
+
+    def surrogate(self, likelihood: Any, outputs: Tensor, targets: Tensor, done: float) -> Tensor:
+        return _squared_error(likelihood, outputs, targets)
+
+    def promise(self, amount: str, several_targets: bool) -> str:
+        clipped = f"with predictions clipped to [{self.low:g}, {self.high:g}]"
+        return f"{_mean_square(several_targets)}, {clipped}, of {amount}"
+
+    def assumptions(self, likelihood: Any) -> list[str]:
+        return [f"Every target lies in [{self.low:g}, {self.high:g}], a range known in advance."]
+
+
+@dataclass(frozen=True)
+class CappedSquaredError(Loss):
+    """min(squared error, cap), the error averaged over the outputs. It is not the MSE."""
+
+    cap: float
+    name = "capped-squared-error"
+    task = "regression"
+
+    def __post_init__(self) -> None:
+        require_positive("cap", self.cap)
+
+    def __call__(self, likelihood: Gaussian, outputs: Tensor, targets: Tensor) -> Tensor:
+        return _squared_error(likelihood, outputs, targets).clamp_max(self.cap)
+
+    def limits(self, likelihood: Any, outputs: Tensor) -> tuple[float, float]:
+        return 0.0, float(self.cap)
+
+    def surrogate(self, likelihood: Any, outputs: Tensor, targets: Tensor, done: float) -> Tensor:
+        square = _squared_error(likelihood, outputs, targets)
+        return self.cap * square / (self.cap + square)
+
+    def promise(self, amount: str, several_targets: bool) -> str:
+        return f"{_mean_square(several_targets)}, with each one capped at {self.cap:g}, of {amount}"
+
+
+@dataclass(frozen=True)
+class Tolerance(Loss):
+    """1 if any output misses its target by more than `tolerance`."""
+
+    tolerance: float
+    name = "tolerance"
+    task = "regression"
+    is_rate = True
+
+    def __post_init__(self) -> None:
+        require_positive("tolerance", self.tolerance)
+
+    def __call__(self, likelihood: Gaussian, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (_largest_error(likelihood, outputs, targets) > self.tolerance).to(outputs.dtype)
+
+    def surrogate(self, likelihood: Any, outputs: Tensor, targets: Tensor, done: float) -> Tensor:
+        excess = (_largest_error(likelihood, outputs, targets) / self.tolerance).pow(4)
+        return excess / (1 + excess)
+
+    def promise(self, amount: str, several_targets: bool) -> str:
+        misses = "misses any of an example's targets" if several_targets else "misses"
+        return f"{misses} by more than {self.tolerance:g} {amount} of the time"
+
+
+def _squared_error(likelihood: Gaussian, outputs: Tensor, targets: Tensor) -> Tensor:
+    return mean_per_example((likelihood.mean(outputs) - targets).square())
+
+
+def _largest_error(likelihood: Gaussian, outputs: Tensor, targets: Tensor) -> Tensor:
+    return (likelihood.mean(outputs) - targets).abs().reshape(len(outputs), -1).amax(1)
+
+
+def _mean_square(several_targets: bool) -> str:
+    return "has a mean squared error" + ", averaged over an example's targets" * several_targets

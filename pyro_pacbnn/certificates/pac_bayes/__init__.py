@@ -1,0 +1,1 @@
+"""Proofs about a posterior that has learned from the counted examples, and pays for that."""

@@ -1,0 +1,152 @@
+"""The audit of a model: nothing but its guide may have learned from the data."""
+
+import hashlib
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyro_pacbnn._random import seeded
+from pyro_pacbnn.data.examples import Examples
+from pyro_pacbnn.errors import CertificateError
+from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.distributions import tensors_in
+from pyro_pacbnn.model.dry_run import made_up_inputs, require_bnn
+from pyro_pacbnn.model.forward.modes import evaluating
+from pyro_pacbnn.model.priors.latents import latent_sites, probe_values
+from pyro_pacbnn.model.priors.patterns import some_names
+from pyro_pacbnn.model.provenance import record
+from pyro_pacbnn.model.provenance.attributes import changed_attributes
+from pyro_pacbnn.model.pyro_models.discovery import reaches
+from pyro_pacbnn.model.tensors import alike, all_tensors, digest
+from pyro_pacbnn.sampling.density import require_normalised_prior
+from pyro_pacbnn.sampling.draws import weight_draws
+
+
+def check_model(bnn: BNN) -> None:
+    """Refuse a model in which anything but the guide may have learned from the data."""
+    require_bnn(bnn)
+    if bnn.provenance.flaw:
+        raise CertificateError(bnn.provenance.flaw)
+    if bnn.dtype not in (torch.float32, torch.float64):
+        raise CertificateError(f"{bnn.dtype} is too coarse for exact draws: call bnn.float()")
+    if not all(parameter.isfinite().all() for parameter in bnn.variational.parameters()):
+        raise CertificateError("the guide's parameters are not finite: train it again")
+    _check_prior_is_fixed(bnn)
+    _check_tensors(bnn)
+    for name, layer in bnn.net.named_modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.running_mean is None:
+            raise CertificateError(
+                f"the batch norm {name!r} has no running statistics, so each output depends on its "
+                "batch-mates. Use track_running_stats=True, or group or layer norm"
+            )
+    if used := bnn.provenance.used_norms:
+        raise CertificateError(
+            f"the batch-norm statistics of {some_names(used)} had seen data before the BNN was "
+            'built. Start from a fresh network, use fit_prior, or declare loc="pretrained"'
+        )
+
+
+def _check_prior_is_fixed(bnn: BNN) -> None:
+    probe = probe_values(bnn.latents, bnn.program.anchor)
+    with seeded(0, "prior check"), torch.enable_grad():
+        trace, weights = bnn.program.trace(probe)
+    read = tensors_in([[site["fn"] for site in latent_sites(trace).values()], [*weights.values()]])
+    if any(t.requires_grad for t in read) or next(bnn.program.shelf.parameters(), None) is not None:
+        raise CertificateError(
+            "the prior is learnable: it reads a pyro.param or a tensor that requires gradients, so "
+            "training fits it to the data. Make that a constant or a latent, or use fit_prior"
+        )
+    require_normalised_prior(bnn, trace)
+    first, second = (record.fingerprint(bnn.program, bnn.latents, seed, probe) for seed in (1, 2))
+    if first != second:
+        raise CertificateError(
+            "the prior has randomness that Pyro does not see, or a density that is not a number. "
+            "Draw every random value with pyro.sample"
+        )
+    if changed := record.changed_marks(bnn.provenance.fingerprint, first):
+        raise CertificateError(
+            f"the prior of {some_names(changed)} has changed since the BNN was built, so it may "
+            "depend on the data. A prior must be fixed before training"
+        )
+
+
+def _is_read(bnn: BNN, tensors: list[Any], batches: Iterable[Tensor]) -> bool:
+    """Whether a loss can read these, or a latent that the KL leaves out, in any batch."""
+    weights = next(weight_draws(bnn, 1, 0, "reach"))
+    unread = [weights[name] for name in bnn.nuisance_latents]
+    with evaluating(bnn), torch.no_grad(), seeded(0, "reach"):
+        return any(
+            reaches([*tensors, *unread], lambda x=x: bnn.observe(weights, bnn.place(x)).readable)
+            for x in batches
+        )
+
+
+def _check_tensors(bnn: BNN) -> dict[str, Tensor | None]:
+    """Returns the tensors that were fitted without harm, as far as a made-up input shows."""
+    tensors, before = bnn.outside_the_guide(), bnn.provenance.digests
+    now = record.digests(tensors)
+    changed = fitted = {n: tensors.get(n) for n in before | now if before.get(n) != now.get(n)}
+    if bnn.observer is not None and fitted:
+        inputs = [made_up_inputs(bnn)]
+        changed = {n: t for n, t in fitted.items() if t is None or _is_read(bnn, [t], inputs)}
+    if not changed:
+        return fitted
+    if dict(bnn.net.named_buffers()).keys() >= set(changed):
+        raise CertificateError(
+            f"batch-norm statistics or other buffers were fitted on the data "
+            f"({some_names([*changed])}), "
+            'which makes the KL infinite. Train with objective="certificate", which freezes them, '
+            "or let fit_prior fit them on its own part of the data"
+        )
+    raise CertificateError(
+        f"deterministic values were fitted or changed after the BNN was built "
+        f"({some_names([*changed])}), which makes the KL infinite. Give them a prior, freeze them "
+        "with requires_grad_(False), or let fit_prior train them on its own part of the data. "
+        "Only a value that no prediction reads, such as a noise scale, may be fitted freely"
+    )
+
+
+def check_network_is_as_built(bnn: BNN, examples: Examples) -> None:
+    """Refuse a change to any attribute that alters an output. Caches and counters alter none."""
+    fitted, changed = _check_tensors(bnn), changed_attributes(bnn.first_net, bnn.net)
+    inputs = (x for x, _ in examples.batches(512))
+    if (fitted or bnn.nuisance_latents) and _is_read(bnn, [*fitted.values()], inputs):
+        raise CertificateError(
+            f"on some inputs the prediction reads {some_names([*fitted, *bnn.nuisance_latents])}, "
+            "which is fitted and outside the KL. Use it in the same way on all inputs"
+        )
+    if bnn.observer is not None and bnn.examined:
+        changed += [f"likelihood.{n}" for n in changed_attributes(bnn.examined[1], bnn.likelihood)]
+    if not changed:
+        return
+    weights = next(weight_draws(bnn, 1, 0, "attributes"))
+
+    def outputs(model: BNN, x: Tensor) -> Tensor:
+        with evaluating(model), seeded(0, "attributes"):
+            copies = {name: weight.clone() for name, weight in weights.items()}
+            return model.observe(copies, bnn.place(x)).readable
+
+    # A new copy for each of several batches shows a layer that sets itself up on its first.
+    for x, _ in examples.batches(min(512, math.ceil(len(examples) / 3))):
+        with suppress(Exception):
+            if alike(outputs(bnn.as_built(), x), outputs(bnn, x)):
+                continue
+        raise CertificateError(
+            f"plain attributes of the model were fitted or changed after the BNN was built "
+            f"({some_names(changed)}), and its outputs with them, which makes the KL infinite. "
+            "Set them before building it, or make them buffers that fit_prior can fit"
+        )
+
+
+def model_digest(bnn: BNN) -> str:
+    """Names everything that shapes the predictions and the KL."""
+    tensors = all_tensors(bnn)
+    listing = ";".join(f"{name}={digest(tensors[name])}" for name in sorted(tensors))
+    for option, default in {"class_axis": -1, "ignore_label": None}.items():
+        if (value := getattr(bnn.output_likelihood, option, default)) != default:
+            listing += f";{option}={value}"
+    return hashlib.sha256(listing.encode()).hexdigest()[:16]

@@ -1,0 +1,222 @@
+"""The prior over a whole network's weights, as one Pyro model with a `PyroSample` per tensor."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.nn import PyroModule, PyroSample
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor, nn
+
+from pyro_pacbnn.model.distributions import as_one_event, moved
+from pyro_pacbnn.model.initialisation import fan_ins, fresh_copy
+from pyro_pacbnn.model.local_params import ParamShelf, keep_params_local, module_local_params
+from pyro_pacbnn.model.priors.site import Prior, Site
+
+# Not "." or "/": AutoNormal cannot hold both `w` and `w.tau`, and ArviZ cannot hold a slash.
+SCOPE_SEPARATOR = "__"
+
+
+class PriorProgram(nn.Module):
+    """Calling it samples every latent and returns the weights by name. It ignores its arguments.
+
+    Attributes:
+        own_latents: Samples those that the network's `forward` or the likelihood would. They are
+            returned with the weights, since a run of the model needs both.
+    """
+
+    def __init__(self, like: Tensor) -> None:
+        super().__init__()
+        self.shelf = ParamShelf()
+        self.own_latents: nn.Module | None = None
+        self.anchor: Tensor
+        self.register_buffer("anchor", like.new_zeros(()), persistent=False)
+
+    def sample_weights(self) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def centre(self, name: str) -> tuple[str, Tensor] | None:
+        """("init" or "pretrained", values) if the prior of that weight asked for them."""
+        return None
+
+    def forward(self, *_: Any, **__: Any) -> dict[str, Tensor]:
+        device, dtype = self.anchor.device, self.anchor.dtype
+        with (
+            tensor_defaults(device, dtype),
+            module_local_params(),
+            _NormaliseSites(device, dtype),
+            self.shelf.serving(),
+        ):
+            weights = self.sample_weights()
+            if self.own_latents is not None:
+                weights |= self.own_latents(weights)
+        return {name: value.to(device, dtype) for name, value in weights.items()}
+
+    def trace(self, latents: Mapping[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
+        """Its trace and weights with `latents` fixed, hidden from any handler outside."""
+        with poutine.block(), poutine.trace() as tracer, Supply(latents):
+            weights = self()
+        return tracer.trace, weights
+
+
+class PriorsOnParameters(PriorProgram):
+    """The program for a plain module: one site for each parameter that has a prior."""
+
+    def __init__(self, net: nn.Module, priors: Mapping[str, Prior], seed: int) -> None:
+        super().__init__(next(net.parameters()))
+        fan_in = fan_ins(net)
+        self.sites = _Sites()
+        keep_params_local(self.sites)
+        for name, prior in priors.items():
+            shape = net.get_parameter(name).shape
+            setattr(self.sites, name, PyroSample(_SiteModel(prior, name, shape, fan_in[name])))
+        self.sites.source = _CentreSource(net, seed)
+
+    def sample_weights(self) -> dict[str, Tensor]:
+        return self.sites()
+
+    def centre(self, name: str) -> tuple[str, Tensor] | None:
+        for kind in ("pretrained", "init"):
+            if (values := self.sites._buffers.get(_buffer_name(kind, name))) is not None:
+                return kind, values
+        return None
+
+    def replace_priors(self, prior: Prior) -> None:
+        """In place, since a guide may hold this program. The latents must stay the same."""
+        for model in self.sites._pyro_samples.values():
+            model.prior = prior
+
+    def seal(self) -> None:
+        """From here on the prior keeps the centres that it has, and gets no others."""
+        self.sites.source = None
+
+
+class _CentreSource:
+    def __init__(self, net: nn.Module, seed: int) -> None:
+        self.nets, self.seed = {"pretrained": net}, seed
+
+    def values(self, kind: str, name: str) -> Tensor:
+        given = self.nets["pretrained"]
+        if kind not in self.nets:
+            with torch.device("cpu"):
+                self.nets[kind] = fresh_copy(given, self.seed)
+        like = given.get_parameter(name)
+        return self.nets[kind].get_parameter(name).detach().to(like, copy=True)
+
+
+class _Sites(PyroModule):
+    source: _CentreSource | None
+
+    def forward(self) -> dict[str, Tensor]:
+        self.shared_latents: dict[str, Tensor] = {}
+        try:
+            return {name: getattr(self, name) for name in self._pyro_samples}
+        finally:
+            self.shared_latents = {}
+
+    def centre(self, kind: str, name: str) -> Tensor:
+        key = _buffer_name(kind, name)
+        if key not in self._buffers:
+            if self.source is None:
+                raise ValueError(f"the prior of {name!r} must read site.{kind} always or never")
+            self.register_buffer(key, self.source.values(kind, name))
+        return self._buffers[key]
+
+    def shared(self, name: str, distribution: Any) -> Tensor:
+        if name not in self.shared_latents:
+            self.shared_latents[name] = pyro.sample(
+                _scoped("shared", name), distribution, infer={"is_shared": True}
+            )
+        return self.shared_latents[name]
+
+
+class _SiteModel:
+    """A user's prior for one tensor, in the form that `PyroSample` takes."""
+
+    def __init__(self, prior: Prior, name: str, shape: torch.Size, fan_in: int) -> None:
+        self.prior, self.name, self.shape, self.fan_in = prior, name, shape, fan_in
+
+    def __call__(self, sites: _Sites) -> Any:
+        with _Scope(self.name):
+            result = self.prior(
+                Site(self.name, self.shape, self.fan_in, sites.centre, sites.shared)
+            )
+        if isinstance(result, Tensor):
+            # Broadcasting here would tie the weights to each other without a word.
+            if result.shape == self.shape:
+                return result
+            found = f"weights of shape {list(result.shape)}"
+        elif isinstance(result, torch.distributions.Distribution):
+            shape = result.batch_shape + result.event_shape
+            batch_shape = self.shape[: max(0, len(self.shape) - len(result.event_shape))]
+            pairs = zip(reversed(result.batch_shape), reversed(batch_shape), strict=False)
+            fits = len(shape) <= len(self.shape) and all(have in (1, want) for have, want in pairs)
+            if fits and batch_shape + result.event_shape == self.shape:
+                return result.expand(batch_shape)
+            found = f"a distribution of shape {list(shape)}"
+        else:
+            found = type(result).__name__
+        raise ValueError(
+            f"the prior of {self.name!r} must return a distribution or weights of shape "
+            f"{list(self.shape)} (site.shape), but returned {found}"
+        )
+
+
+class _Scope(Messenger):
+    def __init__(self, scope: str) -> None:
+        self.scope = scope
+
+    def _pyro_sample(self, msg: dict[str, Any]) -> None:
+        if not (msg["infer"] or {}).get("is_shared"):
+            msg["name"] = _scoped(self.scope, msg["name"])
+
+    _pyro_param = _pyro_sample
+
+
+class _NormaliseSites(Messenger):
+    """Makes each latent one event, on the network's device and in its dtype."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+
+    def _pyro_sample(self, msg: dict[str, Any]) -> None:
+        if site_is_subsample(msg):
+            msg["stop"] = True
+        elif isinstance(msg["fn"], torch.distributions.Distribution):
+            msg["fn"] = as_one_event(moved(msg["fn"], self.device, self.dtype))
+            msg["cond_indep_stack"] = ()
+
+
+class Supply(Messenger):
+    """Like `poutine.condition`, but the sites stay latent."""
+
+    def __init__(self, values: Mapping[str, Tensor]) -> None:
+        self.values = values
+
+    def _pyro_sample(self, msg: dict[str, Any]) -> None:
+        if not msg["is_observed"] and msg["name"] in self.values:
+            msg["value"], msg["done"] = self.values[msg["name"]], True
+
+
+@contextmanager
+def tensor_defaults(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Let a prior write `torch.zeros(site.shape)` and `Normal(0.0, 0.1)` on any device."""
+    with ExitStack() as stack:
+        if device.type != "cpu":
+            stack.enter_context(device)
+        if dtype != torch.get_default_dtype():
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(dtype)
+        yield
+
+
+def _scoped(scope: str, name: str) -> str:
+    return scope + SCOPE_SEPARATOR + name.replace("/", "_").replace(".", "_")
+
+
+def _buffer_name(kind: str, name: str) -> str:
+    return f"{kind}:{name.replace('.', '/')}"

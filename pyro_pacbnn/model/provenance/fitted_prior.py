@@ -1,0 +1,137 @@
+"""The result of `fit_prior`."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+
+from pyro_pacbnn.data.examples import packed
+from pyro_pacbnn.data.seen import Seen
+from pyro_pacbnn.data.split import SplitRecord
+from pyro_pacbnn.model.forward.calling import Form
+from pyro_pacbnn.model.likelihoods import Likelihood
+from pyro_pacbnn.model.priors import Gaussian
+from pyro_pacbnn.model.priors.site import Prior, Site
+from pyro_pacbnn.model.provenance import marks
+from pyro_pacbnn.model.tensors import all_tensors, digest
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class _SealedState(dict[str, Tensor]):
+    """Values that know the split they were trained under, wherever they are put."""
+
+    seal: str
+    marks: marks.Marks
+
+
+@dataclass(frozen=True, eq=False)
+class _PosteriorOfTensor:
+    """Independent Gaussians around the network's values, each with a scale of its own."""
+
+    scale: Tensor
+
+    def __call__(self, site: Site) -> dist.Distribution:
+        return dist.Normal(site.pretrained, self.scale.to(site.pretrained))
+
+
+@dataclass(frozen=True, eq=False)
+class FittedPrior:
+    """A Gaussian prior around a network that was trained on one part of the data.
+
+    `dataclasses.replace` may change its `scales` and `likelihood`. The values and the rows belong
+    together, and `certify` refuses a prior in which either was exchanged or edited. So it does
+    for a scale for each weight, which could hold as much about the examples as the values.
+
+    Attributes:
+        state: That network's parameters and buffers, batch-norm statistics included.
+        scales: The prior's scale for each random parameter: a number, or with `bayesian=True` a
+            tensor of its shape. The other parameters stay fixed.
+        prior_rows: Hashes of the examples that it was trained on.
+        bound_rows: Hashes of the other examples, the only ones that a certificate may count.
+        given: The parameters and buffers that came from the user's network untrained.
+        likelihood: The likelihood that it was trained with, and a BNN's default.
+        history: The training history, a row an epoch. It is not saved.
+        tagged_rows: If the split went by subject, a hash of each row with its subject.
+        columns: The names of the inputs, if they came as a DataFrame.
+        input_form: The inputs' shapes and keywords, if there were several tensors.
+    """
+
+    state: dict[str, Tensor] = field(repr=False)
+    scales: Mapping[str, float | Tensor] = field(repr=False)
+    prior_rows: Tensor = field(repr=False)
+    bound_rows: Tensor = field(repr=False)
+    given: tuple[str, ...]
+    likelihood: Likelihood
+    history: "pd.DataFrame | None" = field(default=None, repr=False)
+    tagged_rows: Tensor | None = field(default=None, repr=False)
+    columns: tuple[str, ...] = field(default=(), repr=False)
+    input_form: Form | None = field(default=None, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"knows_seals": True}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        if not vars(self).pop("knows_seals", False):  # Pickled by release 0.1.0.
+            self.sealed({})
+
+    @property
+    def split(self) -> SplitRecord:
+        tagged = b"" if self.tagged_rows is None else packed(self.tagged_rows)
+        return SplitRecord(packed(self.prior_rows), packed(self.bound_rows), tagged)
+
+    @property
+    def tensor_scales(self) -> dict[str, Tensor]:
+        return {name: s for name, s in self.scales.items() if isinstance(s, Tensor)}
+
+    @property
+    def is_posterior(self) -> bool:
+        return bool(self.tensor_scales)
+
+    @property
+    def is_intact(self) -> bool:
+        return getattr(self.state, "seal", None) == self._seal()
+
+    def sealed(self, history: marks.Marks) -> "FittedPrior":
+        """Only for what `fit_prior` has just made, or a file has kept."""
+        state = vars(self)["state"] = _SealedState(self.state)
+        state.seal, state.marks = self._seal(), history
+        return self
+
+    def _seal(self) -> str:
+        values = sorted((name, digest(tensor)) for name, tensor in self.state.items())
+        values += sorted((name, digest(scale)) for name, scale in self.tensor_scales.items())
+        values += [] if self.tagged_rows is None else [("", digest(self.tagged_rows))]
+        parts = (values, digest(self.prior_rows), digest(self.bound_rows), (*self.given,))
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def install(self, net: nn.Module) -> dict[str, Prior]:
+        """Put the fitted values into `net`, and return the priors centred on them."""
+        state = all_tensors(net)
+        for name in sorted(state.keys() | self.state.keys()):
+            ours, theirs = (getattr(side.get(name), "shape", None) for side in (self.state, state))
+            if ours != theirs:
+                raise ValueError(
+                    f"this prior was fitted for another network: {name!r} has shape {ours} in the "
+                    f"prior and {theirs} here. Pass the network that fit_prior was given"
+                )
+        with torch.no_grad():
+            for name, tensor in state.items():
+                tensor.copy_(self.state[name])
+        for name, parameter in net.named_parameters():
+            parameter.requires_grad_(name in self.scales)
+        marks.keep_marks(net)
+        marks.add_marks(net, getattr(self.state, "marks", {}))
+        marks.note_training(net, self.scales, (Seen(self.split.prior),))
+        return {
+            name: _PosteriorOfTensor(scale.detach().clone())
+            if isinstance(scale, Tensor)
+            else Gaussian(scale, loc="pretrained")
+            for name, scale in self.scales.items()
+        }

@@ -1,0 +1,1 @@
+"""Fixed functions from inputs to scores, and the rule that turns scores into decisions."""

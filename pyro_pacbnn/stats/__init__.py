@@ -1,0 +1,1 @@
+"""Inequalities and tail bounds, as functions of plain numbers. Nothing here needs torch."""

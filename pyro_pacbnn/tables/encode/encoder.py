@@ -1,0 +1,209 @@
+"""The encoder: everything that preprocessing learns, fitted on the prior's rows alone."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike
+
+from pyro_pacbnn._records import from_stored
+from pyro_pacbnn.errors import DataError, StorageError
+from pyro_pacbnn.tables.encode.array_inputs import ArrayInputs, fit_arrays
+from pyro_pacbnn.tables.encode.columns import NumberColumn
+from pyro_pacbnn.tables.encode.features import BackboneRecord, TextColumn
+from pyro_pacbnn.tables.encode.labels import Labels, label_key
+from pyro_pacbnn.tables.encode.table_inputs import TableInputs, fit_table
+from pyro_pacbnn.tables.encode.targets import Target, fit_target
+from pyro_pacbnn.tables.read.cells import tidy
+from pyro_pacbnn.tables.read.numerals import read_numbers
+from pyro_pacbnn.tables.read.options import Task
+from pyro_pacbnn.tables.read.source import Source
+from pyro_pacbnn.tables.read.table import Table
+
+FORMAT = 1
+# Left out while unset, so that an earlier encoder is written as it was stored.
+_LATER_KEYS: dict[str, object] = {"percent": None, "knots": [], "indexed": False}
+
+_NOTATION = (
+    "How the file is written (delimiter, header, decimal mark, date order, spellings of missing) "
+    "was detected from all of it, and is taken as fixed before the rows were drawn."
+)
+_OPTIONS = (
+    "The options that pick and type the columns were chosen without fitting to the bound's rows."
+)
+_MERGED = (
+    "Labels that differ only in letter case, a final full stop or the way a number is written "
+    "count as one class."
+)
+_LABELLED = "Rows without a target were dropped: the bound is about examples that have one."
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    """Arrays for a network.
+
+    Attributes:
+        x: float32, of shape [N, *input_shape].
+        y: Class indices (int64, -1 for a label that the prior's rows lack), or the standardised
+            quantity (float32). None for unlabelled examples.
+        notes: What was filled in, merged or unseen, in sentences for the user.
+    """
+
+    x: np.ndarray
+    y: np.ndarray | None
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A fixed map from a file's examples to arrays. Made by `fit_encoder` or `Encoder.plain`.
+
+    Attributes:
+        notes: Which columns were left out or read as categories, in sentences for the user.
+        assumptions: What a certificate on the encoded data takes on trust.
+        backbone: The pretrained network whose features it takes in place of texts or images.
+    """
+
+    inputs: TableInputs | ArrayInputs = field(repr=False)
+    output: Target = field(repr=False)
+    notes: tuple[str, ...] = ()
+    assumptions: tuple[str, ...] = ()
+    backbone: BackboneRecord | None = field(default=None, repr=False)
+
+    @property
+    def task(self) -> Task:
+        return "regression" if self.output.labels is None else "classification"
+
+    @property
+    def task_reason(self) -> str:
+        return self.output.reason
+
+    @property
+    def target(self) -> str:
+        return self.output.name
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The labels in the user's spelling, in the order of the network's outputs."""
+        return () if self.output.labels is None else self.output.labels.names
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.inputs.shape
+
+    @property
+    def texts(self) -> list[TextColumn]:
+        return [c for c in getattr(self.inputs, "columns", ()) if isinstance(c, TextColumn)]
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes) or 1
+
+    @property
+    def target_mean(self) -> float:
+        return self.output.mean
+
+    @property
+    def target_scale(self) -> float:
+        """In the user's units, a prediction y is `y * target_scale + target_mean`."""
+        return self.output.scale
+
+    def encode(self, source: Source) -> Encoded:
+        """Encode every example of `source`, in order."""
+        x, notes = self.inputs.encode(source)
+        y, more = (None, []) if source.target is None else self.output.encode(source.target)
+        finite = np.isfinite(x).reshape(len(x), -1).all(axis=1)
+        if not (finite := finite if y is None else finite & np.isfinite(y)).all():
+            raise DataError(
+                f"The example at {source.lines[int(finite.argmin())]} has a value so far from "
+                "those of the prior's rows that it overflows when scaled. Correct or remove it."
+            )
+        return Encoded(x, y, (*notes, *more))
+
+    @classmethod
+    def plain(
+        cls,
+        input_shape: Sequence[int],
+        *,
+        classes: Sequence[object] = (),
+        target: str = "target",
+        target_mean: float = 0.0,
+        target_scale: float = 1.0,
+        columns: Sequence[str] | None = None,
+        mean: ArrayLike = 0.0,
+        scale: ArrayLike = 1.0,
+    ) -> "Encoder":
+        """An encoder with given constants: x = (value - mean) / scale, by feature or channel.
+
+        It takes a table if `columns` names the features, and otherwise arrays. For a shape
+        (channels, height, width) it also takes images, with pixels in [0, 1] before scaling.
+        """
+        shape = tuple(map(int, input_shape))
+        means, scales = (
+            tuple(np.broadcast_to(np.asarray(given, float).ravel(), shape[0]).tolist())
+            for given in (mean, scale)
+        )
+        inputs: TableInputs | ArrayInputs = ArrayInputs(shape, means, scales, len(shape) == 3)
+        if columns is not None:
+            numbers = zip(map(tidy, columns), means, scales, strict=True)
+            inputs = TableInputs(tuple(NumberColumn(*column) for column in numbers))
+        names = tuple(map(str, classes))
+        keys = map(label_key, names, read_numbers(pa.array(names, pa.string())).point.tolist())
+        labels = Labels(names, tuple(keys), exact=False) if names else None
+        reason = "fixed by the data set"
+        return cls(inputs, Target(target, reason, labels, float(target_mean), float(target_scale)))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values. They hold statistics, categories and classes of the prior's rows."""
+        content = json.loads(json.dumps({"format": FORMAT, **asdict(self)}))
+        if self.backbone is None:
+            del content["backbone"]
+        for column in content["inputs"].get("columns", ()):
+            for key, unset in _LATER_KEYS.items():
+                if column.get(key, ...) == unset:
+                    del column[key]
+        return content
+
+    @classmethod
+    def from_dict(cls, content: dict[str, Any]) -> "Encoder":
+        """The inverse of `to_dict`. Raises `StorageError` on anything else."""
+        if isinstance(content, dict) and content.get("format", FORMAT) != FORMAT:
+            raise StorageError(
+                f"The stored encoder has format {content['format']!r}, and this release reads "
+                f"{FORMAT}. Upgrade pyro-pacbnn."
+            )
+        return from_stored(cls, content, "The stored encoder")
+
+
+def fit_encoder(source: Source, rows: ArrayLike, *, embedded: bool = False) -> Encoder:
+    """Fit the preprocessing on `rows`, the indices of the prior's examples in `source`.
+
+    The task, the classes, each column's type, the columns left out, the categories, and the
+    means and scales depend on those rows alone. The other rows can only cause a refusal.
+    `embedded` adds what the table network needs: knots, and indices for many categories.
+
+    Raises:
+        DataError: A column or the target cannot be used as it is.
+    """
+    if source.target is None:
+        raise DataError("An encoder is fitted on labelled examples. Use read_labelled.")
+    chosen = np.unique(np.asarray(rows))
+    if len(chosen) < 2:
+        raise DataError("The prior needs at least two rows, to set the scaling and the classes.")
+    if chosen.dtype.kind not in "iu" or chosen[0] < 0 or chosen[-1] >= len(source):
+        raise DataError(f"The prior's rows must be indices from 0 to {len(source) - 1}.")
+    output = fit_target(source, chosen)
+    assumptions = [_LABELLED] if source.dropped else []
+    if output.labels is not None and output.labels.merges(source.target):
+        assumptions.append(_MERGED)
+    if not isinstance(source.inputs, Table):
+        return Encoder(fit_arrays(source, chosen), output, (), tuple(assumptions))
+    options = source.options
+    assumptions.append(_NOTATION)
+    if options.drop or options.categorical or options.numeric or options.text or options.missing:
+        assumptions.append(_OPTIONS)
+    inputs, notes = fit_table(source, chosen, embedded)
+    return Encoder(inputs, output, tuple(notes), tuple(assumptions))

@@ -1,0 +1,71 @@
+"""Texts and images that a pretrained network has turned into numbers before they are encoded."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.tables.read.source import Source
+
+IMAGES = ""  # Their key in `Source.features`, where each column of text has its name.
+
+
+@dataclass(frozen=True)
+class BackboneRecord:
+    """Which network that was.
+
+    Attributes:
+        name: That of a model on the Hub, or the path of a folder.
+        checksum: A hash of its weights.
+        sample: The start of its vector for a fixed input.
+        image_size: The side that images were resized to.
+        tokens: A hash of a tokenizer's vocabulary and its limit on length.
+    """
+
+    name: str
+    is_folder: bool
+    checksum: str
+    sample: tuple[float, ...]
+    image_size: int | None
+    tokens: str | None
+
+    @property
+    def assumption(self) -> str:
+        name = self.name.replace("\\", "/").rpartition("/")[2] if self.is_folder else self.name
+        return (
+            f"The backbone {name} was not trained on the bound's examples, nor picked by its "
+            "results on them. For public data, such as a benchmark, nobody can check the first."
+        )
+
+
+@dataclass(frozen=True)
+class TextColumn:
+    """(feature - mean) / scale, for each of the backbone's features of the text."""
+
+    name: str
+    means: tuple[float, ...]
+    scales: tuple[float, ...]
+
+    @classmethod
+    def fit(cls, name: str, source: Source, rows: np.ndarray) -> "TextColumn":
+        return cls(name, *feature_moments(_features(name, source)[rows]))
+
+    @property
+    def width(self) -> int:
+        return len(self.means)
+
+    def fill(self, out: np.ndarray, source: Source) -> None:
+        out[:] = (_features(self.name, source) - self.means) / self.scales
+
+
+def feature_moments(features: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Means and scales. Some features hold only rounding errors, which must not be magnified."""
+    spreads = features.std(0, dtype=np.float64)
+    scales = np.maximum(spreads, 0.1 * spreads.mean() or 1.0)
+    return (*features.mean(0, dtype=np.float64).tolist(),), (*scales.tolist(),)
+
+
+def _features(name: str, source: Source) -> np.ndarray:
+    if name not in source.features:
+        raise DataError("A column of text needs a backbone: use the command or the estimators.")
+    return source.features[name]

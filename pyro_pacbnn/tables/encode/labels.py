@@ -1,0 +1,77 @@
+"""Sets of labels: the classes of a target, and the categories of a column."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from pyro_pacbnn.tables.read.cells import Cells
+from pyro_pacbnn.wording import listed, shown
+
+UNSEEN = -1
+
+
+@dataclass(frozen=True)
+class Labels:
+    """`names` are the user's own spellings, and `keys` what a cell is matched by."""
+
+    names: tuple[str, ...]
+    keys: tuple[str, ...]
+    exact: bool
+
+    @classmethod
+    def fit(cls, cells: Cells, *, exact: bool) -> "Labels":
+        spellings = _spellings(cells, exact)
+        keys = tuple(sorted(spellings, key=_numbers_in_order))
+        names = (min(spellings[key].items(), key=lambda s: (-s[1], s[0]))[0] for key in keys)
+        return cls(tuple(names), keys, exact)
+
+    def codes(self, cells: Cells) -> np.ndarray:
+        """Each row's index into `names`, or `UNSEEN`."""
+        index = {key: code for code, key in enumerate(self.keys)}
+        _, rows, inverse = np.unique(cells.codes, return_index=True, return_inverse=True)
+        codes = [index.get(key, UNSEEN) for key in _keys(cells, rows, self.exact)]
+        return np.array(codes, np.int64)[inverse]
+
+    def merges(self, cells: Cells) -> list[str]:
+        """A note, if different spellings in the cells are read as one label."""
+        merged = [s for key, s in _spellings(cells, self.exact).items() if key and len(s) > 1]
+        if not merged:
+            return []
+        return [
+            f"In column {shown(cells.name)}, read {listed(sorted(merged[0]))} as one label"
+            f"{' (and more like them)' if len(merged) > 1 else ''}; "
+            "a run with --exact-labels keeps them apart."
+        ]
+
+
+def _keys(cells: Cells, rows: np.ndarray, exact: bool) -> list[str]:
+    """The key of a missing value is empty."""
+    columns = cells.strings(rows), cells.numbers[rows].tolist(), cells.missing[rows]
+    return [
+        "" if missing else text if exact else label_key(text, number)
+        for text, number, missing in zip(*columns, strict=True)
+    ]
+
+
+def label_key(text: str, number: float) -> str:
+    if abs(number) < 1e15:  # longer codes lose digits as floats; NaN fails the test too
+        return f"{number + 0.0:.15g}"
+    return text.casefold().removesuffix(".") or text
+
+
+def _spellings(cells: Cells, exact: bool) -> dict[str, Counter[str]]:
+    _, rows, counts = np.unique(cells.codes, return_index=True, return_counts=True)
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    for key, text, count in zip(
+        _keys(cells, rows, exact), cells.strings(rows), counts, strict=True
+    ):
+        spellings[key][text if key else ""] += count
+    return spellings
+
+
+def _numbers_in_order(key: str) -> tuple[float, str]:
+    try:
+        return float(np.nan_to_num(float(key), nan=np.inf)), key
+    except ValueError:
+        return np.inf, key

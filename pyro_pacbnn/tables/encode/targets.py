@@ -1,0 +1,118 @@
+"""The target: whether it holds classes or quantities, and how it is coded."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.tables.encode.columns import checked_numbers, moments
+from pyro_pacbnn.tables.encode.labels import UNSEEN, Labels
+from pyro_pacbnn.tables.encode.table_inputs import hardly_repeats, holds_numbers, refuse_quantities
+from pyro_pacbnn.tables.read import limits
+from pyro_pacbnn.tables.read.cells import Cells
+from pyro_pacbnn.tables.read.options import Task
+from pyro_pacbnn.tables.read.source import Source
+from pyro_pacbnn.wording import counted, listed, shown
+
+_FEW_VALUES = 20
+_AS_CLASSES = " If the values are classes, pass --task classification."
+
+
+@dataclass(frozen=True)
+class Target:
+    """Classes if it has `labels`; otherwise a quantity, coded as (value - mean) / scale."""
+
+    name: str
+    reason: str
+    labels: Labels | None = None
+    mean: float = 0.0
+    scale: float = 1.0
+
+    def encode(self, cells: Cells) -> tuple[np.ndarray, list[str]]:
+        if self.labels is None:
+            with np.errstate(over="ignore"):  # the encoder checks the result
+                return ((quantities(cells) - self.mean) / self.scale).astype(np.float32), []
+        codes, notes = self.labels.codes(cells), self.labels.merges(cells)
+        if (unseen := codes == UNSEEN).any():
+            notes.append(
+                f"The target has a label that the prior's rows lack in "
+                f"{counted(int(unseen.sum()), 'row')} "
+                f"({listed(list(dict.fromkeys(cells.strings(unseen))), 3)}): "
+                "the model cannot predict it, so each counts as an error."
+            )
+        return codes, notes
+
+
+def fit_target(source: Source, rows: np.ndarray) -> Target:
+    assert source.target is not None
+    cells, name = source.target.take(rows), source.target.name
+    task, reason = source.options.task, "set by --task"
+    if task is None:
+        task, reason = _infer_task(cells, source)
+    if task == "regression":
+        values = quantities(cells)
+        if np.ptp(values) == 0:
+            raise _one_value(cells, source.target)
+        return Target(name, reason, None, *moments(values))
+    labels = Labels.fit(cells, exact=source.options.exact_labels or cells.is_category)
+    if len(labels.keys) == 1:
+        raise _one_value(cells, source.target)
+    if len(labels.keys) > limits.MAX_CLASSES or hardly_repeats(cells):
+        raise DataError(
+            f"The target {shown(name)} has {len(labels.keys):,} different values in the prior's "
+            f"{len(cells):,} rows ({listed(labels.names, 3)}). Classes must repeat, and number at "
+            f"most {limits.MAX_CLASSES:,}. Check --target, or pass --task regression for numbers."
+        )
+    return Target(name, reason, labels)
+
+
+def _infer_task(cells: Cells, source: Source) -> tuple[Task, str]:
+    if isinstance(source.inputs, tuple):
+        return "classification", "each subfolder is a class"
+    if cells.is_category:
+        return "classification", "the target's type is categorical"
+    if not holds_numbers(cells):
+        refuse_quantities(cells, _AS_CLASSES)
+        return "classification", "the target holds text"
+    values = np.unique(quantities(cells))
+    if len(values) <= 2:
+        return "classification", "the target has two values"
+    if (values % 1 != 0).any():
+        return "regression", "the target has fractions"
+    # Beside arrays, 0, 1, 2, ... is the usual way to write any number of classes.
+    coded = isinstance(source.inputs, np.ndarray) and np.array_equal(values, np.arange(len(values)))
+    if (coded or len(values) <= _FEW_VALUES) and len(cells) >= 3 * len(values):
+        return "classification", f"the target has {len(values)} whole numbers that repeat"
+    return "regression", f"the target has {len(values):,} different numbers"
+
+
+def quantities(cells: Cells) -> np.ndarray:
+    values = checked_numbers(cells, other_ways=_AS_CLASSES)
+    if (absent := np.isnan(values)).any():
+        raise DataError(f"{cells.cite(absent)}, which is not a number.{_AS_CLASSES}")
+    return values
+
+
+def unit_note(cells: Cells) -> str:
+    """How a quantity was read, if its numbers are not the ones in the file."""
+    if not (percent := cells.is_percent).any():
+        return ""
+    row = int(np.argmax(np.where(percent, np.abs(cells.numbers), -1)))
+    return (
+        f"The target {shown(cells.name)} is written in per cent, and is read as a fraction: "
+        f"{shown(cells.text(row))} is {cells.numbers[row]:g}. Tolerances, ranges, predictions and "
+        "errors are fractions too, so 2 percentage points are 0.02."
+    )
+
+
+def _one_value(cells: Cells, whole: Cells) -> DataError:
+    value = shown(cells.text(0))
+    if len(Labels.fit(whole, exact=False).keys) == 1:
+        return DataError(
+            f"The target {shown(cells.name)} has only one value, {value}, so there is nothing to "
+            "learn. It needs at least two classes, or numbers that vary."
+        )
+    return DataError(
+        f"The target {shown(cells.name)} is {value} in all of the prior's {len(cells):,} rows: "
+        "its other values are too rare to learn. Add examples of them."
+    )

@@ -1,0 +1,90 @@
+"""The options that settle what a file leaves ambiguous."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.wording import shown
+
+Task = Literal["classification", "regression"]
+
+OPTION_HELP = {
+    "target": "The column to predict (in an .npz file, the array).",
+    "task": "classification or regression. Default: inferred from the target.",
+    "drop": "Leave this column out. Repeat for several.",
+    "categorical": "Read this column as categories. Repeat for several.",
+    "numeric": "Read this column as numbers, and any text in it as missing. Repeat for several.",
+    "text": "Read this column as sentences, with a pretrained model. Repeat for several.",
+    "exact_labels": "Keep apart labels that differ only in spelling, like Yes and yes, 1 and 1.0.",
+    "image_size": "Resize images to a square of this many pixels a side.",
+    "delimiter": "The character between fields, or tab or space. Default: detected.",
+    "decimal": "The decimal mark, . or , (a comma). Default: detected.",
+    "encoding": "The text encoding, such as cp1251. Default: UTF-8, UTF-16 or Windows-1252.",
+    "header": "The line that holds the column names, or 0 if none does. Default: detected.",
+    "sheet": "The sheet of an Excel workbook.",
+    "missing": "One more spelling of a missing value, such as -999. Repeat for several.",
+    "not_missing": "A spelling that is a real value here, such as NA. Repeat for several.",
+    "date_order": "dmy or mdy: how to read a date like 01/02/2024.",
+}
+_CHOICES = {
+    "task": ("classification", "regression"),
+    "decimal": (".", ","),
+    "date_order": ("dmy", "mdy"),
+}
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """How to read a file. Each field is the command's flag of that name; see `OPTION_HELP`."""
+
+    target: str | None = None
+    task: Task | None = None
+    drop: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+    numeric: tuple[str, ...] = ()
+    text: tuple[str, ...] = ()
+    exact_labels: bool = False
+    image_size: int | None = None
+    delimiter: str | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: str | None = None
+    header: int | None = None
+    sheet: str | None = None
+    missing: tuple[str, ...] = ()
+    not_missing: tuple[str, ...] = ()
+    date_order: Literal["dmy", "mdy"] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("drop", "categorical", "numeric", "text", "missing", "not_missing"):
+            values = getattr(self, name)
+            if isinstance(values, str) or not isinstance(values, Iterable):
+                values = [] if values in (None, "") else [values]
+            object.__setattr__(self, name, tuple(map(str, values)))
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in (None, *choices):
+                raise DataError(
+                    f"--{name.replace('_', '-')} must be {choices[0]!r} or {choices[1]!r}, "
+                    f"not {shown(getattr(self, name))}."
+                )
+        if self.delimiter is not None:
+            delimiter = _DELIMITER_NAMES.get(self.delimiter.lower(), self.delimiter)
+            if len(delimiter) != 1 or delimiter in '"\r\n':
+                raise DataError(
+                    f"--delimiter must be one character, tab or space, not {shown(delimiter)}."
+                )
+            object.__setattr__(self, "delimiter", delimiter)
+        if self.header is not None and self.header < 0:
+            raise DataError("--header must be a line number from 1, or 0 for no header.")
+        if self.image_size is not None and self.image_size < 1:
+            raise DataError("--image-size must be a positive number of pixels.")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The options as plain JSON values."""
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+
+    @classmethod
+    def from_dict(cls, content: dict[str, Any]) -> "ReadOptions":
+        """The inverse of `to_dict`."""
+        return cls(**content)

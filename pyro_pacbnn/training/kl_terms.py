@@ -1,0 +1,234 @@
+"""The KL and its gradient on spans of a guide's flat vectors, in closed form where there is one."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor
+
+from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.distributions import NormalScaleMixture, elementwise, is_family, tensors_in
+from pyro_pacbnn.model.priors.latents import followed_priors
+from pyro_pacbnn.training.flat_guides import Flats
+
+
+class GaussianPenalty:
+    """The exact KL to N(centre, scale^2)."""
+
+    needs_draw = False
+
+    def __init__(self, flats: Flats, scale: float, centre: Tensor) -> None:
+        self.flats, self.prior_scale = flats, scale
+        self.centre = centre if centre.any() else None
+        self.scratch = None if self.centre is None else torch.empty_like(centre)
+
+    def value(self) -> Tensor:
+        f, scale = self.flats, self.prior_scale
+        spread = 0.5 * self.squares().double() / scale**2
+        return spread + len(f.loc) * (torch.as_tensor(scale, dtype=torch.float64).log() - 0.5)
+
+    def squares(self) -> Tensor:
+        """E |w - centre|^2: all that the KL's gradient in the prior's scale needs."""
+        shift, scale = self._shift(), self.flats.scale
+        return shift.dot(shift) + scale.dot(scale)
+
+    def add_gradients(self, factor: float) -> None:
+        f, pull = self.flats, factor / self.prior_scale**2
+        if isinstance(pull, Tensor):  # A sampled scale stays on the device.
+            f.loc_grad.addcmul_(self._shift(), pull)
+            f.log_scale_grad.addcmul_(torch.mul(f.scale, pull, out=self._spare), f.scale)
+            return
+        f.loc_grad.add_(self._shift(), alpha=pull)
+        f.log_scale_grad.addcmul_(f.scale, f.scale, value=pull)
+
+    @cached_property
+    def _spare(self) -> Tensor:
+        return torch.empty_like(self.flats.scale)
+
+    def _shift(self) -> Tensor:
+        if self.centre is None:
+            return self.flats.loc
+        return torch.sub(self.flats.loc, self.centre, out=self.scratch)
+
+
+class ElementwisePenalty:
+    """The exact KL to Gaussians that each have a scale of their own."""
+
+    needs_draw = False
+
+    def __init__(self, flats: Flats, scale: Tensor, centre: Tensor) -> None:
+        self.flats, self.centre, self.precision = flats, centre, scale**-2
+        self.constant = (scale.double().log() - 0.5).sum()
+
+    def value(self) -> Tensor:
+        f = self.flats
+        squares = (f.loc - self.centre).square_().addcmul_(f.scale, f.scale)
+        return 0.5 * squares.mul_(self.precision).sum(dtype=torch.float64) + self.constant
+
+    def add_gradients(self, factor: float) -> None:
+        f = self.flats
+        f.loc_grad.addcmul_(f.loc - self.centre, self.precision, value=factor)
+        f.log_scale_grad.addcmul_(f.scale.square(), self.precision, value=factor)
+
+
+class MixturePenalty:
+    """The guide's exact entropy, and -log p of a scale mixture at the step's own draw."""
+
+    needs_draw = True
+
+    def __init__(self, flats: Flats, pi: float, scale1: float, scale2: float) -> None:
+        (wide, wide_share), (narrow, narrow_share) = sorted([(scale1, pi), (scale2, 1 - pi)])[::-1]
+        self.flats, self.scratch = flats, torch.empty_like(flats.loc)
+        self.precision, self.extra_precision = wide**-2, narrow**-2 - wide**-2
+        self.log_wide_peak = math.log(wide_share / wide)
+        self.odds_at_zero = flats.loc.new_tensor(
+            math.log(narrow_share / narrow) - self.log_wide_peak
+        )
+
+    def value(self) -> Tensor:
+        f = self.flats
+        narrow_gain = torch.nn.functional.softplus(self._narrow_log_odds()).sum()
+        wide = 0.5 * self.precision * f.weights.dot(f.weights).double()
+        return wide - narrow_gain - len(f.loc) * (self.log_wide_peak + 0.5)
+
+    def add_gradients(self, factor: float) -> None:
+        f = self.flats
+        narrow_share = self._narrow_log_odds().sigmoid_()
+        if self.extra_precision:
+            pull = narrow_share.add_(self.precision / self.extra_precision).mul_(f.weights)
+        else:
+            pull = f.weights
+        factor *= self.extra_precision or self.precision
+        f.loc_grad.add_(pull, alpha=factor)
+        f.log_scale_grad.addcmul_(pull, f.offset, value=factor)
+
+    def _narrow_log_odds(self) -> Tensor:
+        w = self.flats.weights
+        torch.addcmul(self.odds_at_zero, w, w, value=-0.5 * self.extra_precision, out=self.scratch)
+        return self.scratch.clamp_min_(-40)  # Far below, the sigmoid is a slow denormal.
+
+
+Penalty = GaussianPenalty | ElementwisePenalty | MixturePenalty
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How each latent's share of the KL is found. Those that are in neither dict are sampled.
+
+    Attributes:
+        fixed: Priors whose constants a penalty takes.
+        conditional: Gaussians whose one scale depends on other latents.
+    """
+
+    fixed: dict[str, Any]
+    conditional: dict[str, Any]
+
+
+def plan_penalties(bnn: BNN) -> Plan | None:
+    """None unless each Gaussian latent, and each weight that is a latent, has a penalty."""
+    priors, follower = followed_priors(bnn.program, bnn.latents, bnn.latents)
+    if priors is None or any(t.requires_grad for t in tensors_in([*priors.values()])):
+        return None
+    plan, weights = Plan({}, {}), [name for name in bnn.sites if name in bnn.latents]
+    for name, prior in priors.items():
+        is_gaussian = is_family(prior, "Normal") or is_family(prior, "LogNormal")
+        if not follower.marks(prior) and (_constants(prior) or is_gaussian):
+            plan.fixed[name] = prior
+        elif is_gaussian and not follower.marks(prior.loc) and _is_one_number(prior.scale):
+            plan.conditional[name] = prior
+        elif is_gaussian or name in weights:
+            return None
+    if len(plan.fixed) < len(priors):
+        # Under local reparameterisation a weight has no drawn value for another prior to read.
+        priors, follower = followed_priors(bnn.program, bnn.latents, weights)
+        return None if priors is None or follower.marks([*priors.values()]) else plan
+    return plan
+
+
+def build_penalties(bnn: BNN, plan: Plan, flats: Flats) -> dict[str, Penalty]:
+    """One for each run of neighbours whose priors have the same constants, by its first name.
+
+    Minus the sum of the log-scales is part of every KL, and is left to the caller.
+    """
+    penalties: dict[str, Penalty] = {}
+    priors, start = plan.fixed | plan.conditional, 0
+    for constants, run in groupby(bnn.latents, lambda n: _constants(plan.fixed.get(n)) or n):
+        shapes = {name: bnn.latents[name].free_shape for name in run}
+        span = flats.span(start, start := start + sum(shape.numel() for shape in shapes.values()))
+        first = next(iter(shapes))
+        if isinstance(constants, tuple) and len(constants) > 1:
+            penalties[first] = MixturePenalty(span, *constants)  # type: ignore[arg-type]
+        elif first in priors:
+            centre = torch.cat([priors[n].loc.expand(shapes[n]).flatten() for n in shapes])
+            scale = priors[first].scale
+            if first in plan.fixed and constants == first:
+                scales = scale.expand(shapes[first]).flatten()
+                penalties[first] = ElementwisePenalty(span, scales, centre)
+            else:
+                penalties[first] = GaussianPenalty(span, float(scale.min()), centre)
+    return penalties
+
+
+class ProgramTerm:
+    """Runs the prior at each step, for derived weights and for the KL's part without a formula."""
+
+    def __init__(self, bnn: BNN, plan: Plan, penalties: dict[str, Any]) -> None:
+        self.bnn = bnn
+        self.conditional = {name: penalties[name] for name in plan.conditional}
+        self.sampled = [name for name in bnn.latents if name not in plan.fixed | plan.conditional]
+        self.transforms = {n: z.transform(bnn.program.anchor) for n, z in bnn.latents.items()}
+        self.sampled_kl = bnn.program.anchor
+
+    def run(self, leaves: dict[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
+        """The weights, and a term with the rest of the KL's gradient in the drawn `leaves`."""
+        values = {name: self.transforms[name](leaf) for name, leaf in leaves.items()}
+        with pyro.validation_enabled(False):
+            trace, weights = self.bnn.program.trace(values)
+            term = self.bnn.program.anchor
+            for name in self.sampled:
+                volume = self.transforms[name].log_abs_det_jacobian(leaves[name], values[name])
+                term = term - trace.nodes[name]["fn"].log_prob(values[name]) - volume.sum()
+        self.sampled_kl = term.detach()
+        if self.conditional:
+            priors = (elementwise(trace.nodes[name]["fn"]) for name in self.conditional)
+            scales = torch.stack([_one_number(prior.scale) for prior in priors])
+            penalties = self.conditional.values()
+            for penalty, scale in zip(penalties, scales.detach(), strict=True):
+                penalty.prior_scale = scale
+            squares = torch.stack([penalty.squares() for penalty in penalties])
+            sizes = scales.new_tensor([len(penalty.flats.loc) for penalty in penalties])
+            term = term + (sizes * scales.log() + 0.5 * squares / scales.square()).sum()
+        return weights, term
+
+    def value(self) -> Tensor:
+        count = sum(self.bnn.latents[name].free_shape.numel() for name in self.sampled)
+        return self.sampled_kl - count * 0.5 * math.log(2 * math.pi * math.e)
+
+
+def _is_one_number(tensor: Tensor) -> bool:
+    return all(
+        size == 1 or not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
+def _one_number(expanded: Tensor) -> Tensor:
+    """Through what was expanded where possible, or the gradient would pass every weight."""
+    base = expanded._base
+    return base.view(()) if base is not None and base.numel() == 1 else expanded.flatten()[0]
+
+
+def _constants(prior: Any) -> tuple[float, ...]:
+    """(scale,) or (pi, scale1, scale2) if they are the same across the tensor, or else ()."""
+    if is_family(prior, "Normal") or is_family(prior, "LogNormal"):  # Gaussian when unconstrained.
+        parts = [prior.scale]
+    elif type(prior) is NormalScaleMixture and ((prior.pi > 0) & (prior.pi < 1)).all():
+        parts = [prior.pi, prior.scale1, prior.scale2]
+    else:
+        return ()
+    if any(part.min() != part.max() for part in parts):
+        return ()
+    return tuple(float(part.detach().min()) for part in parts)
