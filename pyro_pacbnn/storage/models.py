@@ -5,7 +5,7 @@ rename replaces a model. `model.json` repeats that description for people and ot
 """
 
 import json
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from itertools import chain
@@ -44,6 +44,7 @@ from pyro_pacbnn.model.provenance.ownership import (
 from pyro_pacbnn.model.provenance.record import changed_marks, fingerprint
 from pyro_pacbnn.model.tensors import alike, all_tensors
 from pyro_pacbnn.storage.backbones import described, require_the_same, tensors_of
+from pyro_pacbnn.storage.migrations import upgrade_model
 from pyro_pacbnn.storage.signature import signature_outputs
 from pyro_pacbnn.storage.tensor_files import (
     holds,
@@ -166,8 +167,7 @@ def load(
     net = owned_copy(net).to("cpu", getattr(torch, stored["dtype"]))
     require_the_same(net, stored.get("backbones", {}))
     state |= tensors_of(net, stored.get("backbones", {}))
-    if stored["format"] == 1:
-        _upgrade_format_1(stored, tensors, dict(net.named_buffers()))
+    upgrade_model(stored, tensors, dict(net.named_buffers()))
     net_state = {n.removeprefix("net."): t for n, t in state.items() if n.startswith("net.")}
     # The prior may read the network's values, so they go in before it is built.
     _assign(folder, all_tensors(net), net_state, allow_extra=True)
@@ -195,7 +195,7 @@ def load(
     bnn = BNN(net, prior, likelihood, guide or named, seed=stored["seed"])
     bnn.to(getattr(torch, stored["dtype"]))
     bnn.columns = (*stored.get("columns", ()),)
-    if observer := stored.get("observer"):
+    if observer := stored["observer"]:
         prepare(bnn, made_up_inputs(stored["input_form"], **observer))
     _assign(folder, all_tensors(bnn), state)
     _check_signature(folder, bnn, stored, tensors.get("signature"))
@@ -205,8 +205,7 @@ def load(
         marks.note_training(bnn.likelihood, all_tensors(bnn.likelihood), seen)
 
     restored: dict[str, Any] = {key: tuple(record[key]) for key in ("given", "used_norms")}
-    restored["is_trained"] = record.get("is_trained", True)
-    restored["noise"] = record.get("noise") and tuple(record["noise"])
+    restored["noise"] = record["noise"] and tuple(record["noise"])
     restored["seen"] = (*_seen(tensors, record["seen"]), *inherited)
     vars(bnn)["provenance"] = replace(bnn.provenance, **record | restored)
     is_learnable = any(parameter.requires_grad for parameter in bnn.program.parameters())
@@ -214,18 +213,6 @@ def load(
     if not is_learnable and (changed := changed_marks(record["fingerprint"], now)):
         raise StorageError(f"the prior of {some_names(changed)} is not the one saved in {folder}")
     return bnn
-
-
-def _upgrade_format_1(
-    stored: dict[str, Any], tensors: dict[str, Tensor], buffers: Container[str]
-) -> None:
-    """It lists up to 64 hashes from each training, for the network as a whole."""
-    record, own = stored["provenance"], len(stored["trained_on"])
-    samples = stored["trained_on"] + record.pop("seen_rows")
-    tensors |= {f"seen/{index}/rows": torch.tensor(rows) for index, rows in enumerate(samples)}
-    names = (name.removeprefix("model/net.") for name in tensors if name.startswith("model/net."))
-    stored["trained_on"] = {name: range(own) for name in names if name not in buffers}
-    record |= {"seen": range(own, len(samples)), "flaw": None}
 
 
 def _seen(tensors: Mapping[str, Tensor], indices: Iterable[int]) -> tuple[Seen, ...]:

@@ -17,6 +17,7 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.priors import Gaussian
 from pyro_pacbnn.model.provenance import record
 from pyro_pacbnn.model.tensors import all_tensors
+from pyro_pacbnn.storage.migrations import training_defaults
 from pyro_pacbnn.storage.tensor_files import (
     plain_number,
     read_tensors,
@@ -28,7 +29,6 @@ from pyro_pacbnn.training.objectives import Objective
 from pyro_pacbnn.training.optimisers import Optimiser
 
 FORMAT = 2
-_DEFAULT_PRIOR_OF_FORMAT_1 = Gaussian(0.1)
 
 
 def format_of(path: Path | None) -> int:
@@ -45,8 +45,9 @@ def format_of(path: Path | None) -> int:
 def under_prior_of(format_: int, bnn: BNN) -> Iterator[None]:
     """Give a model with the default prior the one of that format, unless the block fails."""
     before = bnn.prior
-    if format_ == 1 and bnn.has_default_prior:
-        _set_prior(bnn, _DEFAULT_PRIOR_OF_FORMAT_1)
+    scale = training_defaults(format_).prior_scale
+    if scale is not None and bnn.has_default_prior:
+        _set_prior(bnn, Gaussian(scale))
     try:
         yield
     except BaseException:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.overrides import is_overridden
+from pyro_pacbnn.storage.migrations import training_defaults
 from pyro_pacbnn.training.optimisers import OptimiserFactory
 
 _MOST_STEPS, _FEWEST_STEPS, _SMALL_NETWORK = 6000, 1500, 20_000
 _MOST_EPOCHS, _FEWEST_EPOCHS = 1000, 20
 _ELBO_RATE = 0.05
-_EPOCHS_OF_FORMAT_1 = 20
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,17 @@ def choose_pace(
     optimizer: str | OptimiserFactory,
     epochs: int | None,
     warmup: float | None,
-    as_in_format_1: bool,
+    checkpoint_format: int,
 ) -> Pace:
-    """`as_in_format_1` gives the defaults that a checkpoint of that format was begun with."""
+    """A run that resumes keeps the defaults that its checkpoint's format was begun with."""
+    defaults = training_defaults(checkpoint_format)
     is_for_bound = objective == "certificate"
-    is_posterior = bool(bnn.sites) and not (is_for_bound or as_in_format_1)
+    is_posterior = bool(bnn.sites) and defaults.paces_posteriors and not is_for_bound
     # Around trained weights the means barely move, and long steps would only add KL.
     must_travel = not bnn.centred_on("pretrained")
     if epochs is None:
         is_long = is_posterior and must_travel
-        epochs = (
-            _EPOCHS_OF_FORMAT_1 if as_in_format_1 else default_epochs(bnn, steps_in_epoch, is_long)
-        )
+        epochs = defaults.epochs or default_epochs(bnn, steps_in_epoch, is_long)
         # At full weight from the start, the KL switches units off before they have learned.
         if warmup is None and is_long and not is_overridden(bnn):
             warmup = epochs / 2

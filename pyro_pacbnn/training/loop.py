@@ -171,7 +171,7 @@ def fit(
             goal = Objective(
                 bnn.output_likelihood, feed.n, kl_weight, objective == "bayes-by-backprop"
             )
-        pace = choose_pace(bnn, feed.steps, objective, optimizer, epochs, warmup, format_ == 1)
+        pace = choose_pace(bnn, feed.steps, objective, optimizer, epochs, warmup, format_)
         optimiser = Optimiser(bnn, optimizer, lr, weight_decay, pace.rate)
         store, done = None, Progress()
         if path is not None:
