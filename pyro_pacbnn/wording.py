@@ -8,17 +8,27 @@ class Caution(str):
     """A note that a user must see even where the others are only kept."""
 
 
+class Placeholder(str):
+    """A word that stands for a setting's value, such as COLUMN. No front end quotes it."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
 def shown(text: object, limit: int = 40) -> str:
+    """The text in quotes, cut to `limit` characters."""
     text = str(text)
     return repr(text if len(text) <= limit else text[: limit - 3] + "...")
 
 
 def listed(texts: Sequence[object], limit: int = 6) -> str:
+    """The first `limit` texts in quotes, and how many more there are."""
     more = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
     return ", ".join(map(shown, texts[:limit])) + more
 
 
 def counted(count: int, noun: str) -> str:
+    """The count with its noun, as in "1 row" and "1,200 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -28,4 +38,6 @@ def flag(name: str, value: str) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:120].rstrip(".")
+    """The start of another library's error, short enough to put in brackets."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[0][:120].rstrip(".")

@@ -15,12 +15,13 @@ from pyro_pacbnn.tables.read import arrays, images, limits
 from pyro_pacbnn.tables.read.cells import Cells
 from pyro_pacbnn.tables.read.compressed import OPENERS
 from pyro_pacbnn.tables.read.delimited import read_delimited
-from pyro_pacbnn.tables.read.options import ReadOptions
+from pyro_pacbnn.tables.read.options import ReadOptions, either
 from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.table import Table
 from pyro_pacbnn.tables.read.typed import read_parquet
 from pyro_pacbnn.tables.read.workbooks import read_excel
-from pyro_pacbnn.wording import counted, flag, listed, shown
+from pyro_pacbnn.vocabulary import setting
+from pyro_pacbnn.wording import counted, listed, shown
 
 _UNREAD = {
     ".xls .xlsb .ods .numbers": "Save it as .xlsx or CSV.",
@@ -44,9 +45,12 @@ def read_labelled(path: str | Path, options: ReadOptions | None = None) -> Sourc
         kind = _format(path)
         names_columns = options.drop or options.categorical or options.numeric or options.text
         if kind in ("folder", "npz") and names_columns:
-            raise DataError("--drop, --categorical, --numeric and --text apply to tables only.")
+            raise DataError(
+                f"{setting('drop')}, {setting('categorical')}, {setting('numeric')} and "
+                f"{setting('text')} apply to tables only."
+            )
         if kind != "folder" and options.image_size is not None:
-            raise DataError("--image-size applies to a folder of images only.")
+            raise DataError(f"{setting('image_size')} applies to a folder of images only.")
         if kind == "image":
             raise DataError(f"{path.name} is one image. Name a folder with a subfolder per class.")
         if kind == "folder":
@@ -119,7 +123,7 @@ def _require_one_notation(
             continue
         notation = column.notation(cells, options.date_order)
         if notation and earlier.setdefault(column.name, notation) != notation:
-            option = "--date-order dmy or mdy" if column.dates else "--decimal . or --decimal ,"
+            option = either("date_order") if column.dates else either("decimal")
             raise DataError(
                 f"From {cells.unit} {cells.lines[0]} on, column {shown(column.name)} seems to be "
                 f"written otherwise than before. Pass {option}."
@@ -208,9 +212,9 @@ def _labelled_table(path: Path, kind: str, options: ReadOptions) -> Source:
     (table,) = _tables(path, kind, [options.target] if options.target else [], options)
     if not options.target:
         columns = table.headless_hint() or f"The columns are {listed(table.names, 30)}."
-        raise DataError(f"Name the column to predict with --target. {columns}")
+        raise DataError(f"Name the column to predict with {setting('target')}. {columns}")
     if options.header is None and kind != "parquet" and (hint := table.headless_hint(True)):
-        raise DataError(f"{hint} If these are the names, pass --header with their line.")
+        raise DataError(f"{hint} If these are the names, pass {setting('header')} with their line.")
     return Source(
         inputs=table,
         target=table.find(options.target),
@@ -221,37 +225,25 @@ def _labelled_table(path: Path, kind: str, options: ReadOptions) -> Source:
 
 
 def _with_targets(source: Source) -> Source:
-    target, inputs = source.target, source.inputs
+    target = source.target
     assert target is not None
     absent = _absent_targets(target)
     if not absent.any():
         return source
     if absent.all():
-        raise DataError(f"The target {listed([target.name])} has no values. Check --target.")
+        raise DataError(
+            f"The target {shown(target.name)} has no values. Check {setting('target')}."
+        )
     spellings = sorted(set(target.strings(absent)) - {""})
     note = (
         f"Dropped {counted(int(absent.sum()), 'row')} of {len(absent):,} without a target "
         f"(first: {target.unit} {target.lines[absent][0]})."
     )
     if spellings:
-        note += (
-            f" Read {listed(spellings)} as missing; {flag('not-missing', spellings[0])} keeps it."
-        )
-    rows = np.flatnonzero(~absent)
-    if isinstance(inputs, Table):
-        columns = tuple(column.take(rows) for column in inputs.columns)
-        inputs = replace(inputs, columns=columns, lines=inputs.lines[rows])
-    else:
-        inputs = inputs[rows] if isinstance(inputs, np.ndarray) else tuple(inputs[i] for i in rows)
-    target = target.take(rows)
-    return replace(
-        source,
-        inputs=inputs,
-        target=target,
-        lines=target.lines.tolist(),
-        notes=(*source.notes, note),
-        dropped=int(absent.sum()),
-    )
+        way_out = setting("not_missing", spellings[0])
+        note += f" Read {listed(spellings)} as missing; {way_out} keeps it."
+    labelled = source.take(np.flatnonzero(~absent))
+    return replace(labelled, notes=(*source.notes, note), dropped=int(absent.sum()))
 
 
 def _absent_targets(target: Cells) -> np.ndarray:

@@ -4,8 +4,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from pyro_pacbnn.cli.flags import Flags
 from pyro_pacbnn.data import files
 from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.vocabulary import speaking
+
+
+@pytest.fixture(autouse=True)
+def command_wording():
+    """Messages name the command's flags, unless a test chooses another front end."""
+    with speaking(Flags()):
+        yield
 
 
 @pytest.fixture

@@ -12,9 +12,8 @@ from pyro_pacbnn.tables.read import limits
 from pyro_pacbnn.tables.read.images import common_shape, load_images
 from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.table import Table
+from pyro_pacbnn.vocabulary import is_offered, setting
 from pyro_pacbnn.wording import counted
-
-_SMALLER = "Use fewer or smaller examples (for images, pass --image-size)."
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class ArrayInputs:
         return x, notes
 
     def _values(self, source: Source, rows: np.ndarray) -> tuple[np.ndarray, list[str]]:
-        limits.check_encoded(len(source), math.prod(self.shape), _SMALLER)
+        limits.check_encoded(len(source), math.prod(self.shape), _how_to_shrink())
         inputs, notes = source.features.get(IMAGES, source.inputs), []
         if isinstance(inputs, np.ndarray):
             raw = self._shaped(inputs[rows])
@@ -80,6 +79,12 @@ class ArrayInputs:
             f"The examples have shape {given}, but the model takes {self.shape}. "
             "The array's first axis must count the examples, even if there is only one."
         )
+
+
+def _how_to_shrink() -> str:
+    if not is_offered("image_size"):
+        return "Use fewer or smaller examples."
+    return f"Use fewer or smaller examples (for images, pass {setting('image_size')})."
 
 
 def fit_arrays(source: Source, rows: np.ndarray) -> ArrayInputs:

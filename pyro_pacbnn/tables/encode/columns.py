@@ -9,7 +9,8 @@ from pyro_pacbnn.tables.encode.labels import UNSEEN, Labels
 from pyro_pacbnn.tables.read import limits
 from pyro_pacbnn.tables.read.cells import Cells
 from pyro_pacbnn.tables.read.dates import read_days
-from pyro_pacbnn.wording import Caution, counted, flag, listed, shown
+from pyro_pacbnn.vocabulary import setting
+from pyro_pacbnn.wording import Caution, counted, listed, shown
 
 _NARROWEST_BIN = 1e-4  # In standard deviations, and well above the rounding of single precision.
 _USUAL_SHARE_UNSEEN = 0.05
@@ -23,9 +24,10 @@ def checked_numbers(cells: Cells, *, other_ways: str = "", lenient: bool = False
     if not lenient:
         _refuse_text(cells, numbers, "number", other_ways)
     if (huge := np.abs(numbers) > limits.MAX_MAGNITUDE).any():
+        as_missing = setting("missing", cells.text(int(huge.argmax())))
         raise DataError(
             f"{cells.cite(huge)}, which is infinite or beyond {limits.MAX_MAGNITUDE:g}. Correct "
-            f"it, or pass {flag('missing', cells.text(int(huge.argmax())))} to read it as missing."
+            f"it, or pass {as_missing} to read it as missing."
         )
     return numbers
 
@@ -33,20 +35,22 @@ def checked_numbers(cells: Cells, *, other_ways: str = "", lenient: bool = False
 def _refuse_text(cells: Cells, values: np.ndarray, kind: str, other_ways: str) -> None:
     if (text := cells.filled & np.isnan(values)).any():
         others = f", like {counted(int(text.sum()) - 1, 'other cell')}" if text.sum() > 1 else ""
+        as_missing = setting("missing", cells.text(int(text.argmax())))
         raise DataError(
             f"{cells.cite(text)}, which is not a {kind}{others}. Correct it (or delete the "
-            f"{cells.unit}, if it is not data), or pass "
-            f"{flag('missing', cells.text(int(text.argmax())))} if it means no value.{other_ways}"
+            f"{cells.unit}, if it is not data), or pass {as_missing} if it means no value."
+            f"{other_ways}"
         )
 
 
 def other_readings(name: str) -> str:
-    lenient = f"{flag('numeric', name)} reads text as missing"
+    lenient = f"{setting('numeric', name)} reads text as missing"
     return f" For the whole column: {lenient}, {_not_numbers(name)}"
 
 
 def _not_numbers(name: str) -> str:
-    return f"{flag('categorical', name)} reads categories, {flag('drop', name)} leaves it out."
+    categorical = setting("categorical", name)
+    return f"{categorical} reads categories, {setting('drop', name)} leaves it out."
 
 
 def moments(values: np.ndarray) -> tuple[float, float]:

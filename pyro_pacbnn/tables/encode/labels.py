@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyro_pacbnn.tables.read.cells import Cells
+from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import listed, shown
 
 UNSEEN = -1
@@ -41,7 +42,7 @@ class Labels:
         return [
             f"In column {shown(cells.name)}, read {listed(sorted(merged[0]))} as one label"
             f"{' (and more like them)' if len(merged) > 1 else ''}; "
-            "a run with --exact-labels keeps them apart."
+            f"{setting('exact_labels', True)} keeps them apart."
         ]
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 import numpy as np
 
@@ -23,7 +24,8 @@ from pyro_pacbnn.tables.read.dates import DATE, read_days
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.table import UNNAMED_INDEX, Table, nearest
-from pyro_pacbnn.wording import Caution, counted, flag, listed, shown
+from pyro_pacbnn.vocabulary import is_offered, setting
+from pyro_pacbnn.wording import Caution, Placeholder, counted, listed, shown
 
 Column = NumberColumn | CategoryColumn
 
@@ -40,13 +42,33 @@ _MANY = 12
 MOST_BINS, MOST_BINS_IN_ALL, ROWS_IN_BIN, MOST_ONE_HOT = 128, 768, 32, 64
 
 _VOID = "and the certificate does not hold."
-_DROPPED = "as --drop asks"
-_CONSTANT = "constant or empty in the prior's rows"
-_ROW_NUMBER = "a row number or identifier; --numeric COLUMN keeps it"
-_FREE_TEXT = (
-    "text that hardly repeats, like names or codes; --categorical COLUMN keeps it, and "
-    "--text COLUMN reads it as sentences"
-)
+
+
+class LeftOut(Enum):
+    """Why a column is no input."""
+
+    DROPPED = auto()
+    CONSTANT = auto()
+    ROW_NUMBER = auto()
+    FREE_TEXT = auto()
+
+    def note(self, names: list[str]) -> str:
+        """What the user is told. It is a caution where the reason is a guess."""
+        start = f"Left out {listed(names)}"
+        column = Placeholder("COLUMN")
+        if self is LeftOut.DROPPED:
+            return f"{start}: as {setting('drop')} asks."
+        if self is LeftOut.CONSTANT:
+            return f"{start}: constant or empty in the prior's rows."
+        if self is LeftOut.ROW_NUMBER:
+            return Caution(
+                f"{start}: a row number or identifier; {setting('numeric', column)} keeps it."
+            )
+        return Caution(
+            f"{start}: text that hardly repeats, like names or codes; "
+            f"{setting('categorical', column)} keeps it, and {setting('text', column)} reads it "
+            "as sentences."
+        )
 
 
 @dataclass(frozen=True)
@@ -80,8 +102,9 @@ class TableInputs:
         if absent := [column.name for column in self.columns if lacks(column.name)]:
             spare = [name for name in table.names if name not in names]
             hint = table.suggestion(absent[0]) if len(absent) == len(names) else None
+            holder = "file" if is_offered("header") else "table"
             raise DataError(
-                f"The file lacks {counted(len(absent), 'column')} that the model needs: "
+                f"The {holder} lacks {counted(len(absent), 'column')} that the model needs: "
                 f"{listed(absent)}. "
                 f"{hint or nearest(absent[0], spare) or 'Empty cells will do, if need be.'}"
             )
@@ -90,8 +113,8 @@ class TableInputs:
     def check_size(self, rows: int) -> None:
         widest = max(self.columns, key=lambda column: column.width)
         way_out = (
-            f"The widest column gives {widest.width:,} of them: pass {flag('drop', widest.name)}, "
-            "or use fewer rows."
+            f"The widest column gives {widest.width:,} of them: pass "
+            f"{setting('drop', widest.name)}, or use fewer rows."
         )
         limits.check_encoded(rows, self.shape[0], way_out)
 
@@ -127,39 +150,37 @@ def fit_table(source: Source, rows: np.ndarray, embedded: bool) -> tuple[TableIn
     assert isinstance(table, Table) and source.target is not None
     asked = columns_by_option(table, options, source.target.name)
     columns: list[Column] = []
-    left_out: dict[str, list[str]] = defaultdict(list)
+    left_out: dict[LeftOut, list[str]] = defaultdict(list)
     for name in dict.fromkeys(table.names):
         if name == source.target.name or asked.get(name) == "text":
             continue
-        found: Column | str = _DROPPED
+        found: Column | LeftOut = LeftOut.DROPPED
         if asked.get(name) != "drop":
             found = _fit_column(table.find(name), rows, asked.get(name), table, options)
-        if isinstance(found, str):
+        if isinstance(found, LeftOut):
             left_out[found].append(name)
         else:
             columns.append(found)
-    notes = [
-        (str if why in (_DROPPED, _CONSTANT) else Caution)(f"Left out {listed(names)}: {why}.")
-        for why, names in left_out.items()
-    ]
+    notes = [why.note(names) for why, names in left_out.items()]
     texts = [TextColumn.fit(name, source, rows) for name in asked if asked[name] == "text"]
     if not columns and not texts:
-        cause = " ".join(notes) or "If the file has more columns, pass --delimiter."
-        raise DataError(f"No column is left to predict from. {cause}")
+        if not notes and is_offered("delimiter"):
+            notes = [f"If the file has more columns, pass {setting('delimiter')}."]
+        raise DataError(" ".join(["No column is left to predict from.", *notes]))
     if categories := [c.name for c in columns if isinstance(c, CategoryColumn)]:
         notes.append(f"Read as categories: {listed(categories, 30)}.")
     if dates := [c.name for c in columns if isinstance(c, NumberColumn) and c.dates]:
         series = "If the rows form a time series they are not independent"
         notes.append(Caution(f"Read as dates: {listed(dates)}. {series}, {_VOID}"))
     if ids := [column.name for column in columns if is_like_an_id(table.find(column.name))]:
-        kept = f"Kept {listed(ids)} as input (--drop leaves it out)"
+        kept = f"Kept {listed(ids)} as input ({setting('drop')} leaves it out)"
         subjects = "If it names subjects with several rows each, the rows are not independent"
         notes.append(Caution(f"{kept}. {subjects}, {_VOID}"))
     if embedded:
         numbers = sum(isinstance(column, NumberColumn) for column in columns)
         bins = min(MOST_BINS, MOST_BINS_IN_ALL // max(numbers, 1), len(rows) // ROWS_IN_BIN)
         columns = [_embedded(c, table.find(c.name), rows, bins, options) for c in columns]
-    identifiers = (*left_out[_ROW_NUMBER], *left_out[_FREE_TEXT])
+    identifiers = (*left_out[LeftOut.ROW_NUMBER], *left_out[LeftOut.FREE_TEXT])
     inputs = TableInputs((*columns, *texts), identifiers, options.missing, options.not_missing)
     inputs.check_size(len(source))
     return inputs, notes
@@ -183,26 +204,29 @@ def columns_by_option(table: Table, options: ReadOptions, target: str) -> dict[s
             for name in [given] if table.named(given) else given.split(","):
                 if not table.named(name):
                     raise DataError(
-                        f"{flag(option, name)} names no column. {table.suggestion(name)}"
+                        f"{setting(option, name)} names no column. {table.suggestion(name)}"
                     )
                 for cells in table.named(name):
                     if cells.name == target:
                         raise DataError(
-                            f"{flag(option, name)} names the target. --task says how to read that."
+                            f"{setting(option, name)} names the target. "
+                            f"{setting('task')} says how to read that."
                         )
                     if (other := asked.setdefault(cells.name, option)) != option:
-                        raise DataError(f"{shown(name)} is in --{other} and --{option}. Keep one.")
+                        raise DataError(
+                            f"{shown(name)} is in {setting(other)} and {setting(option)}. Keep one."
+                        )
     return asked
 
 
 def _fit_column(
     whole: Cells, rows: np.ndarray, asked: str | None, table: Table, options: ReadOptions
-) -> Column | str:
+) -> Column | LeftOut:
     """The column's encoding, or the reason to leave it out."""
     cells = whole.take(rows)
     name, filled = cells.name, cells.filled
     if asked is None and re.fullmatch(_INDEX_NAME, name):
-        return _ROW_NUMBER
+        return LeftOut.ROW_NUMBER
     if asked is None and cells.is_category:
         asked = None if hardly_repeats(cells) else "categorical"
     dates = asked is None and 2 * (cells.matching(DATE) & filled).sum() > filled.sum()
@@ -213,10 +237,10 @@ def _fit_column(
             if not codes:
                 refuse_quantities(cells, other_readings(name))
             if hardly_repeats(cells):
-                return _FREE_TEXT
-        return CategoryColumn(name, labels) if len(labels.keys) > 1 else _CONSTANT
+                return LeftOut.FREE_TEXT
+        return CategoryColumn(name, labels) if len(labels.keys) > 1 else LeftOut.CONSTANT
     if asked is None and IDENTIFIER_NAME.fullmatch(name) and _all_differ(cells):
-        return _ROW_NUMBER
+        return LeftOut.ROW_NUMBER
     column = NumberColumn(name, 0.0, 1.0, lenient=asked == "numeric", dates=bool(dates))
     # The whole column is read for its faults and its notation, and nothing else.
     if dates:
@@ -226,11 +250,11 @@ def _fit_column(
     values = column.read(whole, options.date_order, training=True)[rows]
     present = values[~np.isnan(values)]
     if asked and len(present) == 0:
-        raise DataError(f"{flag('numeric', name)}: the column has no numbers. Remove any units.")
+        raise DataError(f"{setting('numeric', name)}: the column has no numbers. Remove any units.")
     if asked is None and not dates and _all_differ(cells) and _counts_rows(present, table):
-        return _ROW_NUMBER  # in a file sorted by class, it would give the label away
+        return LeftOut.ROW_NUMBER  # in a file sorted by class, it would give the label away
     if len(present) == 0 or (len(present) == len(values) and np.ptp(present) == 0):
-        return _CONSTANT
+        return LeftOut.CONSTANT
     mean, scale = moments(values)
     return replace(column, mean=mean, scale=scale, flagged=len(present) < len(values))
 

@@ -12,10 +12,10 @@ from pyro_pacbnn.tables.read import limits
 from pyro_pacbnn.tables.read.cells import Cells
 from pyro_pacbnn.tables.read.options import Task
 from pyro_pacbnn.tables.read.source import Source
+from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import counted, listed, shown
 
 _FEW_VALUES = 20
-_AS_CLASSES = " If the values are classes, pass --task classification."
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Target:
 def fit_target(source: Source, rows: np.ndarray) -> Target:
     assert source.target is not None
     cells, name = source.target.take(rows), source.target.name
-    task, reason = source.options.task, "set by --task"
+    task, reason = source.options.task, f"set by {setting('task')}"
     if task is None:
         task, reason = _infer_task(cells, source)
     if task == "regression":
@@ -61,7 +61,8 @@ def fit_target(source: Source, rows: np.ndarray) -> Target:
         raise DataError(
             f"The target {shown(name)} has {len(labels.keys):,} different values in the prior's "
             f"{len(cells):,} rows ({listed(labels.names, 3)}). Classes must repeat, and number at "
-            f"most {limits.MAX_CLASSES:,}. Check --target, or pass --task regression for numbers."
+            f"most {limits.MAX_CLASSES:,}. Check {setting('target')}, or use "
+            f"{setting('task', 'regression')} for numbers."
         )
     return Target(name, reason, labels)
 
@@ -72,7 +73,7 @@ def _infer_task(cells: Cells, source: Source) -> tuple[Task, str]:
     if cells.is_category:
         return "classification", "the target's type is categorical"
     if not holds_numbers(cells):
-        refuse_quantities(cells, _AS_CLASSES)
+        refuse_quantities(cells, _as_classes())
         return "classification", "the target holds text"
     values = np.unique(quantities(cells))
     if len(values) <= 2:
@@ -87,10 +88,14 @@ def _infer_task(cells: Cells, source: Source) -> tuple[Task, str]:
 
 
 def quantities(cells: Cells) -> np.ndarray:
-    values = checked_numbers(cells, other_ways=_AS_CLASSES)
+    values = checked_numbers(cells, other_ways=_as_classes())
     if (absent := np.isnan(values)).any():
-        raise DataError(f"{cells.cite(absent)}, which is not a number.{_AS_CLASSES}")
+        raise DataError(f"{cells.cite(absent)}, which is not a number.{_as_classes()}")
     return values
+
+
+def _as_classes() -> str:
+    return f" If the values are classes, use {setting('task', 'classification')}."
 
 
 def unit_note(cells: Cells) -> str:

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pyro_pacbnn.tables.read.numerals import Readings, matches, read_numbers, stored_numbers
-from pyro_pacbnn.tables.read.options import ReadOptions
+from pyro_pacbnn.tables.read.options import ReadOptions, either
+from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import listed, shown
 
 _SPREADSHEET_ERRORS = {"#n/a", "#na", "#nv", "#div/0!", "#value!", "#ref!", "#num!", "#name?"}
@@ -77,6 +78,22 @@ class Cells:
     @property
     def is_percent(self) -> np.ndarray:
         return self.matching(".*%.*") & ~np.isnan(self.numbers)
+
+    @property
+    def is_all_numbers(self) -> bool:
+        """Whether every filled cell that was read is a number, also in rows that `take` left."""
+        is_filled = ~(self.is_missing | self.is_placeholder)
+        if self.doubt or (self.is_placeholder.any() and not is_filled.any()):
+            return False
+        return not np.isnan(self.values[is_filled]).any()
+
+    def to_array(self) -> np.ndarray:
+        """Each row's number if `is_all_numbers`, and otherwise its text, or None if missing."""
+        if self.is_all_numbers:
+            return self.numbers
+        texts = np.array(self.texts.to_pylist(), dtype=object)
+        texts[self.is_missing] = None
+        return texts[self.codes]
 
     def matching(self, pattern: str) -> np.ndarray:
         return matches(self.texts, pattern)[self.codes]
@@ -186,10 +203,11 @@ def _doubt(cells: Cells, reading: Readings, mark: str | None) -> str | None:
     if reading.mark not in (None, mark):
         other = np.isnan(cells.values) & ~np.isnan(np.fmax(reading.point, reading.comma))
         if (other := (other & ~cells.is_missing)[cells.codes]).any():
-            return f"{cells.cite(other)}, which contradicts --decimal {mark} (try without it)."
+            given = setting("decimal", mark)
+            return f"{cells.cite(other)}, which contradicts {given} (try without it)."
     if mark is None and reading.ambiguous.any():
         return (
             f"{cells.cite(reading.ambiguous[cells.codes])}, where the mark could be decimal or "
-            "separate thousands. Pass --decimal . or --decimal , to name the decimal mark."
+            f"separate thousands. Pass {either('decimal')} to name the decimal mark."
         )
     return None

@@ -7,6 +7,7 @@ import numpy as np
 
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.tables.read.cells import Cells
+from pyro_pacbnn.tables.read.options import either
 
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _MONTH = f"(?:{'|'.join(_MONTHS)})[a-z]*"
@@ -41,7 +42,7 @@ def read_days(
         if lead == 0 and unclear.any() and not (dotted or usual_order):
             raise DataError(
                 f"{cells.cite(unclear[cells.codes])}, where the day or the month could come "
-                "first. Pass --date-order dmy or --date-order mdy."
+                f"first. Pass {either('date_order')}."
             )
         order = "dmy" if lead > 0 else "mdy" if lead < 0 else usual_order or "dmy"
     return (day_first if order == "dmy" else month_first)[cells.codes], order

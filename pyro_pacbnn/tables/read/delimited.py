@@ -19,6 +19,7 @@ from pyro_pacbnn.tables.read.compressed import OPENERS, unpacking
 from pyro_pacbnn.tables.read.layout import HEAD, Row, build_tables, holds_name, is_blank
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.table import Table
+from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import Caution, first_line, shown
 
 # In a tie the comma loses to those before it, as it may be a decimal mark.
@@ -26,8 +27,6 @@ _DELIMITERS = "\t;|, "
 # With more candidates, short German and French tables are taken for other languages.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _BLOCK = 2**22
-_WESTERN = Caution("The file is not UTF-8: read it as Windows-1252 (--encoding changes that).")
-_NAME_IT = "Save text as UTF-8, or name its encoding, as in --encoding cp1251."
 
 
 def read_delimited(
@@ -37,7 +36,10 @@ def read_delimited(
         if path.suffix.lower() in OPENERS and not in_parts:
             limits.check_bytes(path, file.seek(limits.MAX_BYTES + 1), " or more unpacked")
         encoding = options.encoding or _encoding(file)
-        notes = (_WESTERN,) if encoding == "cp1252" and not options.encoding else ()
+        notes: tuple[str, ...] = ()
+        if encoding == "cp1252" and not options.encoding:
+            way_out = f"{setting('encoding')} changes that"
+            notes = (Caution(f"The file is not UTF-8: read it as Windows-1252 ({way_out})."),)
         lines = _lines(file, encoding)
         head, delimiter = [next(lines, "").removeprefix("\ufeff")], options.delimiter
         if declared := re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*[\r\n]+', head[0]):  # Excel's hint
@@ -68,10 +70,13 @@ def _lines(file: IO[bytes], encoding: str) -> Iterator[str]:
         with io.TextIOWrapper(file, encoding, newline="") as text:
             yield from (line.rstrip("\x1a") for line in text)  # Old programs end a file with it.
     except LookupError:
-        raise DataError(f"--encoding {shown(encoding)} is not a known text encoding.") from None
+        raise DataError(
+            f"{setting('encoding')} {shown(encoding)} is not a known text encoding."
+        ) from None
     except UnicodeError:
         raise DataError(
-            f"The file is not text in {encoding} throughout, nor .xlsx, Parquet or .npz. {_NAME_IT}"
+            f"The file is not text in {encoding} throughout, nor .xlsx, Parquet or .npz. "
+            f"Save text as UTF-8, or name its encoding, as in {setting('encoding', 'cp1251')}."
         ) from None
 
 
@@ -88,7 +93,8 @@ def _rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
     except csv.Error as error:
         raise DataError(
             f"Line {line} has a quote that is not closed, text after a closing quote, or a huge "
-            f"field ({shown(first_line(error), 60)}). Correct the line, or pass --delimiter."
+            f"field ({shown(first_line(error), 60)}). Correct the line, or pass "
+            f"{setting('delimiter')}."
         ) from None
 
 

@@ -13,6 +13,7 @@ from pyro_pacbnn.tables.read import limits
 from pyro_pacbnn.tables.read.cells import name_key, parse_columns, tidy
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.table import UNNAMED_INDEX, Table
+from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import counted, shown
 
 Row = tuple[int, list[str]]  # the line it starts on, and its fields
@@ -95,7 +96,9 @@ def _header_index(head: list[Row], wanted: Collection[str], given: int | None) -
     if given is not None:
         lines = [line for line, _ in head]
         if given not in lines:
-            raise DataError(f"--header {given} names a line that is blank or past the end.")
+            raise DataError(
+                f"{setting('header', given)} names a line that is blank or past the end."
+            )
         return lines.index(given)
     # The first field always counts: above an index column it is blank.
     filled = [1 + sum(bool(field.strip()) for field in fields[1:]) for _, fields in head]
@@ -145,7 +148,7 @@ def _ragged(line: int, fields: list[str], width: int) -> DataError:
     )
     return DataError(
         f"Line {line} (starting {shown(fields[0], 20)}) has {counted(len(fields), 'field')}, but "
-        f"the header has {width}. {cure}; or pass --delimiter or --header."
+        f"the header has {width}. {cure}; or pass {setting('delimiter')} or {setting('header')}."
     )
 
 

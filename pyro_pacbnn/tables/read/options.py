@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import shown
 
 Task = Literal["classification", "regression"]
@@ -33,6 +34,11 @@ _CHOICES = {
     "date_order": ("dmy", "mdy"),
 }
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+
+
+def either(name: str) -> str:
+    """Both values of an option that has two, for a message that asks the user to choose."""
+    return " or ".join(setting(name, value) for value in _CHOICES[name])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,20 +71,23 @@ class ReadOptions:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in (None, *choices):
                 raise DataError(
-                    f"--{name.replace('_', '-')} must be {choices[0]!r} or {choices[1]!r}, "
+                    f"{setting(name)} must be {choices[0]!r} or {choices[1]!r}, "
                     f"not {shown(getattr(self, name))}."
                 )
         if self.delimiter is not None:
             delimiter = _DELIMITER_NAMES.get(self.delimiter.lower(), self.delimiter)
             if len(delimiter) != 1 or delimiter in '"\r\n':
                 raise DataError(
-                    f"--delimiter must be one character, tab or space, not {shown(delimiter)}."
+                    f"{setting('delimiter')} must be one character, tab or space, "
+                    f"not {shown(delimiter)}."
                 )
             object.__setattr__(self, "delimiter", delimiter)
         if self.header is not None and self.header < 0:
-            raise DataError("--header must be a line number from 1, or 0 for no header.")
+            raise DataError(
+                f"{setting('header')} must be a line number from 1, or 0 for no header."
+            )
         if self.image_size is not None and self.image_size < 1:
-            raise DataError("--image-size must be a positive number of pixels.")
+            raise DataError(f"{setting('image_size')} must be a positive number of pixels.")
 
     def to_dict(self) -> dict[str, Any]:
         """The options as plain JSON values."""

@@ -1,10 +1,11 @@
 """What was read from a file."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pyro_pacbnn.tables.read.cells import Cells
 from pyro_pacbnn.tables.read.options import ReadOptions
@@ -43,3 +44,29 @@ class Source:
 
     def __len__(self) -> int:
         return len(self.lines)
+
+    def take(self, rows: ArrayLike) -> "Source":
+        """The examples at these positions, in this order, or those that a boolean mask marks.
+
+        `notes`, `dropped` and `test` describe the whole file, and stay as they are.
+        """
+        positions = np.arange(len(self))[np.asarray(rows) if np.size(rows) else slice(0)]
+        inputs: Table | np.ndarray | tuple[Path, ...]
+        if isinstance(self.inputs, Table):
+            inputs = self.inputs.take(positions)
+        elif isinstance(self.inputs, np.ndarray):
+            inputs = self.inputs[positions]
+        else:
+            inputs = tuple(self.inputs[row] for row in positions)
+        return replace(
+            self,
+            inputs=inputs,
+            target=None if self.target is None else self.target.take(positions),
+            lines=np.asarray(self.lines)[positions].tolist(),
+            identifiers={
+                name: [texts[row] for row in positions] for name, texts in self.identifiers.items()
+            },
+            beside={name: cells.take(positions) for name, cells in self.beside.items()},
+            features={name: values[positions] for name, values in self.features.items()},
+            keys=None if self.keys is None else self.keys[positions],
+        )

@@ -3,8 +3,9 @@
 import difflib
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,11 @@ import pyarrow as pa
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.tables.read.cells import Cells, name_key, tidy
 from pyro_pacbnn.tables.read.numerals import read_numbers
-from pyro_pacbnn.wording import Caution, listed, shown
+from pyro_pacbnn.vocabulary import is_offered, setting
+from pyro_pacbnn.wording import Caution, Placeholder, listed, shown
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 UNNAMED_INDEX = "(index)"
 
@@ -27,6 +32,25 @@ class Table:
     @property
     def names(self) -> list[str]:
         return [column.name for column in self.columns]
+
+    def take(self, rows: np.ndarray) -> "Table":
+        """The table with only the rows at these positions."""
+        columns = tuple(column.take(rows) for column in self.columns)
+        return replace(self, columns=columns, lines=self.lines[rows])
+
+    def to_frame(self) -> "pd.DataFrame":
+        """The columns for a user's own code: floats with NaN, or else text with None, for missing.
+
+        A column's type depends on all of the cells that were read, so `take` does not change it.
+        """
+        import pandas as pd
+
+        columns = {
+            position: pd.Series(cells.to_array(), dtype=float if cells.is_all_numbers else object)
+            for position, cells in enumerate(self.columns)
+        }
+        frame = pd.DataFrame(columns, index=pd.RangeIndex(len(self.lines)))
+        return frame.set_axis(self.names, axis="columns")
 
     @cached_property
     def _by_key(self) -> dict[str, list[Cells]]:
@@ -50,6 +74,8 @@ class Table:
 
     def headless_hint(self, beyond_doubt: bool = False) -> str:
         """What to do if the names look like the cells below them, and otherwise nothing."""
+        if not is_offered("header"):
+            return ""
         alike = [_is_like_its_cells(column) for column in self.columns]
         numbers = [float(name) for name in self.names if name.replace(".", "", 1).isdecimal()]
         # Years, wavelengths and positions are real names, and they rise.
@@ -58,7 +84,7 @@ class Table:
             return ""
         return (
             f"The first row ({listed(self.names, 4)}) looks like data: if the file has no header, "
-            f"pass --header 0, and the columns are column1 to column{len(self.names)}."
+            f"pass {setting('header', 0)}, and the columns are column1 to column{len(self.names)}."
         )
 
     def suggestion(self, name: str) -> str:
@@ -66,9 +92,13 @@ class Table:
             return hint
         if doubts := [note for note in self.notes if isinstance(note, Caution)]:
             return f"The columns are {listed(self.names, 20)}. {doubts[0]}"
-        return nearest(name, self.names) or (
-            f"The columns are {listed(self.names, 20)}; "
-            "if these are not the names, pass --header LINE or --delimiter."
+        if close := nearest(name, self.names):
+            return close
+        if not is_offered("header"):
+            return f"The columns are {listed(self.names, 20)}."
+        return (
+            f"The columns are {listed(self.names, 20)}; if these are not the names, pass "
+            f"{setting('header', Placeholder('LINE'))} or {setting('delimiter')}."
         )
 
 

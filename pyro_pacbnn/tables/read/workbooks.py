@@ -15,6 +15,7 @@ from pyro_pacbnn.tables.read.cells import name_key
 from pyro_pacbnn.tables.read.layout import HEAD, Row, build_tables, holds_name, is_blank
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.table import Table
+from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import first_line, listed, shown
 
 _LIKE_THOUSANDS = r"^-?[1-9]\d{0,2}\.\d{3}$"
@@ -48,14 +49,18 @@ def _choose_sheet(sheets: list[Any], wanted: Collection[str], given: str | None)
             if name_key(sheet.title) == name_key(given):
                 return sheet
         titles = listed([sheet.title for sheet in sheets])
-        raise DataError(f"There is no sheet {shown(given)}. Pass --sheet with one of {titles}.")
+        raise DataError(
+            f"There is no sheet {shown(given)}. Pass {setting('sheet')} with one of {titles}."
+        )
     heads = {sheet: [fields for _, fields in islice(_rows(sheet), HEAD)] for sheet in sheets}
     filled = [sheet for sheet in sheets if not all(map(is_blank, heads[sheet]))]
     fitting = [s for s in filled if any(holds_name(fields, wanted) for fields in heads[s])]
     candidates = fitting or filled or sheets[:1]
     if len(candidates) > 1:
         titles = listed([sheet.title for sheet in candidates])
-        raise DataError(f"Several sheets could hold the data. Pass --sheet with one of {titles}.")
+        raise DataError(
+            f"Several sheets could hold the data. Pass {setting('sheet')} with one of {titles}."
+        )
     return candidates[0]
 
 
