@@ -120,10 +120,21 @@ def _portable(error: Exception) -> Exception:
         return RuntimeError(f"another process failed with {type(error).__name__}: {error}")
 
 
+def own_gpu() -> torch.device:
+    """This process's GPU. Under `torchrun` it goes by rank, and becomes torch's current one."""
+    if "LOCAL_RANK" in os.environ:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
 def _connect() -> None:
-    if has_gpu := torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    distributed.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo")
+    backend = "gloo"
+    if torch.cuda.is_available():
+        own_gpu()
+        # NCCL refuses processes that share a GPU.
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count():
+            backend = "cpu:gloo,cuda:nccl"
+    distributed.init_process_group(backend)
     atexit.register(_disconnect)
 
 

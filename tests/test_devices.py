@@ -1,10 +1,15 @@
 """The whole workflow on another device: CUDA where there is one, and always a pretend one."""
 
+import pickle
+from unittest import mock
+
 import pyro.distributions as dist
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import pyro_pacbnn as pb
+from pyro_pacbnn.training.loop import choose_device
 from tests import support
 from tests.pretend_gpu import pretend_gpu
 from tests.support import architecture, blobs, fit, fit_prior, mlp
@@ -123,3 +128,43 @@ def test_a_frozen_body_with_several_inputs_and_a_laplace_posterior(device):
     fit(bnn, data, epochs=1, validation=data, device=device)
     assert pb.certify(bnn, data, members=2).decide(data[0]).shape[0] == 12
     assert pb.predict(pb.laplace(net, data, device=device), data[0], draws=2).probs.isfinite().all()
+
+
+@pytest.mark.parametrize("bayesian", [False, True])
+def test_a_model_starts_where_its_prior_was_fitted(device, bayesian):
+    prior = fit_prior(mlp(), blobs(12), bayesian=bayesian, epochs=1, device=device)
+    bnn = pb.BNN(mlp(), prior)
+    assert {tensor.device for tensor in bnn.state_dict().values()} == {device}
+    assert pb.certify(bnn, blobs(12), passes=1).n == 6
+
+
+def test_a_pickled_prior_does_not_need_its_gpu():
+    prior = fit_prior(mlp(), blobs(12), epochs=1)
+    vars(prior)["device"] = torch.device("cuda", torch.cuda.device_count())
+    assert pb.BNN(mlp(), pickle.loads(pickle.dumps(prior))).device.type == "cpu"
+
+
+def test_certify_takes_no_median_that_deterministic_cuda_refuses():
+    class Refusing(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            assert "median.dim" not in str(func)
+            return func(*args, **(kwargs or {}))
+
+    with Refusing():
+        pb.certify(pb.BNN(mlp()), blobs(40), passes=1)
+
+
+@pytest.mark.parametrize("asked", ["auto", "cuda"])
+@pytest.mark.parametrize(("gpus", "index"), [(4, 3), (2, 1), (1, 0)])
+def test_a_process_of_torchrun_takes_the_gpu_of_its_rank(asked, gpus, index, monkeypatch):
+    current = [0]
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    with mock.patch.multiple(
+        torch.cuda,
+        is_available=lambda: True,
+        device_count=lambda: gpus,
+        set_device=current.append,
+        current_device=lambda: current[-1],
+    ):
+        assert choose_device(asked) == torch.device("cuda", index)
+    assert current[-1] == index

@@ -140,6 +140,8 @@ class BNN(nn.Module):
         self.eval()
         vars(self)["first_net"] = copy_around(self.net, all_tensors(self.net))
         self._visits = Visits()
+        if fitted and self.device.type == "cpu" and fitted.device.type != "cpu":
+            self.to(fitted.device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(pickles.upgraded(state))

@@ -179,8 +179,11 @@ def _variation(values: Tensor) -> Tensor:
     steps = values.sort(0).values.diff(dim=0)
     if not len(steps):
         return torch.zeros_like(values[0])
-    typical = steps.where(steps > 0, torch.nan).nanmedian(0).values.nan_to_num(0.0)
-    return typical * (steps > 0).sum(0)
+    # The median by sorting, as CUDA refuses `nanmedian(dim)` in deterministic mode.
+    counts = (steps > 0).sum(0, keepdim=True)
+    rising = steps.where(steps > 0, torch.nan).sort(0).values
+    typical = rising.gather(0, (counts - 1).clamp_min(0) // 2).nan_to_num(0.0)
+    return (typical * counts)[0]
 
 
 @torch.no_grad()

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Any
 
 import pandas as pd
 import torch
-from torch import nn
 from tqdm.auto import tqdm
 
 from pyro_pacbnn._checks import (
@@ -20,7 +18,7 @@ from pyro_pacbnn._checks import (
     require_positive,
 )
 from pyro_pacbnn._guard import for_training
-from pyro_pacbnn._processes import Team
+from pyro_pacbnn._processes import Team, own_gpu
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn._warn import warn
 from pyro_pacbnn.certificates import losses
@@ -30,7 +28,7 @@ from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.errors import StorageError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.dry_run import NO_MPS, noise_parameters, require_bnn
-from pyro_pacbnn.model.forward.modes import evaluating
+from pyro_pacbnn.model.forward.modes import evaluating, recurrent_gradients
 from pyro_pacbnn.model.initialisation import is_frozen
 from pyro_pacbnn.model.priors.patterns import some_names
 from pyro_pacbnn.model.tensors import all_tensors
@@ -201,9 +199,8 @@ def fit(
         def is_over() -> bool:
             return len(done.rows) >= pace.epochs or done.epochs_since_best >= (patience or math.inf)
 
-        with tqdm(
-            total=total, initial=initial, disable=not progress, unit="step", leave=False
-        ) as bar:
+        bar = tqdm(total=total, initial=initial, disable=not progress, unit="step", leave=False)
+        with bar:
             while not is_over():
                 row = trainer.epoch(len(done.rows), held_out, bar)
                 done.rows.append(row)
@@ -221,10 +218,9 @@ def fit(
 
 
 def choose_device(device: str | torch.device) -> torch.device:
+    """The device that a `device` argument stands for in this process."""
     if device == "auto":
-        if not torch.cuda.is_available():
-            return torch.device("cpu")
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+        return own_gpu() if torch.cuda.is_available() else torch.device("cpu")
     try:
         chosen = torch.device(device)
     except RuntimeError:
@@ -235,7 +231,7 @@ def choose_device(device: str | torch.device) -> torch.device:
         raise ValueError(f'device {device!r} was asked for, but torch finds no CUDA: use "cpu"')
     if chosen.type == "mps":
         raise ValueError(NO_MPS)
-    return chosen
+    return own_gpu() if chosen.type == "cuda" and chosen.index is None else chosen
 
 
 @contextmanager
@@ -249,9 +245,8 @@ def _training_mode(bnn: BNN, for_bound: bool) -> Iterator[None]:
         for name, layer in bnn.net.named_modules():
             if name in bnn.frozen_norms or (name not in learning and is_frozen(layer)):
                 layer.eval()
-            elif isinstance(layer, nn.RNNBase) and bnn.device.type == "cuda":
-                layer.train()  # cuDNN has no backward pass otherwise.
-        yield
+        with recurrent_gradients(bnn.net, bnn.device):
+            yield
 
 
 def _certificate_objective(

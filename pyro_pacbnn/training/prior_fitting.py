@@ -170,6 +170,7 @@ def fit_prior(
         tagged_rows=subjects.tagged(hashes)[torch.cat([prior_rows, bound_rows])]
         if subjects
         else None,
+        device=bnn.device,
     ).sealed(marks.marks_on(bnn.net))
 
 

@@ -171,8 +171,9 @@ class PyroGuide(Guide):
             return {name: medians[name] for name in self.latents}
         with seeded(0, "guide median"):
             draws = [self.trace().nodes for _ in range(15)]
+        # By sorting, as CUDA refuses `median(dim)` in deterministic mode.
         return {
-            name: torch.stack([draw[name]["value"] for draw in draws]).median(0).values
+            name: torch.stack([draw[name]["value"] for draw in draws]).sort(0).values[7]
             for name in self.latents
         }
 

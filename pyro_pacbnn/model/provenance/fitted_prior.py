@@ -60,6 +60,8 @@ class FittedPrior:
         tagged_rows: If the split went by subject, a hash of each row with its subject.
         columns: The names of the inputs, if they came as a DataFrame.
         input_form: The inputs' shapes and keywords, if there were several tensors.
+        device: Where it was trained. A `BNN` of it and a network on the CPU moves there. It is
+            not saved.
     """
 
     state: dict[str, Tensor] = field(repr=False)
@@ -72,6 +74,7 @@ class FittedPrior:
     tagged_rows: Tensor | None = field(default=None, repr=False)
     columns: tuple[str, ...] = field(default=(), repr=False)
     input_form: Form | None = field(default=None, repr=False)
+    device: torch.device = field(default=torch.device("cpu"), repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"knows_seals": True}
@@ -80,6 +83,8 @@ class FittedPrior:
         vars(self).update(fields)
         if not vars(self).pop("knows_seals", False):  # Pickled by release 0.1.0.
             self.sealed({})
+        if self.device.type == "cuda" and self.device.index >= torch.cuda.device_count():
+            vars(self)["device"] = torch.device("cpu")
 
     @property
     def split(self) -> SplitRecord:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.forward.modes import recurrent_gradients
 from pyro_pacbnn.model.likelihoods import Gaussian
 from pyro_pacbnn.paper.estimates.sample import Sample
 
@@ -86,7 +87,7 @@ def _differentiate(
     """The NLLs, the least NLL that any target could have had, and the gradients in x (and y)."""
     likelihood = bnn.likelihood
     variables = [x.detach().requires_grad_()]
-    with torch.enable_grad():
+    with torch.enable_grad(), recurrent_gradients(bnn.net, bnn.device):
         if joint:
             y = y.detach().to(x.dtype).requires_grad_()
             variables.append(y)
