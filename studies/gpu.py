@@ -18,10 +18,14 @@ def steps(run: str) -> dict[str, tuple[int, list[str]]]:
     """The seconds that each may take, and its module with its arguments."""
     recipe = ["mnist", "--recipe", "data-free-cnn", "--no-reports", "--device", "cuda"]
     return {
-        "tests": (150, ["pytest", "-m", "gpu", "-q", "--tb=line"]),
-        "benchmark": (220, ["studies.benchmarks", "training", "inference", "--rounds", "1"]),
-        "recipe": (150, ["pyro_pacbnn", "run", *recipe, "--out", run]),
-        "verify on the CPU": (60, ["pyro_pacbnn", "verify", "--no-data", run]),
+        "tests": (170, ["pytest", "-m", "gpu", "-n", "4", "-q", "--tb=line"]),
+        "step times": (100, ["studies.benchmarks", "training", "--rounds", "3"]),
+        "other times": (
+            100,
+            ["studies.benchmarks", "elbo", "precision", "inference", "--rounds", "1"],
+        ),
+        "recipe": (120, ["pyro_pacbnn", "run", *recipe, "--out", run]),
+        "verify on the CPU": (100, ["pyro_pacbnn", "verify", run]),
     }
 
 

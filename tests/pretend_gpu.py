@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_a
 from torch.utils._pytree import tree_leaves, tree_map
 
 from pyro_pacbnn._random import derive_seed
+from pyro_pacbnn.training.cuda_graphs import Captured
 
 DEVICE = torch.device("meta")
 aten = torch.ops.aten
@@ -104,3 +105,32 @@ def pretend_gpu():
         Dispatching(),
     ):
         yield DEVICE
+
+
+class Taping(TorchDispatchMode):
+    """Like a CUDA graph, it keeps each operation with its memory and its plain numbers."""
+
+    def __init__(self):
+        super().__init__()
+        self.tape = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            self.tape.append((func, args, kwargs or {}, result))
+        return result
+
+    @torch.no_grad()
+    def replay(self):
+        for func, args, kwargs, kept in self.tape:
+            for old, new in zip(tree_leaves(kept), tree_leaves(func(*args, **kwargs)), strict=True):
+                if old is not None:
+                    old.data.copy_(new)
+
+
+def pretend_capture(work, device):
+    """`cuda_graphs.capture` for the CPU."""
+    with torch.random.fork_rng([]), Taping() as taping:
+        result = work()
+    waits = any(func is aten._local_scalar_dense.default for func, *_ in taping.tape)
+    return None if waits else Captured(taping.replay, result)

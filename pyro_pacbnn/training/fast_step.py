@@ -1,4 +1,4 @@
-"""The step for factorised Gaussian guides, and the choice among the steps."""
+"""The step for factorised Gaussian guides."""
 
 from itertools import accumulate, groupby, pairwise
 from typing import Any
@@ -7,21 +7,11 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.overrides import is_overridden
 from pyro_pacbnn.sampling.noise import fill_with_noise
-from pyro_pacbnn.training.flat_guides import FlatGuide, Flats, flatten
-from pyro_pacbnn.training.kl_terms import Plan, ProgramTerm, build_penalties, plan_penalties
+from pyro_pacbnn.training.flat_guides import FlatGuide, Flats
+from pyro_pacbnn.training.kl_terms import Factor, Plan, ProgramTerm, build_penalties
 from pyro_pacbnn.training.objectives import Objective
-from pyro_pacbnn.training.steps import Step, StockStep, TracedStep
-
-
-def build_step(bnn: BNN, objective: Objective, estimator: str, x: Tensor) -> Step:
-    if is_overridden(bnn):
-        return StockStep(bnn, objective, "weights", x)
-    guide = None if objective.sampled_kl else flatten(bnn.variational)
-    if guide and (plan := plan_penalties(bnn)):
-        return FastStep(bnn, objective, estimator, x, guide, plan)
-    return TracedStep(bnn, objective, estimator, x)
+from pyro_pacbnn.training.steps import Step
 
 
 class FastStep(Step):
@@ -44,7 +34,9 @@ class FastStep(Step):
         plan: Plan,
     ) -> None:
         super().__init__(bnn, objective, estimator, x)
-        self.guide, self.flats, self.steps = guide, guide.flats, 0
+        self.guide = guide
+        self.flats = guide.flats
+        self.steps = 0
         ends = accumulate((z.free_shape.numel() for z in bnn.latents.values()), initial=0)
         spans = dict(zip(bnn.latents, pairwise(ends), strict=True))
         self.parts = {
@@ -72,19 +64,29 @@ class FastStep(Step):
         self.steps = 0
 
     def __call__(self, model: Any, guide: Any, x: Tensor, targets: Tensor) -> Tensor:
+        measures_kl = self.steps % self.KL_INTERVAL == 0
+        self.steps += 1
+        data_term = self.write_gradients(x, targets, measures_kl)
+        return torch.add(data_term, self.kl, alpha=self.objective.kl_factor(self.kl))
+
+    def kl_factor(self) -> Factor:
+        """The KL's weight in this step's gradient."""
+        return self.objective.kl_factor(self.kl)
+
+    def write_gradients(self, x: Tensor, targets: Tensor, measures_kl: bool) -> Tensor:
+        """Leave the whole objective's gradient on the parameters, and return its data term."""
         self._draw()
         leaves = {n: _leaf(p.loc if n in self.kinds else p.weights) for n, p in self.parts.items()}
         spreads = {name: _leaf(spread) for name, spread in self.spreads.items()}
         weights, kl_term = self.program.run(leaves) if self.program else (leaves, None)
-        if self.steps % self.KL_INTERVAL == 0:
+        if measures_kl:
             terms = [*self.penalties.values(), *filter(None, [self.program])]
             self.kl = (sum(term.value() for term in terms) - self.guide.log_scales().sum()).detach()
-        self.steps += 1
         data_term = self.data_term(weights, spreads, x, targets)
-        factor = self.objective.kl_factor(self.kl)
+        factor = self.kl_factor()
         (data_term if kl_term is None else data_term + factor * kl_term).backward()
         self._finish_gradients(leaves, spreads, factor)
-        return torch.add(data_term.detach(), self.kl, alpha=factor)
+        return data_term.detach()
 
     @torch.no_grad()
     def _draw(self) -> None:
@@ -97,9 +99,11 @@ class FastStep(Step):
 
     @torch.no_grad()
     def _finish_gradients(
-        self, leaves: dict[str, Tensor], spreads: dict[str, Tensor], factor: float
+        self, leaves: dict[str, Tensor], spreads: dict[str, Tensor], factor: Factor
     ) -> None:
-        entropy_grad = self.flats.loc.new_full((), -factor)
+        entropy_grad = (
+            -factor if isinstance(factor, Tensor) else self.flats.loc.new_full((), -factor)
+        )
         for name, part in self.parts.items():
             gradient = part.loc_grad.copy_(_gradient(leaves[name]))
             # The offset's derivative by the log-scale is itself, and the variance's twice itself.

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyro
 import torch
@@ -14,6 +14,9 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import NormalScaleMixture, elementwise, is_family, tensors_in
 from pyro_pacbnn.model.priors.latents import followed_priors
 from pyro_pacbnn.training.flat_guides import Flats
+
+# The KL's weight in the objective. A CUDA graph reads it from the device.
+Factor: TypeAlias = float | Tensor
 
 
 class GaussianPenalty:
@@ -36,9 +39,10 @@ class GaussianPenalty:
         shift, scale = self._shift(), self.flats.scale
         return shift.dot(shift) + scale.dot(scale)
 
-    def add_gradients(self, factor: float) -> None:
-        f, pull = self.flats, factor / self.prior_scale**2
-        if isinstance(pull, Tensor):  # A sampled scale stays on the device.
+    def add_gradients(self, factor: Factor) -> None:
+        f = self.flats
+        pull = factor / self.prior_scale**2
+        if isinstance(pull, Tensor):  # A sampled scale stays on the device too.
             f.loc_grad.addcmul_(self._shift(), pull)
             f.log_scale_grad.addcmul_(torch.mul(f.scale, pull, out=self._spare), f.scale)
             return
@@ -69,10 +73,11 @@ class ElementwisePenalty:
         squares = (f.loc - self.centre).square_().addcmul_(f.scale, f.scale)
         return 0.5 * squares.mul_(self.precision).sum(dtype=torch.float64) + self.constant
 
-    def add_gradients(self, factor: float) -> None:
+    def add_gradients(self, factor: Factor) -> None:
         f = self.flats
-        f.loc_grad.addcmul_(f.loc - self.centre, self.precision, value=factor)
-        f.log_scale_grad.addcmul_(f.scale.square(), self.precision, value=factor)
+        precision, number = _with_plain_number(self.precision, factor)
+        f.loc_grad.addcmul_(f.loc - self.centre, precision, value=number)
+        f.log_scale_grad.addcmul_(f.scale.square(), precision, value=number)
 
 
 class MixturePenalty:
@@ -95,16 +100,17 @@ class MixturePenalty:
         wide = 0.5 * self.precision * f.weights.dot(f.weights).double()
         return wide - narrow_gain - len(f.loc) * (self.log_wide_peak + 0.5)
 
-    def add_gradients(self, factor: float) -> None:
+    def add_gradients(self, factor: Factor) -> None:
         f = self.flats
         narrow_share = self._narrow_log_odds().sigmoid_()
         if self.extra_precision:
             pull = narrow_share.add_(self.precision / self.extra_precision).mul_(f.weights)
         else:
             pull = f.weights
-        factor *= self.extra_precision or self.precision
-        f.loc_grad.add_(pull, alpha=factor)
-        f.log_scale_grad.addcmul_(pull, f.offset, value=factor)
+        pull, number = _with_plain_number(pull, factor)
+        number *= self.extra_precision or self.precision
+        f.loc_grad.add_(pull, alpha=number)
+        f.log_scale_grad.addcmul_(pull, f.offset, value=number)
 
     def _narrow_log_odds(self) -> Tensor:
         w = self.flats.weights
@@ -182,6 +188,8 @@ class ProgramTerm:
         self.sampled = [name for name in bnn.latents if name not in plan.fixed | plan.conditional]
         self.transforms = {n: z.transform(bnn.program.anchor) for n, z in bnn.latents.items()}
         self.sampled_kl = bnn.program.anchor
+        sizes = [len(penalty.flats.loc) for penalty in self.conditional.values()]
+        self.sizes = bnn.program.anchor.new_tensor(sizes)
 
     def run(self, leaves: dict[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
         """The weights, and a term with the rest of the KL's gradient in the drawn `leaves`."""
@@ -200,13 +208,17 @@ class ProgramTerm:
             for penalty, scale in zip(penalties, scales.detach(), strict=True):
                 penalty.prior_scale = scale
             squares = torch.stack([penalty.squares() for penalty in penalties])
-            sizes = scales.new_tensor([len(penalty.flats.loc) for penalty in penalties])
-            term = term + (sizes * scales.log() + 0.5 * squares / scales.square()).sum()
+            term = term + (self.sizes * scales.log() + 0.5 * squares / scales.square()).sum()
         return weights, term
 
     def value(self) -> Tensor:
         count = sum(self.bnn.latents[name].free_shape.numel() for name in self.sampled)
         return self.sampled_kl - count * 0.5 * math.log(2 * math.pi * math.e)
+
+
+def _with_plain_number(values: Tensor, factor: Factor) -> tuple[Tensor, float]:
+    """The same product, with a number that torch's fused operations take as `alpha`."""
+    return (values * factor, 1.0) if isinstance(factor, Tensor) else (values, factor)
 
 
 def _is_one_number(tensor: Tensor) -> bool:

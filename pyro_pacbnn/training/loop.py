@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,6 @@ from pyro_pacbnn.training.checkpoints import (
 )
 from pyro_pacbnn.training.defaults import choose_pace
 from pyro_pacbnn.training.epochs import Trainer
-from pyro_pacbnn.training.fast_step import build_step
 from pyro_pacbnn.training.feeding import Augmentation, Feed
 from pyro_pacbnn.training.marking import remembering
 from pyro_pacbnn.training.objectives import OBJECTIVES, CertificateObjective, Objective
@@ -56,6 +55,7 @@ from pyro_pacbnn.training.optimisers import (
     Optimiser,
     OptimiserFactory,
 )
+from pyro_pacbnn.training.step_choice import build_step
 
 _STEPS_BETWEEN_CHECKPOINTS = 50
 
@@ -186,7 +186,7 @@ def fit(
     adviser.before()
 
     with remembering(bnn, seen, feed.probe), _training_mode(bnn, for_bound), torch.enable_grad():
-        step = build_step(bnn, goal, estimator, feed.probe)
+        step = build_step(bnn, goal, estimator, feed.probe, optimiser.works_in_place)
         step.is_mixed, progress = precision == "bfloat16", progress and team.is_first
         feed.run_frozen_part_once(progress)
         with evaluating(bnn):
@@ -200,7 +200,7 @@ def fit(
             return len(done.rows) >= pace.epochs or done.epochs_since_best >= (patience or math.inf)
 
         bar = tqdm(total=total, initial=initial, disable=not progress, unit="step", leave=False)
-        with bar:
+        with bar, closing(step):
             while not is_over():
                 row = trainer.epoch(len(done.rows), held_out, bar)
                 done.rows.append(row)

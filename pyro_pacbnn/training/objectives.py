@@ -1,6 +1,7 @@
 """What a step minimises, per example: a data term plus a weight times the KL."""
 
 import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -86,14 +87,16 @@ class CertificateObjective(Objective):
             self.running["kl"] = float(kl.nan_to_num(0.0, 0.0, 0.0))
         # Outside 1/n <= r < p <= 0.99 the weight vanishes, and the KL would stop training.
         risk = min(max(self.running.get("risk", 0.5), 1 / self.n), 0.98)
-        bound = min(self._bound(risk, self.running["kl"]), 0.99)
+        bound = min(_bound(risk, self.running["kl"], self.n), 0.99)
         slope = math.log(bound / risk) + math.log((1 - risk) / (1 - bound))
         return super().kl_factor(kl) / slope
 
     def summary(self, kl: float) -> dict[str, float]:
         low, high = self.limits
         risk = min(max(self.running.get("risk", 1.0), 0.0), 1.0)
-        return {"bound_estimate": low + (high - low) * self._bound(risk, kl)}
+        return {"bound_estimate": low + (high - low) * _bound(risk, kl, self.n)}
 
-    def _bound(self, risk: float, kl: float) -> float:
-        return kl_inverse(risk, complexity(max(kl, 0.0), self.n, _DELTA))
+
+@lru_cache(maxsize=1)  # Every step asks, and the figures change only when they are read.
+def _bound(risk: float, kl: float, n: int) -> float:
+    return kl_inverse(risk, complexity(max(kl, 0.0), n, _DELTA))

@@ -143,6 +143,11 @@ class Optimiser(PyroOptim):
             start = span.stop
         return parts
 
+    @property
+    def works_in_place(self) -> bool:
+        """Whether it is known to leave each parameter in its memory. A user's class may not."""
+        return type(self.inner).__module__.startswith(("torch.optim.", "pyro_pacbnn."))
+
     def scale_rates(self, factor: float) -> None:
         for group, peak in zip(self.inner.param_groups, self.peak_rates, strict=True):
             group["lr"] = peak * factor

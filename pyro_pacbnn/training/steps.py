@@ -50,7 +50,10 @@ class Step:
         raise NotImplementedError
 
     def start_epoch(self) -> None:
-        pass
+        """Called before each epoch's first step."""
+
+    def close(self) -> None:
+        """Free what the step holds on the device."""
 
     def precision(self) -> Any:
         if not self.is_mixed:

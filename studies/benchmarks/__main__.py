@@ -8,7 +8,7 @@ from studies.benchmarks.estimators import estimator_race
 from studies.benchmarks.inference import ensemble_costs, full_certificate, inference_costs
 from studies.benchmarks.memory import memory_growth
 from studies.benchmarks.problems import DEVICE
-from studies.benchmarks.training import step_times
+from studies.benchmarks.training import final_elbos, precision_times, step_times
 
 PARTS = {
     "training": step_times,
@@ -18,6 +18,9 @@ PARTS = {
     "memory": memory_growth,
     "estimators": estimator_race,
 }
+# A CPU has no graphs, and would take long over the wide network.
+if DEVICE.type == "cuda":
+    PARTS |= {"precision": precision_times, "elbo": final_elbos}
 
 
 def main() -> None:

@@ -1,8 +1,11 @@
 """The time of a training step, over that of the same deterministic network with fused Adam."""
 
+import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+from unittest import mock
 
 import pyro
 import pyro.distributions as dist
@@ -17,6 +20,12 @@ import pyro_pacbnn as pb
 from studies.benchmarks.problems import DEVICE, PROBLEMS, Problem, Row, images, interleaved, seconds
 
 Step = Callable[[Tensor, Tensor], object]
+T = TypeVar("T")
+
+# Enough that every CUDA graph is captured in the epoch that warms up.
+GPU_STEPS = 100
+# Large enough that a GPU is busy with its matrix products.
+WIDE = Problem(lambda: pb.nets.mlp(784, 10, hidden=(4096,) * 3), 4096, 40)
 
 
 def layer_scale(site: pb.priors.Site) -> dist.Distribution:
@@ -96,8 +105,15 @@ def time_fit(
     return history.seconds.iloc[-1] / problem.steps
 
 
+def without_graphs(work: Callable[[], T]) -> T:
+    with mock.patch.dict(os.environ, PACBNN_CUDA_GRAPHS="0"):
+        return work()
+
+
 def step_times(rounds: int) -> Iterator[Row]:
     for name, problem in PROBLEMS.items():
+        if DEVICE.type == "cuda":
+            problem = replace(problem, steps=GPU_STEPS)
         n = problem.batch_size * problem.steps
         data = images(n)
         steps: dict[str, Callable[[nn.Module], Step]] = {
@@ -116,7 +132,43 @@ def step_times(rounds: int) -> Iterator[Row]:
         timers["fit, all defaults, weights, certificate"] = partial(
             ours, {}, estimator="weights", objective="certificate"
         )
+        if DEVICE.type == "cuda":
+            eager = partial(without_graphs, timers["fit, all defaults"])
+            timers["fit, all defaults, no CUDA graph"] = eager
         times = interleaved(timers, rounds)
         for label, time in times.items():
             ratio = time / times["deterministic"]
             yield {"network": name, "step": label, "ms": 1000 * time, "ratio": ratio}
+
+
+def precision_times(rounds: int) -> Iterator[Row]:
+    """A step in each precision, for a small network and for one that fills a GPU."""
+    problems = {"784-300-10": PROBLEMS["784-300-10"], "784-4096-4096-4096-10": WIDE}
+    for name, problem in problems.items():
+        data = images(problem.batch_size * problem.steps)
+        timers = {
+            f"{precision}, ms": partial(time_fit, problem, data, {}, precision=precision)
+            for precision in ("float32", "bfloat16")
+        }
+        times = interleaved(timers, rounds)
+        yield {"network": name} | {label: 1000 * time for label, time in times.items()}
+
+
+def final_elbos(rounds: int) -> Iterator[Row]:
+    """Five epochs on MNIST with and without graphs, from the same seeds. Each round is a seed."""
+    data = pb.load_dataset("mnist").train
+    assert data is not None
+
+    def run(seed: int, precision: str = "float32") -> tuple[float, float]:
+        bnn = pb.BNN(pb.nets.paper_mnist(seed=seed))
+        history = pb.fit(bnn, data, epochs=5, precision=precision, seed=seed, progress=False)
+        return history.loss.iloc[-1], history.seconds.sum()
+
+    for seed in range(rounds):
+        results = {
+            "CUDA graph": run(seed),
+            "eager": without_graphs(partial(run, seed)),
+            "CUDA graph, bfloat16": run(seed, "bfloat16"),
+        }
+        for label, (loss, time) in results.items():
+            yield {"seed": str(seed), "step": label, "last -ELBO/n": f"{loss:.5f}", "seconds": time}

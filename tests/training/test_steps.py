@@ -9,7 +9,7 @@ from torch import nn
 
 import pyro_pacbnn as pb
 from pyro_pacbnn.sampling import estimators
-from pyro_pacbnn.training import fast_step, steps
+from pyro_pacbnn.training import fast_step, step_choice, steps
 from pyro_pacbnn.training.objectives import CertificateObjective, Objective
 from tests import support
 from tests.support import architecture, blobs, built, fit, mlp
@@ -55,7 +55,7 @@ def trained(prior):
 @pytest.mark.parametrize("prior", PRIORS)
 def test_fast_gradients_equal_stock_pyro(prior, same_noise):
     bnn, x, y = trained(prior)
-    step = fast_step.build_step(bnn, Objective(bnn.likelihood, 120, 1.0), "weights", x)
+    step = step_choice.build_step(bnn, Objective(bnn.likelihood, 120, 1.0), "weights", x)
     assert isinstance(step, fast_step.FastStep)
     _, ours = same_noise(bnn, lambda: step(bnn.model, bnn.guide, x, y))
     elbo = TraceMeanField_ELBO()
@@ -66,7 +66,7 @@ def test_fast_gradients_equal_stock_pyro(prior, same_noise):
 @pytest.mark.parametrize("prior", [GAUSSIAN, support.layer_scale, pb.priors.Horseshoe()])
 def test_bayes_by_backprop_is_trace_elbo(prior, same_noise):
     bnn, x, y = trained(prior)
-    step = fast_step.build_step(bnn, Objective(bnn.likelihood, 120, 1.0, True), "weights", x)
+    step = step_choice.build_step(bnn, Objective(bnn.likelihood, 120, 1.0, True), "weights", x)
     loss, ours = same_noise(bnn, lambda: step(bnn.model, bnn.guide, x, y))
     elbo = Trace_ELBO()
     total, stock = same_noise(bnn, lambda: elbo.loss_and_grads(bnn.model, bnn.guide, x, y, 120))
@@ -79,7 +79,7 @@ def test_bayes_by_backprop_is_trace_elbo(prior, same_noise):
 def test_fast_and_traced_steps_agree_on_the_certificate_objective(prior, estimator, same_noise):
     bnn, x, y = trained(prior)
     results = []
-    for kind in (fast_step.build_step, steps.TracedStep):
+    for kind in (step_choice.build_step, steps.TracedStep):
         objective = CertificateObjective(bnn.likelihood, 120, 1.0, pb.losses.ZeroOne())
         if prior is MIXTURE:  # The two steps estimate its KL differently, which sets the weight.
             objective.kl_factor = lambda kl: 0.01
@@ -90,7 +90,7 @@ def test_fast_and_traced_steps_agree_on_the_certificate_objective(prior, estimat
 
 def test_the_fast_mixture_kl_is_unbiased():
     bnn, x, y = trained(MIXTURE)
-    step = fast_step.build_step(bnn, Objective(bnn.likelihood, 120, 1.0), "weights", x)
+    step = step_choice.build_step(bnn, Objective(bnn.likelihood, 120, 1.0), "weights", x)
 
     def estimate():
         step.start_epoch()
@@ -107,7 +107,7 @@ def test_the_estimators_agree_in_expectation(name):
     bnn, repeats = pb.BNN(net, init_scale=0.4), 400
 
     def gradients(estimator):
-        step = fast_step.build_step(bnn, Objective(bnn.likelihood, 16, 0.0), estimator, x)
+        step = step_choice.build_step(bnn, Objective(bnn.likelihood, 16, 0.0), estimator, x)
         rows = []
         for _ in range(repeats):
             step(bnn.model, bnn.guide, x, y)
@@ -239,7 +239,7 @@ def test_each_step_is_stock_svi_on_the_model_and_guide(prior, likelihood, guide,
             )
         return torch.stack(results).mean(0)
 
-    step = fast_step.build_step(bnn, Objective(bnn.output_likelihood, 120, 1.0), "weights", x)
+    step = step_choice.build_step(bnn, Objective(bnn.output_likelihood, 120, 1.0), "weights", x)
     assert isinstance(step, fast_step.FastStep) == (is_fast and guide != "low-rank")
     targets = y if bnn.observer else bnn.likelihood.targets(bnn(x).detach(), y)
     ours = mean_of(lambda: step.start_epoch() or step(bnn.model, bnn.guide, x, targets))
@@ -254,7 +254,7 @@ def test_a_random_scale_and_noise_for_each_example_go_together(guide, estimator,
     monkeypatch.setattr(torch.distributions.normal, "_standard_normal", torch.ones)
     monkeypatch.setattr(fast_step, "fill_with_noise", lambda flat: flat.fill_(1))
     results = []
-    for kind in (fast_step.build_step, steps.TracedStep):
+    for kind in (step_choice.build_step, steps.TracedStep):
         step = kind(bnn, Objective(bnn.likelihood, 120, 1.0), estimator, x)
         bnn.zero_grad()
         loss = float(built(lambda step=step: step(bnn.model, bnn.guide, x, y)))

@@ -120,6 +120,8 @@ def _soft_mistakes(likelihood: Classification, outputs: Tensor, y: Tensor, done:
     if len(logits) < _FEWEST_ROWS:
         spread = spread.detach()  # One row of two logits would cancel its own gradient.
     sharpness = _FIRST_SHARPNESS * (_LAST_SHARPNESS / _FIRST_SHARPNESS) ** done
-    power = min(1.0, _SMALLEST_POWER + done / _UNBOUNDED_SHARE)
+    power = _SMALLEST_POWER + done / _UNBOUNDED_SHARE
+    # In a CUDA graph `done` is a tensor, which must not be read.
+    power = power.clamp_max(1.0) if isinstance(power, Tensor) else min(1.0, power)
     soft = -torch.expm1(power * functional.logsigmoid(sharpness * lead / spread)) / power
     return soft if known is None else torch.where(known, soft, 1.0)
