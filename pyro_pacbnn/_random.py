@@ -36,7 +36,8 @@ def seeded(seed: int, *purpose: str | int) -> Iterator[None]:
     derived = derive_seed(seed, *purpose)
     gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
     with LOCK, torch.random.fork_rng(devices=gpus):
-        python_state, numpy_state = random.getstate(), np.random.get_state()
+        python_state = random.getstate()
+        numpy_state = np.random.get_state()
         reseed(derived)
         try:
             yield

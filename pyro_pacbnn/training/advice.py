@@ -19,7 +19,8 @@ from pyro_pacbnn.training.feeding import Feed
 _EXAMPLES_READ = 1024
 _FAR = 20.0  # A scale is far from 1 beyond this factor.
 _NEAR_A_CONSTANT = 0.97
-_FALL_THAT_MATTERS, _FALL_IN_SHARE = 0.02, 0.04
+_FALL_THAT_MATTERS = 0.02
+_FALL_IN_SHARE = 0.04
 
 
 class Adviser:
@@ -37,6 +38,7 @@ class Adviser:
         self.has_warned_of_scale = False
 
     def before(self) -> None:
+        """Warn of a final softmax, and of inputs or targets that are far from unit scale."""
         is_plain = isinstance(self.bnn.likelihood, Classification)
         if is_plain and (squash := last_squash(self.first)):
             _warn(
@@ -47,7 +49,8 @@ class Adviser:
         outputs = self.first.detach()
         is_loud = _size(outputs) > _FAR / 4 and not running_norms(self.bnn.net)
         causes = [*self._input_scale()] if is_loud and not self._predicts_far() else []
-        causes += [] if self._predicts_far() and not causes else [*self._target_scale()]
+        if causes or not self._predicts_far():
+            causes += self._target_scale()
         for cause in causes:
             self.has_warned_of_scale = True
             _warn(f"training is likely to fail: {cause}")
@@ -55,14 +58,16 @@ class Adviser:
     def after(self, last: Mapping[str, float], losses: Sequence[float]) -> None:
         """`last` is the history's last row, and `losses` are those of the steps, at full KL."""
         causes = [*self._input_scale()]
-        causes += [] if self._predicts_far() and not causes else [*self._target_scale()]
-        causes = [] if self.has_warned_of_scale else causes
-        hint = "".join(f". Also, {cause}" for cause in causes)
+        if causes or not self._predicts_far():
+            causes += self._target_scale()
+        hint = "" if self.has_warned_of_scale else "".join(f". Also, {cause}" for cause in causes)
         if self._is_like_a_constant(last):
-            lighter = "; lower kl_weight or widen the prior, if the KL outweighs the data"
+            lighter = ""
+            if self.bnn.sites:
+                lighter = "; lower kl_weight or widen the prior, if the KL outweighs the data"
             _warn(
                 "on its own training data the model is little or no better than a constant answer. "
-                f"Train for more epochs{lighter * bool(self.bnn.sites)}; or check that the inputs "
+                f"Train for more epochs{lighter}; or check that the inputs "
                 f"say anything about the targets{hint}"
             )
         elif _fall(losses) * self._unexplained(last) > _FALL_THAT_MATTERS:
@@ -90,7 +95,8 @@ class Adviser:
         if not isinstance(self.bnn.likelihood, Gaussian) and not self._is_located():
             return
         targets = self.targets.double()
-        mean, spread = float(targets.mean()), float(targets.std(correction=0))
+        mean = float(targets.mean())
+        spread = float(targets.std(correction=0))
         if _size(targets) > _FAR or 0 < spread < 1 / _FAR:
             yield (
                 f"the targets are far from unit scale (mean {mean:.3g}, standard deviation "
@@ -129,8 +135,10 @@ def _fall(losses: Sequence[float]) -> float:
     quarter = len(losses) // 4
     if quarter < 2:
         return losses[0] - losses[-1] if losses else 0.0
-    earlier, later = losses[-2 * quarter : -quarter], losses[-quarter:]
-    fall, noise = fmean(earlier) - fmean(later), math.sqrt(2 * variance(later) / quarter)
+    earlier = losses[-2 * quarter : -quarter]
+    later = losses[-quarter:]
+    fall = fmean(earlier) - fmean(later)
+    noise = math.sqrt(2 * variance(later) / quarter)
     return fall if fall > max(_FALL_IN_SHARE * abs(fmean(later)), 2 * noise) else 0.0
 
 

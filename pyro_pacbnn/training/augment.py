@@ -63,8 +63,10 @@ class Affine:
     def _resample(self, images: torch.Tensor) -> torch.Tensor:
         count, _, height, width = images.shape
         turn, size, right, down = images.new_empty(4, count).uniform_(-1, 1)
-        angle, size = math.radians(self.rotate) * turn, 1 + self.zoom * size
-        cos, sin = angle.cos() / size, angle.sin() / size
+        angle = math.radians(self.rotate) * turn
+        size = 1 + self.zoom * size
+        cos = angle.cos() / size
+        sin = angle.sin() / size
         # The grid runs from -1 to 1 along both sides, so a true rotation needs their ratio.
         rows = [
             *(cos, -sin * height / width, right * 2 * self.shift / width),

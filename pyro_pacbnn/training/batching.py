@@ -36,14 +36,17 @@ class Batching:
     """
 
     def __init__(self, examples: int, size: int, loader: Any, trains_batch_norm: bool) -> None:
-        self.loader, self.follows_loader = loader, loader is not None and not is_dealt_out(loader)
+        self.loader = loader
+        self.follows_loader = loader is not None and not is_dealt_out(loader)
         if loader is not None and not self.follows_loader:
             size = loader.batch_size * process_count()
-        self.sizes = [size] * (examples // size) + [examples % size] * bool(examples % size)
+        self.sizes = [min(size, examples - start) for start in range(0, examples, size)]
         if len(self.sizes) > 1 and self.sizes[-1] == 1 and size > 1:
             self.sizes[-2:] = [size + 1]
         self.joins_last = self.follows_loader and trains_batch_norm and _ends_alone(loader)
-        self.steps = len(loader) - self.joins_last if self.follows_loader else len(self.sizes)
+        self.steps = len(loader) if self.follows_loader else len(self.sizes)
+        if self.joins_last:
+            self.steps -= 1
 
     def is_the_loaders(self, team: Team) -> bool:
         """Whether the user's loader can be read just as it is."""
@@ -53,14 +56,16 @@ class Batching:
         """Positions among the examples, or with a loader in its data set."""
         if self.follows_loader:
             batches = team.by_first(lambda: [*map(torch.as_tensor, self.loader.batch_sampler)])
-            batches = [*batches[:-2], torch.cat(batches[-2:])] if self.joins_last else batches
+            if self.joins_last:
+                batches[-2:] = [torch.cat(batches[-2:])]
         else:
             batches = [*torch.randperm(sum(self.sizes)).to(device).split(self.sizes)]
         if team.size > 1:  # The order is the same in all processes, and the noise is not.
             reseed(derive_seed(int(torch.randint(2**62, ())), *team.purpose))
         return [_own_part(rows, team) for rows in batches]
 
-    def loaded(self, batches: list[Tensor]) -> Iterator[Any]:
+    def loaded(self, batches: list[Tensor]) -> Iterator[object]:
+        """These batches, read by a loader with the workers and collation of the user's."""
         kept = ("num_workers", "collate_fn", "pin_memory", "worker_init_fn", "prefetch_factor")
         options = {name: getattr(self.loader, name) for name in kept}
         rows = [batch.tolist() for batch in batches]

@@ -122,10 +122,8 @@ class Checkpoint:
         if found is None:
             return None
         tensors, header = found
-        stored, ours = (
-            header["settings"],
-            json.loads(json.dumps(self.settings, default=plain_number)),
-        )
+        stored = header["settings"]
+        ours = json.loads(json.dumps(self.settings, default=plain_number))
         if different := [key for key in stored if stored[key] != ours.get(key)]:
             raise StorageError(
                 f"{self.path} belongs to a run with another {', '.join(different)}. Resume with "

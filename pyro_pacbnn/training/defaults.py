@@ -8,8 +8,11 @@ from pyro_pacbnn.model.overrides import is_overridden
 from pyro_pacbnn.storage.migrations import training_defaults
 from pyro_pacbnn.training.optimisers import OptimiserFactory
 
-_MOST_STEPS, _FEWEST_STEPS, _SMALL_NETWORK = 6000, 1500, 20_000
-_MOST_EPOCHS, _FEWEST_EPOCHS = 1000, 20
+_MOST_STEPS = 6000
+_FEWEST_STEPS = 1500
+_SMALL_NETWORK = 20_000
+_MOST_EPOCHS = 1000
+_FEWEST_EPOCHS = 20
 _ELBO_RATE = 0.05
 
 

@@ -3,11 +3,12 @@
 import math
 import time
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from pyro.infer import SVI
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from pyro_pacbnn._processes import Team
 from pyro_pacbnn._random import seeded
@@ -21,10 +22,11 @@ from pyro_pacbnn.training.defaults import Pace
 from pyro_pacbnn.training.feeding import Feed
 from pyro_pacbnn.training.history import Meter, validation_scores
 from pyro_pacbnn.training.optimisers import SCHEDULES, Optimiser
-from pyro_pacbnn.training.steps import Step
+from pyro_pacbnn.training.steps import Program, Step
 
 # The figures are read back this often, and after these first steps, in which they move fastest.
-_STEPS_BETWEEN_READINGS, _EARLY_READINGS = 32, (4, 12)
+_STEPS_BETWEEN_READINGS = 32
+_EARLY_READINGS = (4, 12)
 
 
 class _NonFiniteLossError(Exception):
@@ -44,7 +46,11 @@ class _Unread(NamedTuple):
 
 @dataclass
 class Trainer:
-    """`losses` has that of each step so far, at the full weight of the KL."""
+    """Runs epochs through Pyro's `SVI`, and gives a row of the history for each.
+
+    Attributes:
+        losses: That of each step so far, at the full weight of the KL.
+    """
 
     bnn: BNN
     feed: Feed
@@ -61,9 +67,10 @@ class Trainer:
     _count: int = 0
     _kl: float = 0.0
 
-    def epoch(self, index: int, validation: Examples | None, bar: Any) -> dict[str, float]:
+    def epoch(self, index: int, validation: Examples | None, bar: tqdm) -> dict[str, float]:
         """Train for one epoch. If that fails or is interrupted, go back to where it began."""
-        last_good, began = snapshot(self.bnn), time.perf_counter()
+        last_good = snapshot(self.bnn)
+        began = time.perf_counter()
         try:
             with seeded(self.seed, "training", index):
                 row = self._train(index, bar)
@@ -91,11 +98,18 @@ class Trainer:
         bar.set_postfix(shown, refresh=False)
         return row | {"seconds": time.perf_counter() - began}
 
-    def _train(self, index: int, bar: Any) -> dict[str, float]:
-        bnn, feed, step, goal = self.bnn, self.feed, self.step, self.step.objective
+    def _train(self, index: int, bar: tqdm) -> dict[str, float]:
+        bnn = self.bnn
+        feed = self.feed
+        step = self.step
+        goal = self.step.objective
         svi = SVI(bnn.model, bnn.guide, self.optimiser, loss=step, loss_and_grads=self._gradients)
-        meter, rate, self._loss_sum, self._count = Meter(bnn.output_likelihood), 1.0, 0.0, 0
-        epochs, warmup = self.pace.epochs, self.pace.warmup
+        meter = Meter(bnn.output_likelihood)
+        rate = 1.0
+        self._loss_sum = 0.0
+        self._count = 0
+        epochs = self.pace.epochs
+        warmup = self.pace.warmup
         step.start_epoch()
         for number, (x, targets) in enumerate(feed):
             is_early = index * feed.steps + number in _EARLY_READINGS
@@ -126,9 +140,11 @@ class Trainer:
             "lr": self.optimiser.lr * rate,
         }
 
-    def _gradients(self, model: Any, guide: Any, x: Tensor, targets: Tensor) -> float:
+    def _gradients(self, model: Program, guide: Program, x: Tensor, targets: Tensor) -> float:
         """SVI would read back the loss that it gets, so it gets none."""
-        step, goal, own = self.step, self.step.objective, self.feed.portion
+        step = self.step
+        goal = self.step.objective
+        own = self.feed.portion
         loss = step(model, guide, x, targets)
         risk = loss if goal.risk is None else goal.risk
         self._unread.append(_Unread(loss, step.kl, risk, own.share, own.size, goal.ramp))
@@ -138,6 +154,7 @@ class Trainer:
 
     @torch.no_grad()
     def _sum_gradients(self, share: float) -> None:
+        """Give every process the gradient of the whole batch, in one exchange."""
         parameters = self.optimiser.parameters
         parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         whole = self.team.summed(torch.cat([part.flatten() for part in parts]).mul_(share))
@@ -146,25 +163,36 @@ class Trainer:
 
     def _average_statistics(self) -> None:
         """Each process's batch norms have seen only its own examples."""
-        for norm in running_norms(self.bnn.net).values() if self.team.size > 1 else ():
-            for statistic in (norm.running_mean, norm.running_var) if norm.training else ():
-                self.team.summed(statistic.div_(self.team.size))
+        if self.team.size == 1:
+            return
+        for norm in running_norms(self.bnn.net).values():
+            if norm.training:
+                self.team.summed(norm.running_mean.div_(self.team.size))
+                self.team.summed(norm.running_var.div_(self.team.size))
 
     def _read(self, *more: Tensor) -> list[float]:
         """Bring the steps' figures and `more` to the host at once, summed over the processes."""
-        steps, goal = self._unread, self.step.objective
-        columns = [torch.stack(column).double() for column in [*zip(*steps, strict=True)][:3]]
-        figures = torch.stack(columns, 1)
+        steps = self._unread
+        goal = self.step.objective
+        columns = (
+            [step.loss for step in steps],
+            [step.kl for step in steps],
+            [step.risk for step in steps],
+        )
+        figures = torch.stack([torch.stack(column).double() for column in columns], 1)
         if self.team.size > 1:
             figures *= figures.new_tensor([step.share for step in steps])[:, None]
         whole = torch.cat([figures.flatten(), *(value.double().view(1) for value in more)])
-        values, count = self.team.summed(whole).tolist(), figures.numel()
+        values = self.team.summed(whole).tolist()
+        count = figures.numel()
         losses, kls, risks = (values[start:count:3] for start in range(3))
         if not all(map(math.isfinite, losses + kls)):
             raise _NonFiniteLossError
         for step, loss, kl in zip(steps, losses, kls, strict=True):
             self.losses.append(loss + (1 - step.ramp) * goal.kl_weight * kl / goal.n)
-            self._loss_sum, self._count = self._loss_sum + loss * step.size, self._count + step.size
-        self._kl, self._unread = kls[-1], []
+            self._loss_sum += loss * step.size
+            self._count += step.size
+        self._kl = kls[-1]
+        self._unread = []
         goal.note(risks, self._kl, self.step.seen)
         return values[count:]

@@ -1,7 +1,6 @@
 """The step for factorised Gaussian guides."""
 
 from itertools import accumulate, groupby, pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from pyro_pacbnn.sampling.noise import fill_with_noise
 from pyro_pacbnn.training.flat_guides import FlatGuide, Flats
 from pyro_pacbnn.training.kl_terms import Factor, Plan, ProgramTerm, build_penalties
 from pyro_pacbnn.training.objectives import Objective
-from pyro_pacbnn.training.steps import Step
+from pyro_pacbnn.training.steps import Program, Step
 
 
 class FastStep(Step):
@@ -53,17 +52,21 @@ class FastStep(Step):
             for name, part in self.parts.items()
             if name in self.kinds
         }
+        # The estimator writes a layer's gradients straight into the flat vectors.
         self.homes = {name: (p.loc_grad, p.log_scale_grad) for name, p in self.parts.items()}
         # Locally reparameterised weights need no draw, unless the KL is sampled.
         needs_all = any(penalty.needs_draw for penalty in self.penalties.values())
         skipped = self.kinds if self.is_local and not needs_all else {}
-        runs = ([*run] for skip, run in groupby(spans, skipped.__contains__) if not skip)
-        self.drawn: list[Flats] = [self.flats.span(spans[r[0]][0], spans[r[-1]][1]) for r in runs]
+        self.drawn: list[Flats] = []
+        for is_skipped, names in groupby(spans, lambda name: name in skipped):
+            if not is_skipped:
+                neighbours = [spans[name] for name in names]
+                self.drawn.append(self.flats.span(neighbours[0][0], neighbours[-1][1]))
 
     def start_epoch(self) -> None:
         self.steps = 0
 
-    def __call__(self, model: Any, guide: Any, x: Tensor, targets: Tensor) -> Tensor:
+    def __call__(self, model: Program, guide: Program, x: Tensor, targets: Tensor) -> Tensor:
         measures_kl = self.steps % self.KL_INTERVAL == 0
         self.steps += 1
         data_term = self.write_gradients(x, targets, measures_kl)
@@ -80,16 +83,22 @@ class FastStep(Step):
         spreads = {name: _leaf(spread) for name, spread in self.spreads.items()}
         weights, kl_term = self.program.run(leaves) if self.program else (leaves, None)
         if measures_kl:
-            terms = [*self.penalties.values(), *filter(None, [self.program])]
-            self.kl = (sum(term.value() for term in terms) - self.guide.log_scales().sum()).detach()
+            self.kl = self._kl_value()
         data_term = self.data_term(weights, spreads, x, targets)
         factor = self.kl_factor()
         (data_term if kl_term is None else data_term + factor * kl_term).backward()
         self._finish_gradients(leaves, spreads, factor)
         return data_term.detach()
 
+    def _kl_value(self) -> Tensor:
+        terms = [penalty.value() for penalty in self.penalties.values()]
+        if self.program:
+            terms.append(self.program.value())
+        return (sum(terms) - self.guide.log_scales().sum()).detach()
+
     @torch.no_grad()
     def _draw(self) -> None:
+        """Fill the flat vectors with this step's scales, noise and weights."""
         self.guide.read()
         for span in self.drawn:
             torch.add(span.loc, fill_with_noise(span.offset).mul_(span.scale), out=span.weights)
@@ -101,15 +110,17 @@ class FastStep(Step):
     def _finish_gradients(
         self, leaves: dict[str, Tensor], spreads: dict[str, Tensor], factor: Factor
     ) -> None:
+        """Carry the network's gradients back to the means and log-scales, and add the KL's."""
         entropy_grad = (
             -factor if isinstance(factor, Tensor) else self.flats.loc.new_full((), -factor)
         )
         for name, part in self.parts.items():
             gradient = part.loc_grad.copy_(_gradient(leaves[name]))
             # The offset's derivative by the log-scale is itself, and the variance's twice itself.
-            through, times = part.offset, 1
+            through = part.offset
+            times = 2 if self.is_local and name in spreads else 1
             if name in spreads:
-                through, times = spreads[name], 2 if self.is_local else 1
+                through = spreads[name]
                 gradient = _gradient(through)
             torch.addcmul(entropy_grad, gradient, through, value=times, out=part.log_scale_grad)
         for penalty in self.penalties.values():

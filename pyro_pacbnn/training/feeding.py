@@ -43,19 +43,23 @@ class Feed:
     def __init__(
         self, bnn: BNN, data: Data, batch_size: int, augment: Augmentation | None, for_bound: bool
     ) -> None:
-        self.bnn, self.augment, self.team = bnn, augment, Team()
+        self.bnn = bnn
+        self.augment = augment
+        self.team = Team()
         self.portion = Portion(batch_size)
         self.examples = everything = as_examples(matched(bnn, data))
         self.n = len(everything)
         # A posterior that serves as the prior has had its part once already.
         is_update = isinstance(bnn.prior, FittedPrior) and bnn.prior.is_posterior
         if (for_bound or is_update) and (split := bnn.provenance.split):
-            self.examples, self.n = _bound_part(split, everything), split.n
+            self.examples = _bound_part(split, everything)
+            self.n = split.n
         is_indexed = isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
         keeps_loader = is_indexed and self.examples is everything
         self.loader: Any = data if keeps_loader and not everything.in_memory else None
         x, y = self.examples.take(slice(8))
-        self._trial, self.probe = require_targets_fit(bnn, x, y), bnn.place(x)
+        self._trial = require_targets_fit(bnn, x, y)
+        self.probe = bnn.place(x)
         self._outputs = self._trial.outputs.to(y.device)
         bnn.columns = bnn.columns or column_names(data)
         self.tensors: Batch | None = None
@@ -115,13 +119,17 @@ class Feed:
             return (self.prepared(*as_batch(b, True)) for b in self.batching.loaded(batches))
         if self.tensors is None:
             return (self.prepared(*self.examples.take(rows)) for rows in batches)
-        (x, y), frozen, places = self.tensors, self.frozen, self.places
+        x, y = self.tensors
+        frozen = self.frozen
+        places = self.places
         if frozen is not None and places is not None:
             return ((frozen.at(places[rows]), y.index_select(0, rows)) for rows in batches)
         return ((x.index_select(0, rows), y.index_select(0, rows)) for rows in batches)
 
     def prepared(self, x: Tensor, y: Tensor) -> Batch:
-        bnn, trial = self.bnn, self._trial
+        """A batch on the model's device, with its targets checked."""
+        bnn = self.bnn
+        trial = self._trial
         targets = bnn.likelihood.targets(trial.outputs if bnn.observer else self._outputs, y)
         if bnn.observer is None:  # They were checked where they lay, so no step waits for that.
             return bnn.place(x), bnn.place(targets)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from pyro.distributions import constraints
@@ -36,8 +35,11 @@ class Flats:
 
 
 class FlatMeanField:
+    """Our own guide, whose parameters are flat vectors already."""
+
     def __init__(self, guide: MeanField) -> None:
-        self.guide, self.flats = guide, Flats.around(guide.loc.data)
+        self.guide = guide
+        self.flats = Flats.around(guide.loc.data)
 
     def read(self) -> None:
         _exp(self.guide.log_scale, out=self.flats.scale)
@@ -93,7 +95,9 @@ FlatGuide = FlatMeanField | FlatAutoNormal
 
 
 def flatten(guide: Guide) -> FlatGuide | None:
-    inner: Any = getattr(guide, "inner", None)
-    if type(inner) is AutoNormal and inner.scale_constraint is constraints.softplus_positive:
-        return FlatAutoNormal(guide)
+    """The guide as flat vectors, or None if it is not one of the two that have that form."""
+    if type(getattr(guide, "inner", None)) is AutoNormal:
+        inner: AutoNormal = guide.inner
+        is_softplus = inner.scale_constraint is constraints.softplus_positive
+        return FlatAutoNormal(guide) if is_softplus else None
     return FlatMeanField(guide) if type(guide) is MeanField else None

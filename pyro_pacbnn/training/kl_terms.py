@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import pyro
 import torch
+from pyro.distributions import Distribution
 from torch import Tensor
 
 from pyro_pacbnn.model.bnn import BNN
@@ -25,18 +26,21 @@ class GaussianPenalty:
     needs_draw = False
 
     def __init__(self, flats: Flats, scale: float, centre: Tensor) -> None:
-        self.flats, self.prior_scale = flats, scale
+        self.flats = flats
+        self.prior_scale = scale
         self.centre = centre if centre.any() else None
         self.scratch = None if self.centre is None else torch.empty_like(centre)
 
     def value(self) -> Tensor:
-        f, scale = self.flats, self.prior_scale
+        f = self.flats
+        scale = self.prior_scale
         spread = 0.5 * self.squares().double() / scale**2
         return spread + len(f.loc) * (torch.as_tensor(scale, dtype=torch.float64).log() - 0.5)
 
     def squares(self) -> Tensor:
         """E |w - centre|^2: all that the KL's gradient in the prior's scale needs."""
-        shift, scale = self._shift(), self.flats.scale
+        shift = self._shift()
+        scale = self.flats.scale
         return shift.dot(shift) + scale.dot(scale)
 
     def add_gradients(self, factor: Factor) -> None:
@@ -65,7 +69,9 @@ class ElementwisePenalty:
     needs_draw = False
 
     def __init__(self, flats: Flats, scale: Tensor, centre: Tensor) -> None:
-        self.flats, self.centre, self.precision = flats, centre, scale**-2
+        self.flats = flats
+        self.centre = centre
+        self.precision = scale**-2
         self.constant = (scale.double().log() - 0.5).sum()
 
     def value(self) -> Tensor:
@@ -86,9 +92,11 @@ class MixturePenalty:
     needs_draw = True
 
     def __init__(self, flats: Flats, pi: float, scale1: float, scale2: float) -> None:
-        (wide, wide_share), (narrow, narrow_share) = sorted([(scale1, pi), (scale2, 1 - pi)])[::-1]
-        self.flats, self.scratch = flats, torch.empty_like(flats.loc)
-        self.precision, self.extra_precision = wide**-2, narrow**-2 - wide**-2
+        (narrow, narrow_share), (wide, wide_share) = sorted([(scale1, pi), (scale2, 1 - pi)])
+        self.flats = flats
+        self.scratch = torch.empty_like(flats.loc)
+        self.precision = wide**-2
+        self.extra_precision = narrow**-2 - wide**-2
         self.log_wide_peak = math.log(wide_share / wide)
         self.odds_at_zero = flats.loc.new_tensor(
             math.log(narrow_share / narrow) - self.log_wide_peak
@@ -130,8 +138,8 @@ class Plan:
         conditional: Gaussians whose one scale depends on other latents.
     """
 
-    fixed: dict[str, Any]
-    conditional: dict[str, Any]
+    fixed: dict[str, Distribution]
+    conditional: dict[str, Distribution]
 
 
 def plan_penalties(bnn: BNN) -> Plan | None:
@@ -139,7 +147,8 @@ def plan_penalties(bnn: BNN) -> Plan | None:
     priors, follower = followed_priors(bnn.program, bnn.latents, bnn.latents)
     if priors is None or any(t.requires_grad for t in tensors_in([*priors.values()])):
         return None
-    plan, weights = Plan({}, {}), [name for name in bnn.sites if name in bnn.latents]
+    plan = Plan({}, {})
+    weights = [name for name in bnn.sites if name in bnn.latents]
     for name, prior in priors.items():
         is_gaussian = is_family(prior, "Normal") or is_family(prior, "LogNormal")
         if not follower.marks(prior) and (_constants(prior) or is_gaussian):
@@ -161,10 +170,12 @@ def build_penalties(bnn: BNN, plan: Plan, flats: Flats) -> dict[str, Penalty]:
     Minus the sum of the log-scales is part of every KL, and is left to the caller.
     """
     penalties: dict[str, Penalty] = {}
-    priors, start = plan.fixed | plan.conditional, 0
+    priors = plan.fixed | plan.conditional
+    start = 0
     for constants, run in groupby(bnn.latents, lambda n: _constants(plan.fixed.get(n)) or n):
         shapes = {name: bnn.latents[name].free_shape for name in run}
-        span = flats.span(start, start := start + sum(shape.numel() for shape in shapes.values()))
+        span = flats.span(start, start + sum(shape.numel() for shape in shapes.values()))
+        start += len(span.loc)
         first = next(iter(shapes))
         if isinstance(constants, tuple) and len(constants) > 1:
             penalties[first] = MixturePenalty(span, *constants)  # type: ignore[arg-type]
@@ -233,7 +244,7 @@ def _one_number(expanded: Tensor) -> Tensor:
     return base.view(()) if base is not None and base.numel() == 1 else expanded.flatten()[0]
 
 
-def _constants(prior: Any) -> tuple[float, ...]:
+def _constants(prior: Distribution) -> tuple[float, ...]:
     """(scale,) or (pi, scale1, scale2) if they are the same across the tensor, or else ()."""
     if is_family(prior, "Normal") or is_family(prior, "LogNormal"):  # Gaussian when unconstrained.
         parts = [prior.scale]

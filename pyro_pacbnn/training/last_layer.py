@@ -1,6 +1,7 @@
 """`laplace`: a posterior for the last layer of a network that is already trained."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -89,11 +90,13 @@ def laplace(
     seen = (*bnn.provenance.seen, Seen.of(examples))
     vars(bnn)["provenance"] = replace(bnn.provenance, seen=seen)
     bnn.note_training(seen)
-    bnn.columns, bnn.input_form = column_names(data), point.input_form
+    bnn.columns = column_names(data)
+    bnn.input_form = point.input_form
     return bnn
 
 
 def _last_layer(net: nn.Module, x: Tensor) -> nn.Linear:
+    """The linear layer whose outputs are the network's, found by running it on `x`."""
     runs: list[tuple[nn.Linear, Tensor]] = []
     hooks = [
         layer.register_forward_hook(lambda layer, _, outputs: runs.append((layer, outputs.clone())))
@@ -140,11 +143,13 @@ class _Curvature:
         inputs: list[Tensor] = []
         hook = layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
         by_inputs = by_outputs = torch.zeros((), dtype=torch.float64, device=point.device)
-        squared_error, count = 0.0, 0
+        squared_error = 0.0
+        count = 0
         for x, y in examples.batches(size):
             outputs = called(point.net, point.place(x).clone()).double()
             require_finite(outputs)
-            features, y = inputs.pop().double(), reader.targets(outputs, y)
+            features = inputs.pop().double()
+            y = reader.targets(outputs, y)
             if isinstance(reader, likelihoods.Gaussian):
                 squared_error += float((reader.mean(outputs) - y).square().sum())
             elif (known := reader.known(y)[1]) is not None:
@@ -159,16 +164,18 @@ class _Curvature:
             torch.linalg.eigh, (by_outputs / max(1, count), by_inputs)
         )
         values = torch.outer(first.clamp_min(0), second.clamp_min(0)).cpu()
-        is_regression = isinstance(reader, likelihoods.Gaussian)
-        return cls(left, right, values, squared_error, count * layer.out_features * is_regression)
+        targets = count * layer.out_features if isinstance(reader, likelihoods.Gaussian) else 0
+        return cls(left, right, values, squared_error, targets)
 
     def best_scales(
         self, square_norm: float, scale: float | None, noise: float | None
     ) -> tuple[float, float]:
         """Those of the prior and of the noise that maximise the evidence, where they are None."""
 
-        def cost(logs: Any) -> float:  # Twice the negative log-evidence, but for a constant.
-            prior_variance, variance = math.exp(2 * logs[0]), math.exp(2 * logs[1])
+        def cost(logs: Sequence[float]) -> float:
+            """Twice the negative log-evidence, but for a constant."""
+            prior_variance = math.exp(2 * logs[0])
+            variance = math.exp(2 * logs[1])
             fit = self.squared_error / variance + 2 * self.targets * logs[1]
             volume = float((self.values * prior_variance / variance).log1p().sum())
             return fit + square_norm / prior_variance + volume
@@ -184,7 +191,8 @@ class _Curvature:
         return scale or math.exp(logs[0]), noise or math.exp(logs[1])
 
 
-def _summed_hessian(reader: Any, outputs: Tensor) -> Tensor:
+def _summed_hessian(reader: likelihoods.Likelihood, outputs: Tensor) -> Tensor:
+    """The Hessian of the NLL in the outputs, summed over the examples."""
     if isinstance(reader, likelihoods.Gaussian):
         return len(outputs) * torch.eye(outputs.shape[1]).to(outputs)
     if isinstance(reader, likelihoods.Bernoulli):

@@ -79,7 +79,7 @@ def fit(
     augment: Augmentation | None = None,
     validation: Data | None = None,
     patience: int | None = None,
-    callback: Callable[[BNN, dict[str, float]], Any] | None = None,
+    callback: Callable[[BNN, dict[str, float]], object] | None = None,
     checkpoint: str | Path | None = None,
     resume: bool = False,
     device: str | torch.device = "auto",
@@ -161,7 +161,8 @@ def fit(
     with seeded(seed, "set-up"), under_prior_of(format_, bnn):
         feed = Feed(bnn, data, batch_size, augment, for_bound)
         team = Team.joined(lambda: _team_identity(bnn, feed, data, options))
-        feed.team = team = _started_as_the_first(bnn, team, feed)
+        team = _started_as_the_first(bnn, team, feed)
+        feed.team = team
         held_out = None if validation is None else feed.checked(validation)
         if for_bound:
             goal = _certificate_objective(bnn, feed, loss, kl_weight)
@@ -171,7 +172,8 @@ def fit(
             )
         pace = choose_pace(bnn, feed.steps, objective, optimizer, epochs, warmup, format_)
         optimiser = Optimiser(bnn, optimizer, lr, weight_decay, pace.rate)
-        store, done = None, Progress()
+        store = None
+        done = Progress()
         if path is not None:
             options |= {"epochs": pace.epochs, "warmup": pace.warmup}
             options |= {"loss": loss if isinstance(loss, str) else loss and loss.settings()}
@@ -179,20 +181,23 @@ def fit(
                 path, format_, options | _identity(bnn, feed, data), bnn, optimiser, goal, team
             )
             done = (store.read() if resume else None) or done
+        seen = tuple(dict.fromkeys(team.gathered(feed.seen)))
         # Early stopping lets the validation examples choose the weights.
-        seen = (*dict.fromkeys(team.gathered(feed.seen)),)
-        seen += (Seen.of(held_out),) if held_out and patience else ()
+        if held_out and patience:
+            seen += (Seen.of(held_out),)
         adviser = Adviser(bnn, feed)
     adviser.before()
 
     with remembering(bnn, seen, feed.probe), _training_mode(bnn, for_bound), torch.enable_grad():
         step = build_step(bnn, goal, estimator, feed.probe, optimiser.works_in_place)
-        step.is_mixed, progress = precision == "bfloat16", progress and team.is_first
+        step.is_mixed = precision == "bfloat16"
+        progress = progress and team.is_first
         feed.run_frozen_part_once(progress)
         with evaluating(bnn):
             frozen = FrozenFeatures.open(bnn, feed.probe) if held_out and feed.frozen else None
         trainer = Trainer(bnn, feed, step, optimiser, pace, schedule, seed, frozen, team)
-        total, initial = pace.epochs * feed.steps, len(done.rows) * feed.steps
+        total = pace.epochs * feed.steps
+        initial = len(done.rows) * feed.steps
         # On a small table, writing a checkpoint takes longer than an epoch.
         stride = math.ceil(_STEPS_BETWEEN_CHECKPOINTS / feed.steps) if pace.epochs > 100 else 1
 
@@ -302,7 +307,11 @@ def _started_as_the_first(bnn: BNN, team: Team, feed: Feed) -> Team:
 
 
 def _check_options(
-    options: dict[str, Any], loss: Any, validation: Any, checkpoint: str | Path | None, resume: bool
+    options: dict[str, Any],
+    loss: str | losses.Loss | None,
+    validation: Data | None,
+    checkpoint: str | Path | None,
+    resume: bool,
 ) -> None:
     require_count("batch_size", options["batch_size"])
     if options["epochs"] is not None:

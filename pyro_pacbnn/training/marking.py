@@ -25,7 +25,8 @@ _OUTSIDE_THE_NETWORK = (
 def remembering(bnn: BNN, seen: tuple[Seen, ...], x: Tensor) -> Iterator[None]:
     """Around training on the examples `seen`, of which `x` holds a few."""
     x = x[len(x) // 2 :]  # Not the network's first batch, from which it may have set itself up.
-    start, first = snapshot(bnn), _outputs(bnn.as_built(), x)
+    start = snapshot(bnn)
+    first = _outputs(bnn.as_built(), x)
     bnn.note_training(seen)
     try:
         yield
@@ -33,7 +34,8 @@ def remembering(bnn: BNN, seen: tuple[Seen, ...], x: Tensor) -> Iterator[None]:
         bnn.note_training(seen)
         end = snapshot(bnn)
         restore(bnn, start)
-        as_built, as_trained = _outputs(bnn.as_built(), x), _outputs(bnn, x)
+        as_built = _outputs(bnn.as_built(), x)
+        as_trained = _outputs(bnn, x)
         restore(bnn, end)
         if not alike(first, as_built):
             vars(bnn)["provenance"] = replace(bnn.provenance, flaw=_OUTSIDE_THE_NETWORK)

@@ -21,7 +21,9 @@ class Objective:
     risk: Tensor | None = None  # The last batch's, in [0, 1], if the objective follows one.
 
     def __init__(self, likelihood: Likelihood, n: int, kl_weight: float, sampled_kl: bool = False):
-        self.likelihood, self.n, self.kl_weight = likelihood, n, kl_weight
+        self.likelihood = likelihood
+        self.n = n
+        self.kl_weight = kl_weight
         self.sampled_kl = sampled_kl
         self.ramp = 1.0
         self.done = 1.0  # The share of training that has passed.
@@ -33,6 +35,7 @@ class Objective:
         return -seen.score.mean()
 
     def kl_factor(self, kl: Tensor) -> float:
+        """The KL's weight at this step."""
         return self.ramp * self.kl_weight / self.n
 
     def note(self, risks: list[float], kl: float, seen: Observation) -> None:
@@ -56,7 +59,8 @@ class CertificateObjective(Objective):
         self.limits = (0.0, 1.0)
 
     def data_term(self, seen: Observation) -> Tensor:
-        outputs, targets = self._outputs(seen), seen.targets
+        outputs = self._outputs(seen)
+        targets = seen.targets
         low, high = self.limits = self.loss.limits(self.likelihood, outputs)
         with torch.no_grad():
             values = self.loss.unchecked(self.likelihood, outputs, targets)

@@ -36,7 +36,8 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 _PLAIN_UNIT = 0.1
 # A noise scale must follow residuals that shrink by orders of magnitude. So it takes long steps,
 # and soon forgets the huge gradients of the first ones.
-_NOISE_UNIT, _NOISE_BETAS = 10.0, (0.5, 0.7)
+_NOISE_UNIT = 10.0
+_NOISE_BETAS = (0.5, 0.7)
 _FLUSH_INTERVAL = 128
 
 
@@ -93,6 +94,7 @@ class Optimiser(PyroOptim):
         self.clear_gradients()
 
     def _groups(self, bnn: BNN, kind: str, lr: float, weight_decay: float) -> list[dict[str, Any]]:
+        """torch's parameter groups: one for each learning rate and weight decay."""
         is_whitened = kind in ("auto", "whitened-adam")
         decayed = {id(parameter) for parameter in bnn.net.parameters()}
         noise = set(map(id, noise_parameters(bnn)))
@@ -122,7 +124,9 @@ class Optimiser(PyroOptim):
 
     def _views_by_unit(self, bnn: BNN, is_capped: bool) -> list[tuple[float, Tensor]]:
         """Pieces of the flat mean vector, each with its prior's scale."""
-        guide, priors, fan_in = bnn.variational, bnn.fixed_priors() or {}, fan_ins(bnn.net)
+        guide = bnn.variational
+        priors = bnn.fixed_priors() or {}
+        fan_in = fan_ins(bnn.net)
         assert isinstance(guide, MeanField)
 
         def unit(name: str) -> float:
@@ -134,7 +138,8 @@ class Optimiser(PyroOptim):
             cap = 2 / math.sqrt(fan_in[name]) if is_capped and name in bnn.sites else math.inf
             return float(f"{min(width or fallback, cap):.3g}")
 
-        parts, start = [], 0
+        parts = []
+        start = 0
         for size, names in groupby(bnn.latents, key=unit):
             span = slice(start, start + sum(bnn.latents[n].free_shape.numel() for n in names))
             view = guide.loc.data[span]
@@ -149,10 +154,11 @@ class Optimiser(PyroOptim):
         return type(self.inner).__module__.startswith(("torch.optim.", "pyro_pacbnn."))
 
     def scale_rates(self, factor: float) -> None:
+        """Set each learning rate to this share of its peak."""
         for group, peak in zip(self.inner.param_groups, self.peak_rates, strict=True):
             group["lr"] = peak * factor
 
-    def __call__(self, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
+    def __call__(self, params: Iterable[Tensor], *args: object, **kwargs: object) -> None:
         for view, whole, span in self.views:
             view.grad = None if whole.grad is None else whole.grad[span]
         self.inner.step()

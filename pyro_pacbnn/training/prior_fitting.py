@@ -113,10 +113,12 @@ def fit_prior(
         require_aligned(groups, data, "groups")
     prior_rows, bound_rows = split_indices(len(examples), fraction, seed, groups)
     subjects = None if groups is None else Subjects.of(groups, len(examples))
-    is_fresh, fresh = start == "fresh", owned_copy(net)
+    is_fresh = start == "fresh"
+    fresh = owned_copy(net)
     fresh = fresh_copy(fresh, derive_seed(seed, "prior")) if is_fresh else fresh.cpu()
     scales: Mapping[str, float | Tensor] | None = _given_scales(fresh, scale)
-    hashes, own = stable_hashes(examples), examples.subset(prior_rows)
+    hashes = stable_hashes(examples)
+    own = examples.subset(prior_rows)
 
     kept = [name for name, p in fresh.named_parameters() if not (p.requires_grad and is_fresh)]
     kept_statistics = [f"{name}.running_*" for name in record.norms_with_history(fresh)]
@@ -149,7 +151,7 @@ def fit_prior(
     state: dict[str, Tensor] = {}
     if bayesian:
         history = _fit_posterior(
-            bnn, own, subjects and subjects.codes[prior_rows], kl_weight, options
+            bnn, own, subjects.codes[prior_rows] if subjects else None, kl_weight, options
         )
         state, scales = _means_and_scales(bnn, seed)
     else:
@@ -174,7 +176,7 @@ def fit_prior(
     ).sealed(marks.marks_on(bnn.net))
 
 
-def _check_kind(bayesian: bool, prior: PriorSpec, kl_weight: float | None, scale: Any) -> None:
+def _check_kind(bayesian: bool, prior: PriorSpec, kl_weight: float | None, scale: object) -> None:
     if not bayesian and (prior is not None or kl_weight is not None):
         raise ValueError("prior and kl_weight are those of a posterior: pass bayesian=True")
     if bayesian and scale is not None:
@@ -201,7 +203,7 @@ def _fit_point(
 
 
 def _fit_posterior(
-    bnn: BNN, own: Examples, groups: Any, kl_weight: float | None, options: dict[str, Any]
+    bnn: BNN, own: Examples, groups: Tensor | None, kl_weight: float | None, options: dict[str, Any]
 ) -> pd.DataFrame:
     prepare(bnn, own.take(slice(8))[0])
     if not bnn.sites:
@@ -242,6 +244,7 @@ def _given_scales(
 
 @torch.no_grad()
 def _widest_harmless_scales(point: BNN, examples: Examples, seed: int) -> dict[str, float]:
+    """Each tensor's scale: the largest share of its size at which noise does little harm."""
     trained = {name: p for name, p in point.net.named_parameters() if p.requires_grad}
     sizes = {name: max(float(p.square().mean().sqrt()), 1e-3) for name, p in trained.items()}
     chosen = examples.subset(slice(_SCALE_EXAMPLES))
@@ -261,7 +264,8 @@ def _widest_harmless_scales(point: BNN, examples: Examples, seed: int) -> dict[s
                 [torch.func.functional_call(point.predicting(), noisy(), (x,)) for x in inputs]
             )
 
-    likelihood, clean = point.output_likelihood, outputs_at(0.0)
+    likelihood = point.output_likelihood
+    clean = outputs_at(0.0)
     targets = likelihood.targets(clean, torch.cat([y for _, y in batches]))
 
     def is_harmless(share: float) -> bool:

@@ -1,8 +1,8 @@
 """The `loss_and_grads` that `pyro.infer.SVI` drives: through Pyro's traces."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeAlias
 
 import pyro
 import torch
@@ -24,6 +24,9 @@ from pyro_pacbnn.sampling.kl import gaussian_kl
 from pyro_pacbnn.sampling.layers import UnplannedUseError
 from pyro_pacbnn.training.objectives import CertificateObjective, Objective
 
+# A Pyro model or guide.
+Program: TypeAlias = Callable[..., object]
+
 
 class Step:
     """One gradient of the objective on a batch. A call returns the loss, still on the device.
@@ -37,7 +40,8 @@ class Step:
     is_mixed = False
 
     def __init__(self, bnn: BNN, objective: Objective, estimator: str, x: Tensor) -> None:
-        self.bnn, self.objective = bnn, objective
+        self.bnn = bnn
+        self.objective = objective
         self.estimator, self.kinds = plan_estimator(bnn, estimator, x)
         self.is_local = self.estimator is LocalReparameterisation
         self.kl = bnn.program.anchor.double()
@@ -46,7 +50,7 @@ class Step:
         for_bound = isinstance(objective, CertificateObjective)
         self.fits_noise_aside = for_bound and bool(bnn.nuisance_latents or noise_parameters(bnn))
 
-    def __call__(self, model: Any, guide: Any, x: Tensor, targets: Tensor) -> Tensor:
+    def __call__(self, model: Program, guide: Program, x: Tensor, targets: Tensor) -> Tensor:
         raise NotImplementedError
 
     def start_epoch(self) -> None:
@@ -55,7 +59,8 @@ class Step:
     def close(self) -> None:
         """Free what the step holds on the device."""
 
-    def precision(self) -> Any:
+    def precision(self) -> AbstractContextManager[object]:
+        """The context in which the network runs."""
         if not self.is_mixed:
             return nullcontext()
         return torch.autocast(self.bnn.device.type, torch.bfloat16, cache_enabled=False)
@@ -63,6 +68,7 @@ class Step:
     def data_term(
         self, weights: Mapping[str, Tensor], spreads: Mapping[str, Tensor], x: Tensor, y: Tensor
     ) -> Tensor:
+        """The objective's data term, with the estimator adding the noise that `spreads` sets."""
         arguments = (weights, spreads, self.kinds, len(x), self.homes)
         try:
             with self.precision(), self.estimator(*arguments) if self.estimator else nullcontext():
@@ -89,12 +95,12 @@ def _without_denormals(gradient: Tensor) -> Tensor:
 class TracedStep(Step):
     """For any prior and any reparameterised guide."""
 
-    def __call__(self, model: Any, guide: Any, x: Tensor, targets: Tensor) -> Tensor:
+    def __call__(self, model: Program, guide: Program, x: Tensor, targets: Tensor) -> Tensor:
         loss = self.loss(guide, x, targets)
         loss.backward()
         return loss.detach()
 
-    def loss(self, guide: Any, x: Tensor, targets: Tensor) -> Tensor:
+    def loss(self, guide: Program, x: Tensor, targets: Tensor) -> Tensor:
         # Validation would turn a diverged guide into an error about arguments, and is slow.
         with pyro.validation_enabled(False):
             guide_trace = poutine.trace(guide).get_trace(x, targets)
@@ -111,9 +117,12 @@ class TracedStep(Step):
         self.kl = kl.detach()
         return data_term + self.objective.kl_factor(self.kl) * kl
 
-    def _kl(self, guide_trace: Any, prior_trace: Any, normals: Normals) -> Tensor:
+    def _kl(
+        self, guide_trace: poutine.Trace, prior_trace: poutine.Trace, normals: Normals
+    ) -> Tensor:
         """log q - log p at the draw, with each Gaussian pair's term in closed form."""
-        kl, exact = self.bnn.program.anchor, set()
+        kl = self.bnn.program.anchor
+        exact = set()
         for name, (loc, scale) in normals.items():
             site = prior_trace.nodes[name]
             prior = elementwise(site["fn"])
@@ -137,7 +146,7 @@ class TracedStep(Step):
 class StockStep(TracedStep):
     """For a BNN whose `model` or `guide` is overridden: Pyro's own ELBO on those."""
 
-    def loss(self, guide: Any, x: Tensor, targets: Tensor) -> Tensor:
+    def loss(self, guide: Program, x: Tensor, targets: Tensor) -> Tensor:
         goal = self.objective
         if type(goal) is not Objective or goal.kl_weight * goal.ramp != 1:
             raise ValueError(

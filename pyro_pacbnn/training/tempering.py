@@ -24,8 +24,10 @@ from pyro_pacbnn.training.loop import fit
 # From light to heavy, since a unit that a heavy KL has switched off never comes back.
 KL_WEIGHTS = (0.01, 0.03, 0.1, 0.3, 1.0)
 FEWEST_EXAMPLES = 50
-_VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.2, 2000
-_FIRST_STAGE, _LATER_STAGE = 1 / 2, 1 / 6
+_VALIDATION_SHARE = 0.2
+_MOST_VALIDATION_ROWS = 2000
+_FIRST_STAGE = 1 / 2
+_LATER_STAGE = 1 / 6
 _DRAWS = 20
 _CLEARLY_WORSE = 0.05  # In nats. A smaller rise may be the luck of one stage.
 _LOG_NOISE_SHIFTS = torch.linspace(-1, 4, 51).tolist()
@@ -73,7 +75,8 @@ def fit_tempered(
         nll, log_noise = _validated(bnn, held, seed)
         stages[-1].loc[stages[-1].index[-1], "validation_nll"] = nll
         if len(stages) == 1 or nll < least:
-            least, best = nll, (kl_weight, log_noise, snapshot(bnn))
+            least = nll
+            best = (kl_weight, log_noise, snapshot(bnn))
         elif nll > least + _CLEARLY_WORSE:
             break
     kl_weight, log_noise, state = best
@@ -88,7 +91,8 @@ def fit_tempered(
 @torch.no_grad()
 def _validated(bnn: BNN, held: Examples, seed: int) -> tuple[float, Tensor | None]:
     """The average's NLL, at the best value of a learned noise: a light KL leaves it too small."""
-    likelihood, batches = bnn.likelihood, [*held.batches(512)]
+    likelihood = bnn.likelihood
+    batches = [*held.batches(512)]
     with seeded(seed, "validation"):
         frozen = FrozenFeatures.open(bnn, bnn.place(batches[0][0]))
         inputs = [frozen(bnn.place(x)) if frozen else bnn.place(x) for x, _ in batches]
@@ -106,7 +110,8 @@ def _validated(bnn: BNN, held: Examples, seed: int) -> tuple[float, Tensor | Non
 
     if not (isinstance(likelihood, Gaussian) and likelihood.scale == "learned"):
         return nll(), None
-    learned, tried = likelihood.log_scale.clone(), {}
+    learned = likelihood.log_scale.clone()
+    tried = {}
     for shift in _LOG_NOISE_SHIFTS:
         likelihood.log_scale.copy_(learned + shift)
         tried[shift] = nll()
