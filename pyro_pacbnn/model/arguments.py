@@ -1,19 +1,20 @@
 """What `BNN` accepts."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import nn
 
 from pyro_pacbnn._checks import require_one_of, require_positive
+from pyro_pacbnn._private_names import is_torch_loss
 from pyro_pacbnn.model.likelihoods import Likelihood
 from pyro_pacbnn.model.likelihoods.base import FromFunction
 from pyro_pacbnn.model.local_params import keep_params_local
 from pyro_pacbnn.model.pyro_models import pyro_module
 
 
-def check_arguments(net: Any, guide: Any, init_scale: float | None) -> None:
+def check_arguments(net: object, guide: object, init_scale: float | None) -> None:
+    """Refuse a network, guide or first scale that a BNN cannot be built from, and say why."""
     if not isinstance(net, nn.Module):
         raise TypeError(f"net must be a torch.nn.Module, not {type(net).__name__}")
     if isinstance(net, torch.jit.ScriptModule):
@@ -30,7 +31,8 @@ def check_arguments(net: Any, guide: Any, init_scale: float | None) -> None:
         require_positive("init_scale", init_scale)
 
 
-def check_prior(prior: Any) -> None:
+def check_prior(prior: object) -> None:
+    """Refuse anything but a function of a site, or None for a deterministic parameter."""
     if isinstance(prior, torch.distributions.Distribution):
         raise TypeError("pass a distribution as a prior with `lambda site: distribution`")
     if prior is not None and (isinstance(prior, type) or not callable(prior)):
@@ -40,11 +42,10 @@ def check_prior(prior: Any) -> None:
         )
 
 
-def own_likelihood(likelihood: Any) -> Likelihood:
-    """A copy that shares no parameter with the user's."""
-    is_loss = isinstance(likelihood, nn.modules.loss._Loss)
+def own_likelihood(likelihood: object) -> Likelihood:
+    """A `Likelihood` that does what the user's does, and shares no parameter with it."""
     if (
-        is_loss
+        is_torch_loss(likelihood)
         or isinstance(likelihood, type | torch.distributions.Distribution)
         or not callable(likelihood)
     ):

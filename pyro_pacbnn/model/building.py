@@ -1,15 +1,16 @@
 """Build a BNN's parts: the prior's program, the guide and the network's slots."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
 
 import torch
 from pyro.infer.autoguide import AutoNormal
 from torch import Tensor, nn
 
+from pyro_pacbnn._private_names import parameter_slots
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model.arguments import check_prior
-from pyro_pacbnn.model.guides import Guide
+from pyro_pacbnn.model.guides import Guide, GuideFactory
 from pyro_pacbnn.model.guides.from_pyro import PyroGuide
 from pyro_pacbnn.model.guides.guide_init import choose_start, typical_trace
 from pyro_pacbnn.model.guides.mean_field import MeanField
@@ -18,60 +19,93 @@ from pyro_pacbnn.model.priors.latents import Latent, find_latents
 from pyro_pacbnn.model.priors.patterns import match_patterns
 from pyro_pacbnn.model.priors.program import PriorProgram, PriorsOnParameters
 from pyro_pacbnn.model.priors.site import Prior
-from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior
+from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior, PriorSpec
 from pyro_pacbnn.model.pyro_models import pyro_module
-from pyro_pacbnn.model.tensors import all_tensors
+from pyro_pacbnn.model.tensors import all_tensors, full_name
 
 
-def prior_program(bnn: Any, original: nn.Module) -> PriorProgram:
-    if bnn.is_hand_written:
-        floats = (t for t in all_tensors(bnn.net).values() if t.is_floating_point())
-        return pyro_module.DeclaredPriors(original, bnn.net, next(floats, torch.zeros(())))
+def declared_program(original: nn.Module, net: nn.Module) -> PriorProgram:
+    """The program of a `PyroModule` that has priors of its own. `net` is the BNN's copy of it."""
+    floats = (tensor for tensor in all_tensors(net).values() if tensor.is_floating_point())
+    return pyro_module.DeclaredPriors(original, net, next(floats, torch.zeros(())))
+
+
+def prior_program(net: nn.Module, prior: PriorSpec, seed: int) -> PriorProgram:
+    """The program that puts `prior` on a plain module. A fitted prior fills in its values too."""
     priors: Mapping[str, Prior | None]
-    if isinstance(bnn.prior, FittedPrior):
-        priors = bnn.prior.install(bnn.net)
+    if isinstance(prior, FittedPrior):
+        priors = prior.install(net)
     else:
-        patterns = bnn.prior if isinstance(bnn.prior, Mapping) else {"*": bnn.prior}
-        priors = match_patterns(bnn.net, patterns)
-    for prior in priors.values():
-        check_prior(prior)
-    random = {name: prior for name, prior in priors.items() if prior is not None}
-    return PriorsOnParameters(bnn.net, random, bnn.seed)
+        priors = match_patterns(net, prior if isinstance(prior, Mapping) else {"*": prior})
+    for each_prior in priors.values():
+        check_prior(each_prior)
+    random = {name: each_prior for name, each_prior in priors.items() if each_prior is not None}
+    return PriorsOnParameters(net, random, seed)
 
 
-def new_guide(bnn: Any) -> tuple[dict[str, Latent], Guide, dict[str, Tensor]]:
-    with seeded(bnn.seed, "start"):
-        trace, weights = typical_trace(bnn.program)
+class NewGuide(NamedTuple):
+    """A guide, the latents that it samples, and the weights at the middle of the prior."""
+
+    guide: Guide
+    latents: dict[str, Latent]
+    weights: dict[str, Tensor]
+
+
+def new_guide(
+    program: PriorProgram,
+    net: nn.Module,
+    kind: str | GuideFactory,
+    init_scale: float | None,
+    seed: int,
+    own_latents: Collection[str] = (),
+) -> NewGuide:
+    """A guide for all that `program` samples. `own_latents` names those that are no weights."""
+    with seeded(seed, "start"):
+        trace, weights = typical_trace(program)
         latents = find_latents(trace)
-        own = None
-        if not bnn.is_hand_written:
-            own = {n: bnn.net.get_parameter(n) for n in weights if n not in bnn.own_latents}
-        start = choose_start(bnn.program, trace, latents, own, bnn.init_scale)
-    if bnn.guide_spec == "mean-field" or not latents:
-        return latents, MeanField(latents, start, bnn.program.anchor), weights
-    factory = AutoNormal if isinstance(bnn.guide_spec, str) else bnn.guide_spec
-    return latents, PyroGuide(factory, bnn.program, latents, start), weights
+        net_values = None
+        if isinstance(program, PriorsOnParameters):
+            names = [name for name in weights if name not in own_latents]
+            net_values = {name: net.get_parameter(name) for name in names}
+        start = choose_start(program, trace, latents, net_values, init_scale)
+    if kind == "mean-field" or not latents:
+        return NewGuide(MeanField(latents, start, program.anchor), latents, weights)
+    factory = AutoNormal if isinstance(kind, str) else kind
+    return NewGuide(PyroGuide(factory, program, latents, start), latents, weights)
 
 
-def settle_net(bnn: Any, weights: dict[str, Tensor]) -> None:
-    """Leave in `net` only what is not random, and note where the random weights go."""
-    if isinstance(bnn.program, PriorsOnParameters):
-        bnn.program.seal()
+def settle_weights(net: nn.Module, program: PriorProgram, weights: dict[str, Tensor]) -> None:
+    """Give each random weight a parameter in `net` to stand in for, and fix the prior's centres."""
+    if isinstance(program, PriorsOnParameters):
+        program.seal()
     else:
-        pyro_module.turn_samples_into_parameters(bnn.net, weights)
-    norms = running_norms(bnn.net)
-    fitted = isinstance(bnn.prior, FittedPrior)
-    bnn.frozen_norms = [name for name, norm in norms.items() if fitted or is_frozen(norm)]
-    for name in bnn.centred_on("init"):
-        if (layer := name.rpartition(".")[0]) in norms:
+        pyro_module.turn_samples_into_parameters(net, weights)
+
+
+def frozen_norms(net: nn.Module, prior: PriorSpec) -> list[str]:
+    """The layers whose running statistics no training may change."""
+    is_fitted = isinstance(prior, FittedPrior)
+    return [name for name, norm in running_norms(net).items() if is_fitted or is_frozen(norm)]
+
+
+def reset_statistics(net: nn.Module, fresh_weights: Iterable[str]) -> None:
+    """A layer whose weights start from a fresh initialisation forgets its running statistics."""
+    norms = running_norms(net)
+    for name in fresh_weights:
+        layer = name.rpartition(".")[0]
+        if layer in norms:
             norms[layer].reset_running_stats()
-    site_of = {id(bnn.net.get_parameter(name)): name for name in bnn.sites}
-    # Tied weights sit in several slots, and a layer used twice is one slot with two names.
-    bnn.slots = {
-        f"{path}.{leaf}".lstrip("."): site_of[id(parameter)]
-        for path, module in bnn.net.named_modules()
-        for leaf, parameter in module._parameters.items()
+
+
+def weight_slots(net: nn.Module, sites: Iterable[str]) -> dict[str, str]:
+    """For each place in the network that holds a random weight, the name of that weight.
+
+    Tied weights sit in several slots, and a layer that is used twice is one slot with two names.
+    """
+    site_of = {id(net.get_parameter(name)): name for name in sites}
+    return {
+        full_name(path, leaf): site_of[id(parameter)]
+        for path, module in net.named_modules()
+        for leaf, parameter in parameter_slots(module).items()
         if id(parameter) in site_of
     }
-    for name in bnn.sites:
-        bnn.net.get_parameter(name).requires_grad_(False)

@@ -2,17 +2,19 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import pyro.distributions as dist
 import torch
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch.distributions import Distribution, Transform, constraints
-from torch.distributions.transforms import _InverseTransform
 from torch.distributions.utils import broadcast_all
 
+from pyro_pacbnn._private_names import without_cached_inverse
+
+Thing = TypeVar("Thing")
 _CONTAINERS = (Distribution, Transform, constraints.Constraint)
 
 
@@ -26,13 +28,19 @@ class NormalScaleMixture(dist.TorchDistribution):
     }
     support = constraints.real
 
-    def __init__(self, pi: Any, scale1: Any, scale2: Any, validate_args: bool | None = None):
+    def __init__(
+        self,
+        pi: Tensor | float,
+        scale1: Tensor | float,
+        scale2: Tensor | float,
+        validate_args: bool | None = None,
+    ) -> None:
         self.pi, self.scale1, self.scale2 = broadcast_all(pi, scale1, scale2)
         super().__init__(self.pi.shape, validate_args=validate_args)
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "NormalScaleMixture":
-        pi, scale1, scale2 = (p.expand(batch_shape) for p in (self.pi, self.scale1, self.scale2))
-        return NormalScaleMixture(pi, scale1, scale2, validate_args=False)
+    def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "NormalScaleMixture":
+        expanded = (part.expand(batch_shape) for part in (self.pi, self.scale1, self.scale2))
+        return NormalScaleMixture(*expanded, validate_args=False)
 
     @property
     def mean(self) -> Tensor:
@@ -42,8 +50,8 @@ class NormalScaleMixture(dist.TorchDistribution):
     def variance(self) -> Tensor:
         return self.pi * self.scale1**2 + (1 - self.pi) * self.scale2**2
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        noise = self.pi.new_empty(self._extended_shape(sample_shape)).normal_()
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        noise = self.pi.new_empty(self.shape(torch.Size(sample_shape))).normal_()
         return noise * torch.where(torch.rand_like(noise) < self.pi, self.scale1, self.scale2)
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -74,6 +82,7 @@ def elementwise(distribution: Any) -> Any:
 
 
 def element_support(distribution: Distribution) -> Any:
+    """The values that one element can take, whichever axes count as an event."""
     support: Any = distribution.support
     while isinstance(support, constraints.independent):
         support = support.base_constraint
@@ -92,18 +101,20 @@ def as_one_event(distribution: Any) -> Any:
     return dist.Independent(distribution, event_dims - len(distribution.event_shape))
 
 
-def parts_of(thing: Any) -> Iterator[Any]:
+def parts_of(thing: object) -> Iterator[Any]:
     """A distribution, transform or constraint, and everything that it holds."""
     waiting = [thing]
     while waiting:
-        yield (part := waiting.pop())
-        if isinstance(part, (list, tuple)):
+        part = waiting.pop()
+        yield part
+        if isinstance(part, list | tuple):
             waiting += part[::-1]
         elif not isinstance(part, Tensor) and isinstance(part, _CONTAINERS):
             waiting += reversed(_contents(part).values())
 
 
-def tensors_in(thing: Any) -> Iterator[Tensor]:
+def tensors_in(thing: object) -> Iterator[Tensor]:
+    """Each tensor in a distribution, a transform or a list of them, however deep it lies."""
     return (part for part in parts_of(thing) if isinstance(part, Tensor))
 
 
@@ -119,7 +130,8 @@ def moved(thing: Any, device: torch.device, dtype: torch.dtype) -> Any:
     return thing if all(map(in_place_already, tensors_in(thing))) else _map_tensors(thing, move)
 
 
-def copy_of(distribution: Any) -> Any:
+def copy_of(distribution: Thing) -> Thing:
+    """A copy with the same tensors, which does not share what either caches later."""
     return _map_tensors(distribution, lambda tensor: tensor)
 
 
@@ -130,12 +142,11 @@ def _map_tensors(thing: Any, function: Callable[[Tensor], Tensor]) -> Any:
         return type(thing)(_map_tensors(item, function) for item in thing)
     if isinstance(thing, _CONTAINERS) and any(True for _ in tensors_in(thing)):
         mapped = copy.copy(thing)
-        vars(mapped).update({k: _map_tensors(v, function) for k, v in _contents(thing).items()})
+        for name, value in _contents(thing).items():
+            vars(mapped)[name] = _map_tensors(value, function)  # `setattr` may meet a property.
         return mapped
     return thing
 
 
-def _contents(thing: Any) -> dict[str, Any]:
-    """Its attributes, less a transform's cached inverse, which points back at the transform."""
-    has_cache = isinstance(thing, Transform) and not isinstance(thing, _InverseTransform)
-    return vars(thing) | ({"_inv": None} if has_cache else {})
+def _contents(thing: object) -> dict[str, Any]:
+    return without_cached_inverse(thing) if isinstance(thing, Transform) else vars(thing)

@@ -28,7 +28,8 @@ from pyro_pacbnn.model.tensors import alike
 NO_MPS = "Apple's GPU has no float64, which the KL and the bounds need: use the CPU"
 
 
-def require_bnn(bnn: Any) -> None:
+def require_bnn(bnn: object) -> None:
+    """Refuse anything but a BNN on a device that can compute a bound."""
     if not isinstance(bnn, BNN):
         raise TypeError(
             f"expected a BNN, not {type(bnn).__name__}: wrap the network in BNN(net), or in "
@@ -42,19 +43,29 @@ def require_bnn(bnn: Any) -> None:
 def matched(bnn: BNN, data: Any) -> Any:
     """`data`, with a DataFrame's columns in the model's order and of a type that it takes."""
     require_bnn(bnn)
-    if (frame := frame_of(data)) is None:
+    frame = frame_of(data)
+    if frame is None:
         return data
     x = in_order(frame, bnn.columns)
-    if len(x) and not (first := as_tensor(x.iloc[:2], "inputs")).is_floating_point():
-        try:  # Whole numbers may be the indices of an embedding.
-            with evaluating(bnn):
-                trial_outputs(bnn, first)
-        except DataError:
-            x = x.astype("float64")
+    if len(x) and not _takes_as_they_are(bnn, as_tensor(x.iloc[:2], "inputs")):
+        x = x.astype("float64")
     return x if frame is data else (x, data[1])
 
 
+def _takes_as_they_are(bnn: BNN, x: Tensor) -> bool:
+    """Whole numbers may be the indices of an embedding, and must then stay whole."""
+    if x.is_floating_point():
+        return True
+    try:
+        with evaluating(bnn):
+            trial_outputs(bnn, x)
+    except DataError:
+        return False
+    return True
+
+
 def require_finite(outputs: Tensor) -> None:
+    """Refuse outputs that no loss can be taken of."""
     if not outputs.isfinite().all():
         raise CertificateError(
             "the network gave an output that is not finite, and such an example has no loss. "
@@ -66,7 +77,8 @@ def require_finite(outputs: Tensor) -> None:
 def trial_outputs(bnn: BNN, x: Tensor) -> Tensor:
     """The outputs at the centre of the posterior. Call it in evaluation mode."""
     prepare(bnn, x)
-    weights, random = bnn.mean_weights(), {id(bnn.net.get_parameter(name)) for name in bnn.sites}
+    weights = bnn.mean_weights()
+    random = {id(bnn.net.get_parameter(name)) for name in bnn.sites}
     fixed = [tensor for tensor in bnn.outside_the_guide().values() if id(tensor) not in random]
     with _naming_the_inputs(x), seeded(0, "trial"), OnlyOwnParameters(fixed):
         outputs = bnn.run(weights, bnn.place(x))
@@ -77,13 +89,14 @@ def trial_outputs(bnn: BNN, x: Tensor) -> Tensor:
 
 
 def made_up_inputs(bnn: BNN) -> Tensor:
+    """Two inputs of the form that the model last ran on, which hold nothing of any data."""
     assert bnn.input_form is not None
     fill = bnn.observer.fill if bnn.observer else None
     return bnn.place(calling.made_up_inputs(bnn.input_form, 2, fill))
 
 
 def require_untransformed(bnn: BNN, examples: Examples) -> None:
-    """Scores compare predictions with the targets as the data has them."""
+    """Refuse a likelihood that changes the targets, since scores take them as the data has them."""
     if is_plain(bnn.likelihood) or not bnn.likelihood.overrides("targets"):
         return
     x, y = examples.take(slice(256))
@@ -97,7 +110,7 @@ def require_untransformed(bnn: BNN, examples: Examples) -> None:
 
 
 def prepare(bnn: BNN, x: Tensor) -> None:
-    """What must come before any use of a model's latents or of its `reader`."""
+    """Set the model up. This must come before any use of its latents or `output_likelihood`."""
     require_bnn(bnn)
     with _naming_the_inputs(x):
         bnn.set_up(x)
@@ -108,14 +121,14 @@ def prepare(bnn: BNN, x: Tensor) -> None:
 
 @contextmanager
 def _naming_the_inputs(x: Tensor) -> Iterator[None]:
+    """Turn a network's failure on these inputs into an error that describes them."""
     try:
         yield
     except NotImplementedError:
         raise
     except (RuntimeError, IndexError, TypeError, AttributeError) as error:
-        if isinstance(error, TypeError | AttributeError) and not (
-            isinstance(x, Bundle) or "forward() missing" in str(error)
-        ):
+        may_be_the_inputs = isinstance(x, Bundle) or "forward() missing" in str(error)
+        if isinstance(error, TypeError | AttributeError) and not may_be_the_inputs:
             raise
         raise DataError(f"the network cannot take inputs of {described(x)}: {error}") from error
 
@@ -125,21 +138,25 @@ def noise_parameters(bnn: BNN) -> list[Tensor]:
     """The trainable values outside the guide that no prediction reads, such as a noise scale."""
     if bnn.observer is None or bnn.input_form is None:
         return []
-    x, weights = made_up_inputs(bnn), bnn.mean_weights()
-    run = partial(bnn.observe, weights, x)
+    run = partial(bnn.observe, bnn.mean_weights(), made_up_inputs(bnn))
     with evaluating(bnn), seeded(0, "trial"):
-        size, unpaid = run().prediction[0].numel(), bnn.outside_the_guide().values()
+        size = run().prediction[0].numel()
+        unpaid = bnn.outside_the_guide().values()
+        # No noise takes more numbers than a full covariance of one prediction.
         small = [tensor for tensor in unpaid if tensor.requires_grad and tensor.numel() <= size**2]
-        return [t for t in small if not discovery.reaches([t], lambda: run().readable)]
+        return [
+            tensor for tensor in small if not discovery.reaches([tensor], lambda: run().readable)
+        ]
 
 
 def require_targets_fit(bnn: BNN, x: Tensor, y: Tensor) -> Observation:
     """A trial with targets, which also shows whether a latent's prior reads them."""
     trial_outputs(bnn, x)
-    x, weights = bnn.place(x), bnn.mean_weights()
+    x = bnn.place(x)
+    weights = bnn.mean_weights()
     with torch.no_grad(), seeded(0, "trial"):
-        if (observer := bnn.observer) is not None and bnn.own_latents:
+        if bnn.observer is not None and bnn.own_latents:
             network = bnn.at(weights)
-            priors = partial(discovery.own_latents, observer, network, bnn.likelihood, x)
+            priors = partial(discovery.own_latents, bnn.observer, network, bnn.likelihood, x)
             discovery.require_same_priors(priors(), priors(bnn.place(y)))
         return bnn.observe(weights, x, bnn.place(y))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pyro_pacbnn._private_names import buffer_slots, reset_method
 from pyro_pacbnn._random import seeded
 
 
@@ -30,12 +31,13 @@ def fresh_copy(net: nn.Module, seed: int) -> nn.Module:
 
 
 def _reset(module: nn.Module) -> None:
-    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-    if callable(reset) and not is_frozen(module):
+    reset = reset_method(module)
+    if reset is not None and not is_frozen(module):
         reset()
 
 
 def is_frozen(module: nn.Module) -> bool:
+    """Whether it has parameters, and none of them is trainable."""
     trainable = [parameter.requires_grad for parameter in module.parameters()]
     return bool(trainable) and not any(trainable)
 
@@ -45,7 +47,7 @@ def running_norms(net: nn.Module) -> dict[str, Any]:
     return {
         name: module
         for name, module in net.named_modules()
-        if module._buffers.get("running_mean") is not None
+        if buffer_slots(module).get("running_mean") is not None
     }
 
 

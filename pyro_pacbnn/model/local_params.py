@@ -1,16 +1,26 @@
 """Keep parameters out of Pyro's global store, where two models would share them by name."""
 
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import pyro
 from pyro.infer.autoguide.initialization import InitMessenger
-from pyro.nn.module import PyroModule, _Context
-from pyro.poutine.messenger import Messenger
-from pyro.poutine.runtime import _PYRO_STACK, effectful
+from pyro.nn import PyroModule
+from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
+
+from pyro_pacbnn._private_names import (
+    Handler,
+    PyroModuleContext,
+    TraceSite,
+    active_handlers,
+    parameter_slots,
+    set_context,
+    set_site_prefix,
+)
 
 
 def module_local_params() -> AbstractContextManager[Any]:
@@ -18,7 +28,7 @@ def module_local_params() -> AbstractContextManager[Any]:
     return pyro.settings.context(module_local_params=True)
 
 
-class _LocalContext(_Context):
+class _LocalContext(PyroModuleContext):
     """Pyro's own swaps the global store out and in, which breaks the parameters that it holds."""
 
     def __init__(self) -> None:
@@ -29,7 +39,7 @@ class _LocalContext(_Context):
         self.active += 1
         self.used = True
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self.active -= 1
         if not self.active:
             self.cache.clear()
@@ -41,22 +51,23 @@ class InertContext(_LocalContext):
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         pass
 
 
-def keep_params_local(net: nn.Module) -> Any:
+def keep_params_local(net: nn.Module) -> PyroModuleContext:
     """Give its PyroModules one new context, for use under `module_local_params`."""
     context = _LocalContext()
     for path, module in net.named_modules():
         if isinstance(module, PyroModule):
-            vars(module).update(_pyro_name=path, _pyro_context=context)
+            set_site_prefix(module, path)
+            set_context(module, context)
     return context
 
 
-def initialisers() -> list[Any]:
+def initialisers() -> list[Callable[..., Tensor]]:
     """The functions that choose first values, if this run only sets up a guide or `Predictive`."""
-    return [handler.init_fn for handler in _PYRO_STACK if isinstance(handler, InitMessenger)]
+    return [handler.init_fn for handler in active_handlers() if isinstance(handler, InitMessenger)]
 
 
 def announce_param(name: str, parameter: Tensor) -> Tensor:
@@ -66,6 +77,7 @@ def announce_param(name: str, parameter: Tensor) -> Tensor:
 
 
 def _linked(value: Tensor, unconstrained: Tensor) -> Tensor:
+    """SVI finds the tensor that it should train through this attribute of a `param` site."""
     value.unconstrained = weakref.ref(unconstrained)  # type: ignore[attr-defined]
     return value
 
@@ -75,24 +87,29 @@ class ParamShelf(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.constraints: dict[str, Any] = {}
+        self.constraints: dict[str, constraints.Constraint] = {}
 
-    def serving(self) -> Messenger:
+    def serving(self) -> Handler:
+        """A handler that answers each `pyro.param` inside it from this shelf."""
         return _ServeParams(self)
 
-    def serve(self, msg: dict[str, Any]) -> None:
-        if getattr(msg["fn"], "__self__", None) is pyro.get_param_store():
-            initial = msg["args"][1] if len(msg["args"]) > 1 else None
-            constraint = msg["kwargs"].get("constraint", constraints.real)
-            msg["value"] = self.fetch(msg["name"], initial, constraint)
-            msg["done"] = True
-        elif isinstance(value := msg["fn"](*msg["args"], **msg["kwargs"]), nn.Parameter):
+    def serve(self, site: TraceSite) -> None:
+        """Answer a `pyro.param` statement from this shelf, in place of the global store."""
+        if getattr(site["fn"], "__self__", None) is pyro.get_param_store():
+            initial = site["args"][1] if len(site["args"]) > 1 else None
+            constraint = site["kwargs"].get("constraint", constraints.real)
+            site["value"] = self.fetch(site["name"], initial, constraint)
+            site["done"] = True
+            return
+        value = site["fn"](*site["args"], **site["kwargs"])
+        if isinstance(value, nn.Parameter):
             # With local parameters Pyro emits these bare, and SVI then fails on them.
             _linked(value, value)
 
     def fetch(self, name: str, initial: Any, constraint: Any) -> Tensor:
+        """The constrained value of a parameter, which is created when it is first asked for."""
         key = "param:" + name.replace(".", "/")
-        if key not in self._parameters:
+        if key not in parameter_slots(self):
             if initial is None:
                 initial = pyro.get_param_store()[name]
             initial = initial() if callable(initial) else initial
@@ -105,9 +122,9 @@ class ParamShelf(nn.Module):
         return _linked(value, parameter)
 
 
-class _ServeParams(Messenger):
+class _ServeParams(Handler):
     def __init__(self, shelf: ParamShelf) -> None:
         self.shelf = shelf
 
-    def _pyro_param(self, msg: dict[str, Any]) -> None:
-        self.shelf.serve(msg)
+    def on_param(self, site: TraceSite) -> None:
+        self.shelf.serve(site)

@@ -1,7 +1,7 @@
 """A subclass of BNN that overrides `model` or `guide`."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from pyro import poutine
@@ -15,14 +15,16 @@ from pyro_pacbnn.model.tensors import alike
 
 
 def is_overridden(bnn: BNN) -> bool:
-    methods = (bnn.model, BNN.model), (bnn.guide, BNN.guide)
-    return any(getattr(found, "__func__", None) is not ours for found, ours in methods)
+    """Whether its `model` or its `guide` is not the one that `BNN` defines."""
+    has_our_model = getattr(bnn.model, "__func__", None) is BNN.model
+    has_our_guide = getattr(bnn.guide, "__func__", None) is BNN.guide
+    return not (has_our_model and has_our_guide)
 
 
 def require_the_same_predictions(bnn: BNN, x: Tensor) -> None:
     """An override may add terms to the objective, but not draw other networks or targets."""
 
-    def draws(model: Any, guide: Any) -> dict[str, Tensor]:
+    def draws(model: Callable[..., object], guide: Callable[..., object]) -> dict[str, Tensor]:
         with seeded(0, "override"):
             guide_trace = poutine.trace(guide).get_trace(x)
             trace = poutine.trace(poutine.replay(model, guide_trace)).get_trace(x)
@@ -31,10 +33,8 @@ def require_the_same_predictions(bnn: BNN, x: Tensor) -> None:
             for name, site in latent_sites(prune_subsample_sites(trace)).items()
         }
 
-    theirs, ours = (
-        draws(bnn.model, bnn.guide),
-        draws(partial(BNN.model, bnn), partial(BNN.guide, bnn)),
-    )
+    theirs = draws(bnn.model, bnn.guide)
+    ours = draws(partial(BNN.model, bnn), partial(BNN.guide, bnn))
     if theirs.keys() != ours.keys() or not all(alike(theirs[name], ours[name]) for name in ours):
         raise TypeError(
             f"the model or guide of this {type(bnn).__name__} is overridden, and samples other "

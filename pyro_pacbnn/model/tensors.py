@@ -7,10 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+# The functions of a tensor that read only its shape or type, and none of its values.
+METADATA_FUNCTIONS = frozenset(["__get__", "size", "dim", "numel", "__len__", "is_floating_point"])
+
 
 def all_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Each parameter and buffer once, those that `state_dict` leaves out included."""
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def full_name(path: str, leaf: str) -> str:
+    """The name of a layer's tensor within the network. The network's own path is empty."""
+    return f"{path}.{leaf}" if path else leaf
 
 
 def digest(tensor: Tensor) -> str:
@@ -26,7 +34,7 @@ def alike(first: Tensor, second: Tensor, share: float = 1e-5) -> bool:
         return False
     sizes = second.abs()
     typical = float(sizes[sizes > 0].median().nan_to_num(0, 0))
-    return torch.allclose(first, second, share, share * typical, equal_nan=True)
+    return torch.allclose(first, second, rtol=share, atol=share * typical, equal_nan=True)
 
 
 def leaves(arguments: Iterable[Any]) -> Iterator[Any]:

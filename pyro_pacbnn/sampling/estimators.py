@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.set_up import recomputes
 from pyro_pacbnn.sampling.layers import Kind, Layer, WeightWatch, probe_usage
 from pyro_pacbnn.sampling.noise import fill_with_noise
 
@@ -116,7 +115,7 @@ def plan_estimator(
     """The estimator, and the weights that it covers. None means plain weight sampling."""
     gaussian = bnn.weight_normals()
     # A layer that runs again in the backward pass would lack its noise there.
-    if recomputes(bnn, x) or name == "weights" or not gaussian:
+    if bnn.recomputes(x) or name == "weights" or not gaussian:
         return None, {}
     estimator = Flipout if name == "flipout" else LocalReparameterisation
     kinds = {

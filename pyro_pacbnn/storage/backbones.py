@@ -8,11 +8,12 @@ from pyro_pacbnn.errors import StorageError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.nets.backbones import Backbone
 
+# The name and checksum of each backbone, by its path in the network.
 Described = dict[str, dict[str, str]]
 
 
 def described(bnn: BNN) -> Described:
-    """Those that are still as they were loaded. A fine-tuned one is saved like any layer."""
+    """The backbones that are as they were loaded. A fine-tuned one is saved like any layer."""
     random = {id(bnn.net.get_parameter(name)) for name in bnn.sites}
     return {
         path: {"name": _without_folder(layer.name), "checksum": layer.checksum}
@@ -24,16 +25,18 @@ def described(bnn: BNN) -> Described:
 
 
 def _without_folder(name: str) -> str:
+    """A local model's name without its path, which would say too much of the user's computer."""
     return Path(name).name if Path(name).expanduser().is_dir() else name
 
 
 def tensors_of(net: nn.Module, backbones: Described) -> dict[str, Tensor]:
-    """Under their names in a BNN."""
+    """The parameters of these backbones, under their names in a BNN."""
     own = {id(p) for path in backbones for p in net.get_submodule(path).parameters()}
     return {name: p.detach() for name, p in net.named_parameters("net") if id(p) in own}
 
 
 def require_the_same(net: nn.Module, backbones: Described) -> None:
+    """Refuse a network whose backbones do not have the weights that a model was saved with."""
     layers = dict(net.named_modules())
     for path, record in backbones.items():
         layer = layers.get(path)

@@ -2,19 +2,25 @@
 
 `model.safetensors` holds every tensor and, in its header, the description of the model, so one
 rename replaces a model. `model.json` repeats that description for people and other tools.
+
+| tensors | what they are |
+|---|---|
+| `model/NAME` | the parameters and buffers of the BNN |
+| `rows/PART` | the hashes of a fitted prior's split |
+| `scales/NAME` | a fitted prior's scales, where each weight has its own |
+| `seen/INDEX/PART` | the hashes of a sample that some tensors have learned from |
+| `signature` | the outputs on a made-up input |
 """
 
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import dataclass, fields
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import torch
 from filelock import FileLock
-from pyro.infer.autoguide import AutoDelta
 from torch import Tensor, nn
 
 from pyro_pacbnn._files import write_json
@@ -24,15 +30,13 @@ from pyro_pacbnn.data.examples import packed, unpacked
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.data.split import SplitRecord
 from pyro_pacbnn.errors import StorageError
-from pyro_pacbnn.model import likelihoods, priors
 from pyro_pacbnn.model.arguments import own_likelihood
 from pyro_pacbnn.model.bnn import BNN, LikelihoodSpec, PriorSpec
 from pyro_pacbnn.model.dry_run import prepare
 from pyro_pacbnn.model.forward.calling import made_up_inputs
 from pyro_pacbnn.model.forward.modes import evaluating
 from pyro_pacbnn.model.guides import GuideFactory
-from pyro_pacbnn.model.guides.kronecker import AutoKronecker
-from pyro_pacbnn.model.likelihoods.base import InModel
+from pyro_pacbnn.model.likelihoods import Likelihood
 from pyro_pacbnn.model.priors.patterns import some_names
 from pyro_pacbnn.model.provenance import marks
 from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior
@@ -41,14 +45,14 @@ from pyro_pacbnn.model.provenance.ownership import (
     layers_with_dropout_on,
     owned_copy,
 )
-from pyro_pacbnn.model.provenance.record import changed_marks, fingerprint
+from pyro_pacbnn.model.provenance.record import Record, changed_marks, fingerprint
 from pyro_pacbnn.model.tensors import alike, all_tensors
-from pyro_pacbnn.storage.backbones import described, require_the_same, tensors_of
+from pyro_pacbnn.storage import backbones, specs
 from pyro_pacbnn.storage.migrations import upgrade_model
 from pyro_pacbnn.storage.signature import signature_outputs
+from pyro_pacbnn.storage.specs import OWN_CODE, Spec
 from pyro_pacbnn.storage.tensor_files import (
     holds,
-    plain_number,
     read_tensors,
     under_prefix,
     with_prefix,
@@ -56,13 +60,10 @@ from pyro_pacbnn.storage.tensor_files import (
 )
 
 FORMAT = 4
-TENSORS, DESCRIPTION = "model.safetensors", "model.json"
-_PRIORS = {name: getattr(priors, name) for name in priors.__all__ if name != "Site"}
-_LIKELIHOODS = {
-    name: getattr(likelihoods, name) for name in likelihoods.__all__ if name != "Likelihood"
-} | {"InModel": InModel}
-_GUIDES = {"point": AutoDelta, "kronecker": AutoKronecker}
-_OWN_CODE = "custom"
+TENSORS = "model.safetensors"
+DESCRIPTION = "model.json"
+
+# --- Saving ---------------------------------------------------------------------------------------
 
 
 @in_full_precision()
@@ -75,27 +76,46 @@ def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
     folder = Path(path)
     if folder.is_file():
         raise StorageError(f"a model is a folder, and {folder} is a file")
-    named = described(bnn)
-    left_out = tensors_of(bnn.net, named)
-    tensors = with_prefix("model", {n: t for n, t in all_tensors(bnn).items() if n not in left_out})
-    bnn.note_training()
-    record = dict(vars(bnn.provenance))
-    if split := record.pop("split"):
-        tensors |= with_prefix("rows", _hash_tensors(split))
+    bnn.note_training()  # The file must know the batches of a loop that is not ours.
+    unchanged_backbones = backbones.described(bnn)
+    # Many tensors learn from the same sample, so each is stored once and named by its index.
+    samples = marks.distinct(chain(bnn.provenance.seen, *marks.marks_on(bnn.net).values()))
+    tensors = _tensors(bnn, unchanged_backbones, samples)
+    description = _description(bnn, unchanged_backbones, samples)
+    _write(folder, tensors, description, overwrite)
+
+
+def _tensors(bnn: BNN, left_out: backbones.Described, samples: Iterable[Seen]) -> dict[str, Tensor]:
+    kept_elsewhere = backbones.tensors_of(bnn.net, left_out)
+    own = {name: tensor for name, tensor in all_tensors(bnn).items() if name not in kept_elsewhere}
+    tensors = with_prefix("model", own)
+    if bnn.provenance.split:
+        tensors |= with_prefix("rows", _hash_tensors(bnn.provenance.split))
     if isinstance(bnn.prior, FittedPrior):
         tensors |= with_prefix("scales", bnn.prior.tensor_scales)
-    trained_on = marks.marks_on(bnn.net)
-    samples = [*dict.fromkeys(chain(record["seen"], *trained_on.values()))]
     for index, seen in enumerate(samples):
         tensors |= with_prefix(f"seen/{index}", _hash_tensors(seen))
     with evaluating(bnn):
-        if (signature := signature_outputs(bnn)) is not None:
-            tensors["signature"] = signature
+        signature = signature_outputs(bnn)
+    if signature is not None:
+        tensors["signature"] = signature
+    return tensors
+
+
+def _hash_tensors(hashes: SplitRecord | Seen) -> dict[str, Tensor]:
+    return {part.name: unpacked(getattr(hashes, part.name)) for part in fields(hashes)}
+
+
+def _description(bnn: BNN, left_out: backbones.Described, samples: tuple[Seen, ...]) -> Spec:
+    def indices(seen: Iterable[Seen]) -> list[int]:
+        return [samples.index(sample) for sample in seen]
+
+    record = bnn.provenance.record
     description = {
         "format": FORMAT,
-        "prior": _describe_prior(bnn.prior),
-        "likelihood": _describe_likelihood(bnn.likelihood),
-        "guide": _describe_guide(bnn.guide_spec),
+        "prior": specs.describe_prior(bnn.prior),
+        "likelihood": specs.describe_likelihood(bnn.likelihood),
+        "guide": specs.describe_guide(bnn.guide_spec),
         "seed": bnn.seed,
         "dtype": str(bnn.dtype).removeprefix("torch."),
         "frozen": [
@@ -106,13 +126,37 @@ def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
         "layers": _layer_types(bnn.net),
         "dropout_on": layers_with_dropout_on(bnn.net),
         "input_form": bnn.input_form,
-        "observer": bnn.observer and {"fill": bnn.observer.fill},
-        "trained_on": {name: [*map(samples.index, seen)] for name, seen in trained_on.items()},
-        "provenance": record | {"seen": [*map(samples.index, record["seen"])]},
+        "observer": None if bnn.observer is None else {"fill": bnn.observer.fill},
+        "trained_on": {name: indices(seen) for name, seen in marks.marks_on(bnn.net).items()},
+        "provenance": {
+            "digests": record.digests,
+            "fingerprint": record.fingerprint,
+            "given": record.given,
+            "used_norms": record.used_norms,
+            "seen": indices(record.seen),
+            "flaw": record.flaw,
+            "is_trained": record.is_trained,
+            "noise": record.noise,
+        },
     }
-    description |= {"backbones": named} if named else {}
-    description |= {"columns": bnn.columns} if bnn.columns else {}
-    description = json.loads(json.dumps(description, default=plain_number))
+    if left_out:
+        description["backbones"] = left_out
+    if bnn.columns:
+        description["columns"] = bnn.columns
+    return specs.as_json_values(description)
+
+
+def _layer_types(net: nn.Module) -> dict[str, str]:
+    """The class of each of torch's own layers, as a Tanh would load in place of a ReLU."""
+    return {
+        name: getattr(layer, "stored_as", type(layer).__name__)
+        for name, layer in net.named_modules()
+        if (type(layer).__module__.startswith("torch.nn.") or hasattr(layer, "stored_as"))
+        and next(layer.children(), None) is None
+    }
+
+
+def _write(folder: Path, tensors: dict[str, Tensor], description: Spec, overwrite: bool) -> None:
     is_shared = process_count() > 1
     with FileLock(folder / ".saving") if is_shared else nullcontext():
         if is_shared and holds(folder / TENSORS, tensors, description):
@@ -125,8 +169,7 @@ def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
         write_json(folder / DESCRIPTION, description)
 
 
-def _hash_tensors(hashes: SplitRecord | Seen) -> dict[str, Tensor]:
-    return {name: unpacked(part) for name, part in vars(hashes).items()}
+# --- Loading --------------------------------------------------------------------------------------
 
 
 @in_full_precision()
@@ -151,170 +194,206 @@ def load(
     Raises:
         StorageError: If a file is missing, cut or altered, or what is passed does not match.
     """
-    folder = Path(path)
-    tensors, stored = read_tensors(folder / TENSORS)
-    _check_description(folder, stored)
-    state, record = under_prefix("model", tensors), stored["provenance"]
-    settings = dict(stored["likelihood"])
-    if (kind := settings.pop("type")) == _OWN_CODE and likelihood is None:
-        raise StorageError(f"{folder} was saved with a likelihood of your own: pass likelihood=...")
-    likelihood = own_likelihood(likelihood or _LIKELIHOODS[kind](**settings))
-    if _describe_likelihood(likelihood) != stored["likelihood"]:
-        raise StorageError(f"the likelihood is not the one saved in {folder}, which is {kind}")
-    if stored["guide"] == _OWN_CODE and guide is None:
-        raise StorageError(f"{folder} was saved with a guide function of your own: pass guide=...")
-
-    net = owned_copy(net).to("cpu", getattr(torch, stored["dtype"]))
-    require_the_same(net, stored.get("backbones", {}))
-    state |= tensors_of(net, stored.get("backbones", {}))
-    upgrade_model(stored, tensors, dict(net.named_buffers()))
-    net_state = {n.removeprefix("net."): t for n, t in state.items() if n.startswith("net.")}
-    # The prior may read the network's values, so they go in before it is built.
-    _assign(folder, all_tensors(net), net_state, allow_extra=True)
-    for name, parameter in net.named_parameters():
-        parameter.requires_grad_(name not in stored["frozen"])
-    _restore_layers(folder, net, stored)
-    marks.keep_marks(net)  # The file replaces the tensors of `net`, but not its attributes.
+    stored = _StoredModel.read(Path(path))
+    likelihood = stored.likelihood(likelihood)
+    chosen_guide = stored.guide(guide)
+    net = stored.network(net)
+    # The file replaces the tensors of `net`, but not its attributes, nor what those have learned.
+    marks.keep_marks(net)
     inherited = marks.seen_by(net)
-    trained_on = {name: _seen(tensors, indices) for name, indices in stored["trained_on"].items()}
-    if stored["prior"]["type"] == "fitted":
-        rows, fitted = (tensors["rows/prior"], tensors["rows/bound"]), stored["prior"]
-        _assign(folder, all_tensors(net), net_state)
-        scales = fitted["scales"] | under_prefix("scales", tensors)
-        prior = FittedPrior(net_state, scales, *rows, (*fitted["given"],), likelihood)
-        prior = replace(prior, columns=(*stored.get("columns", ()),))
-        if len(tagged := tensors.get("rows/tagged", torch.empty(0))):
-            prior = replace(prior, tagged_rows=tagged)
-        if not record["flaw"]:
-            prior.sealed(trained_on)
-    elif _is_own_code(stored["prior"]) and prior is None:
-        raise StorageError(f"{folder} was saved with a prior of your own: pass prior=...")
-    elif prior is None:
-        prior = _build_prior(stored["prior"])
-    named = _GUIDES.get(stored["guide"], stored["guide"])
-    bnn = BNN(net, prior, likelihood, guide or named, seed=stored["seed"])
-    bnn.to(getattr(torch, stored["dtype"]))
-    bnn.columns = (*stored.get("columns", ()),)
-    if observer := stored["observer"]:
-        prepare(bnn, made_up_inputs(stored["input_form"], **observer))
-    _assign(folder, all_tensors(bnn), state)
-    _check_signature(folder, bnn, stored, tensors.get("signature"))
-    marks.add_marks(bnn.net, trained_on)
-    if observer:
-        seen = (*dict.fromkeys(chain(*trained_on.values())),)
-        marks.note_training(bnn.likelihood, all_tensors(bnn.likelihood), seen)
+    prior = stored.prior(prior, net, likelihood)
 
-    restored: dict[str, Any] = {key: tuple(record[key]) for key in ("given", "used_norms")}
-    restored["noise"] = record["noise"] and tuple(record["noise"])
-    restored["seen"] = (*_seen(tensors, record["seen"]), *inherited)
-    vars(bnn)["provenance"] = replace(bnn.provenance, **record | restored)
-    is_learnable = any(parameter.requires_grad for parameter in bnn.program.parameters())
-    now = fingerprint(bnn.program, bnn.latents)
-    if not is_learnable and (changed := changed_marks(record["fingerprint"], now)):
-        raise StorageError(f"the prior of {some_names(changed)} is not the one saved in {folder}")
+    bnn = BNN(net, prior, likelihood, chosen_guide, seed=stored.description["seed"])
+    stored.restore_tensors(bnn)
+    stored.require_same_outputs(bnn)
+    stored.restore_past(bnn, inherited)
+    stored.require_same_prior(bnn)
     return bnn
 
 
-def _seen(tensors: Mapping[str, Tensor], indices: Iterable[int]) -> tuple[Seen, ...]:
-    stored = (under_prefix(f"seen/{index}", tensors) for index in indices)
-    return tuple(Seen(**{name: packed(part) for name, part in seen.items()}) for seen in stored)
+@dataclass(frozen=True)
+class _StoredModel:
+    """The contents of a model's folder. Its methods are the steps of `load`, in their order."""
 
+    folder: Path
+    description: Spec
+    tensors: dict[str, Tensor]
 
-def _restore_layers(folder: Path, net: nn.Module, stored: dict[str, Any]) -> None:
-    if _layer_types(net) != stored["layers"]:
-        raise StorageError(f"net is not the network saved in {folder}: their layers differ")
-    for name in set(stored["dropout_on"]).difference(layers_with_dropout_on(net)):
-        net.get_submodule(name).register_forward_pre_hook(keep_dropout_on)
+    @classmethod
+    def read(cls, folder: Path) -> "_StoredModel":
+        tensors, description = read_tensors(folder / TENSORS)
+        if description.get("format") not in range(1, FORMAT + 1) or "provenance" not in description:
+            raise StorageError(
+                f"{folder / TENSORS} is not a model of format 1 to {FORMAT}. If a later release "
+                "wrote it, upgrade pyro-pacbnn"
+            )
+        readable = folder / DESCRIPTION
+        try:
+            matches = not readable.exists() or json.loads(readable.read_bytes()) == description
+        except ValueError:
+            matches = False
+        if not matches:
+            raise StorageError(f"{readable} is cut short or altered: it does not match {TENSORS}")
+        return cls(folder, description, tensors)
 
+    def likelihood(self, passed: LikelihoodSpec) -> Likelihood:
+        """The one that the user passed, if it fits the description, or else the one described."""
+        spec = self.description["likelihood"]
+        if spec["type"] == OWN_CODE and passed is None:
+            raise StorageError(
+                f"{self.folder} was saved with a likelihood of your own: pass likelihood=..."
+            )
+        likelihood = own_likelihood(passed or specs.build_likelihood(spec))
+        if specs.describe_likelihood(likelihood) != spec:
+            raise StorageError(
+                f"the likelihood is not the one saved in {self.folder}, which is {spec['type']}"
+            )
+        return likelihood
 
-def _check_signature(folder: Path, bnn: BNN, stored: dict[str, Any], signature: Any) -> None:
-    bnn.input_form = stored["input_form"] and tuple(stored["input_form"])
-    if signature is not None:
+    def guide(self, passed: GuideFactory | None) -> str | GuideFactory:
+        """The one that the user passed, or else the one described."""
+        if self.description["guide"] == OWN_CODE and passed is None:
+            raise StorageError(
+                f"{self.folder} was saved with a guide function of your own: pass guide=..."
+            )
+        return passed or specs.build_guide(self.description["guide"])
+
+    def network(self, passed: nn.Module) -> nn.Module:
+        """A copy of the user's network with the stored values, which a prior may be centred on."""
+        net = owned_copy(passed).to("cpu", self._dtype)
+        left_out = self.description.get("backbones", {})
+        backbones.require_the_same(net, left_out)
+        self.tensors.update(with_prefix("model", backbones.tensors_of(net, left_out)))
+        # No earlier, because a migration needs to know the network's buffers.
+        upgrade_model(self.description, self.tensors, dict(net.named_buffers()))
+
+        # The file has more tensors where a `PyroSample` of the network became a parameter.
+        self._assign(all_tensors(net), self._net_state, allow_extra=True)
+        for name, parameter in net.named_parameters():
+            parameter.requires_grad_(name not in self.description["frozen"])
+        if _layer_types(net) != self.description["layers"]:
+            raise StorageError(
+                f"net is not the network saved in {self.folder}: their layers differ"
+            )
+        for name in set(self.description["dropout_on"]).difference(layers_with_dropout_on(net)):
+            net.get_submodule(name).register_forward_pre_hook(keep_dropout_on)
+        return net
+
+    def prior(self, passed: PriorSpec, net: nn.Module, likelihood: Likelihood) -> PriorSpec:
+        """The stored prior if it was fitted; or else the one passed; or else the one described."""
+        spec = self.description["prior"]
+        if spec["type"] == "fitted":
+            self._assign(all_tensors(net), self._net_state)
+            return self._fitted_prior(likelihood)
+        if passed is not None:
+            return passed
+        if specs.has_own_code(spec):
+            raise StorageError(f"{self.folder} was saved with a prior of your own: pass prior=...")
+        return specs.build_prior(spec)
+
+    def _fitted_prior(self, likelihood: Likelihood) -> FittedPrior:
+        spec = self.description["prior"]
+        tagged_rows = self.tensors.get("rows/tagged", torch.empty(0))
+        prior = FittedPrior(
+            state=self._net_state,
+            scales=spec["scales"] | under_prefix("scales", self.tensors),
+            prior_rows=self.tensors["rows/prior"],
+            bound_rows=self.tensors["rows/bound"],
+            given=tuple(spec["given"]),
+            likelihood=likelihood,
+            tagged_rows=tagged_rows if len(tagged_rows) else None,
+            columns=self._columns,
+        )
+        # The flaw may be that the prior was edited, and a file must not wash that off.
+        return prior if self.description["provenance"]["flaw"] else prior.sealed(self._marks())
+
+    def restore_tensors(self, bnn: BNN) -> None:
+        """Give a newly built model the stored values, its guide's among them."""
+        bnn.to(self._dtype)
+        bnn.columns = self._columns
+        form = self.description["input_form"]
+        if self.description["observer"]:  # Its own latents join the guide only at a first batch.
+            prepare(bnn, made_up_inputs(form, **self.description["observer"]))
+        self._assign(all_tensors(bnn), under_prefix("model", self.tensors))
+        bnn.input_form = form and tuple(form)
+
+    def require_same_outputs(self, bnn: BNN) -> None:
+        """Refuse a network that has the right tensors and other code."""
+        if "signature" not in self.tensors:
+            return
         # A copy: a network that sets itself up on its first batch must not keep this one.
         outputs = signature_outputs(bnn.as_built())
-        if outputs is None or not alike(outputs, signature, 0.01):  # A GPU's TF32 is coarse.
+        # To 1%, since a GPU's TF32 is coarse.
+        if outputs is None or not alike(outputs, self.tensors["signature"], 0.01):
             raise StorageError(
-                f"net is not the network saved in {folder}: with the same weights it computes "
+                f"net is not the network saved in {self.folder}: with the same weights it computes "
                 "other outputs. Check its activations and constants, and the likelihood"
             )
 
-
-def _check_description(folder: Path, stored: dict[str, Any]) -> None:
-    if stored.get("format") not in range(1, FORMAT + 1) or "provenance" not in stored:
-        raise StorageError(
-            f"{folder / TENSORS} is not a model of format 1 to {FORMAT}. If a later release wrote "
-            "it, upgrade pyro-pacbnn"
+    def restore_past(self, bnn: BNN, inherited: tuple[Seen, ...]) -> None:
+        """Give the model the stored marks and record. Its attributes learned from `inherited`."""
+        trained_on = self._marks()
+        marks.add_marks(bnn.net, trained_on)
+        if self.description["observer"]:
+            seen = marks.distinct(chain(*trained_on.values()))
+            marks.note_training(bnn.likelihood, all_tensors(bnn.likelihood), seen)
+        stored = self.description["provenance"]
+        record = Record(
+            digests=stored["digests"],
+            fingerprint=stored["fingerprint"],
+            given=tuple(stored["given"]),
+            used_norms=tuple(stored["used_norms"]),
+            seen=self._samples(stored["seen"]),
+            split=bnn.provenance.split,
+            flaw=stored["flaw"],
+            is_trained=stored["is_trained"],
+            noise=stored["noise"] and tuple(stored["noise"]),
         )
-    readable = folder / DESCRIPTION
-    try:
-        matches = not readable.exists() or json.loads(readable.read_bytes()) == stored
-    except ValueError:
-        matches = False
-    if not matches:
-        raise StorageError(f"{readable} is cut short or altered: it does not match {TENSORS}")
+        bnn.provenance.note_restored(record)
+        bnn.provenance.note_fitted_on(inherited)
 
-
-@torch.no_grad()
-def _assign(
-    folder: Path,
-    ours: Mapping[str, Tensor],
-    stored: Mapping[str, Tensor],
-    allow_extra: bool = False,
-) -> None:
-    for name in ours if allow_extra else {**ours, **stored}:
-        here, there = (list(s[name].shape) if name in s else "absent" for s in (ours, stored))
-        if here != there:
+    def require_same_prior(self, bnn: BNN) -> None:
+        """Refuse a prior function that is not the one which the model was built with."""
+        now = fingerprint(bnn.program, bnn.latents)
+        changed = changed_marks(bnn.provenance.fingerprint, now)
+        is_learnable = any(parameter.requires_grad for parameter in bnn.program.parameters())
+        if changed and not is_learnable:
             raise StorageError(
-                f"the network, prior or guide is not the one saved in {folder}: {name!r} is "
-                f"{there} there and {here} here"
+                f"the prior of {some_names(changed)} is not the one saved in {self.folder}"
             )
-        ours[name].copy_(stored[name])
 
+    @property
+    def _dtype(self) -> torch.dtype:
+        return getattr(torch, self.description["dtype"])
 
-def _layer_types(net: nn.Module) -> dict[str, str]:
-    """torch's own layers, as a Tanh in place of a ReLU would load without a word."""
-    return {
-        name: getattr(layer, "stored_as", type(layer).__name__)
-        for name, layer in net.named_modules()
-        if (type(layer).__module__.startswith("torch.nn.") or hasattr(layer, "stored_as"))
-        and not any(True for _ in layer.children())
-    }
+    @property
+    def _columns(self) -> tuple[str, ...]:
+        return tuple(self.description.get("columns", ()))
 
+    @property
+    def _net_state(self) -> dict[str, Tensor]:
+        state = under_prefix("model", self.tensors)
+        return {n.removeprefix("net."): t for n, t in state.items() if n.startswith("net.")}
 
-def _describe_likelihood(likelihood: likelihoods.Likelihood) -> dict[str, Any]:
-    kind = type(likelihood).__name__
-    if _LIKELIHOODS.get(kind) is not type(likelihood) or likelihoods.is_patched(likelihood):
-        return {"type": _OWN_CODE}
-    return json.loads(json.dumps({"type": kind, **likelihood.settings()}, default=plain_number))
+    def _marks(self) -> marks.Marks:
+        trained_on = self.description["trained_on"]
+        return {name: self._samples(indices) for name, indices in trained_on.items()}
 
+    def _samples(self, indices: Iterable[int]) -> tuple[Seen, ...]:
+        stored = (under_prefix(f"seen/{index}", self.tensors) for index in indices)
+        return tuple(Seen(**{name: packed(part) for name, part in seen.items()}) for seen in stored)
 
-def _describe_guide(guide: Any) -> str:
-    if isinstance(guide, str):
-        return guide
-    return next((name for name, known in _GUIDES.items() if guide is known), _OWN_CODE)
-
-
-def _describe_prior(prior: Any) -> dict[str, Any]:
-    if prior is None:
-        return {"type": "none"}
-    if isinstance(prior, FittedPrior):
-        scales = {**prior.scales} | dict.fromkeys(prior.tensor_scales, "for each weight")
-        return {"type": "fitted", "scales": scales, "given": prior.given}
-    if isinstance(prior, Mapping):
-        return {"type": "patterns", "patterns": [[k, _describe_prior(p)] for k, p in prior.items()]}
-    if _PRIORS.get(type(prior).__name__) is type(prior):
-        return {"type": type(prior).__name__, **asdict(prior)}
-    return {"type": _OWN_CODE}
-
-
-def _is_own_code(description: dict[str, Any]) -> bool:
-    parts = (part for _, part in description.get("patterns", []))
-    return description["type"] == _OWN_CODE or any(map(_is_own_code, parts))
-
-
-def _build_prior(description: dict[str, Any]) -> Any:
-    settings = dict(description)
-    kind = settings.pop("type")
-    if kind == "patterns":
-        return {pattern: _build_prior(part) for pattern, part in settings["patterns"]}
-    return None if kind == "none" else _PRIORS[kind](**settings)
+    @torch.no_grad()
+    def _assign(
+        self, ours: Mapping[str, Tensor], stored: Mapping[str, Tensor], allow_extra: bool = False
+    ) -> None:
+        """Copy the stored values into our tensors, which must have the same names and shapes."""
+        for name in ours if allow_extra else {**ours, **stored}:
+            here = list(ours[name].shape) if name in ours else "absent"
+            there = list(stored[name].shape) if name in stored else "absent"
+            if here != there:
+                raise StorageError(
+                    f"the network, prior or guide is not the one saved in {self.folder}: {name!r} "
+                    f"is {there} there and {here} here"
+                )
+            ours[name].copy_(stored[name])

@@ -19,7 +19,8 @@ def signature_outputs(bnn: BNN) -> Tensor | None:
     """
     if bnn.input_form is None:
         return None
-    x, runs = made_up_inputs(bnn), []
+    x = made_up_inputs(bnn)
+    runs = []
     for seed in (0, 1):
         try:
             with seeded(seed, "signature"):
@@ -29,9 +30,12 @@ def signature_outputs(bnn: BNN) -> Tensor | None:
     return runs[0] if torch.equal(*runs) else None
 
 
-def _signature(seen: Observation) -> Tensor:
-    if (law := seen.distribution) is None:
-        return seen.outputs
+def _signature(observation: Observation) -> Tensor:
+    """The outputs; or where a Pyro model observes them, its prediction and a density."""
+    distribution = observation.distribution
+    if distribution is None:
+        return observation.outputs
+    ones = observation.outputs.new_ones(distribution.shape())
     with pyro.validation_enabled(False):
-        density = law.log_prob(as_value_of(law, seen.outputs.new_ones(law.shape())))
-    return torch.cat([seen.prediction.flatten(), density]).nan_to_num(0.0, 0.0, 0.0)
+        density = distribution.log_prob(as_value_of(distribution, ones))
+    return torch.cat([observation.prediction.flatten(), density]).nan_to_num(0.0, 0.0, 0.0)

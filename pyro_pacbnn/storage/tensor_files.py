@@ -17,25 +17,26 @@ from pyro_pacbnn.errors import StorageError
 
 
 def plain_number(number: Any) -> Any:
-    """Lets JSON take numpy's numbers."""
+    """A numpy number as Python's own, for `json.dumps(default=...)`."""
     return number.item()
 
 
 def plain_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors refuses tensors that share memory."""
+    """Contiguous copies on the CPU, since safetensors refuses tensors that share memory."""
     return {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in tensors.items()
     }
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Any) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: object) -> None:
+    """Write the tensors and a JSON header at once, with a checksum of both."""
     stored = plain_copies(tensors)
     text = json.dumps(header, default=plain_number)
     write_bytes(path, save(stored, {"header": text, "sha256": _checksum(stored, text)}))
 
 
-def holds(path: Path, tensors: Mapping[str, Tensor], header: Any) -> bool:
+def holds(path: Path, tensors: Mapping[str, Tensor], header: object) -> bool:
     """Whether writing these would change nothing."""
     checksum = _checksum(plain_copies(tensors), json.dumps(header, default=plain_number))
     with suppress(SafetensorError, OSError), safe_open(path, "pt") as file:
@@ -44,6 +45,7 @@ def holds(path: Path, tensors: Mapping[str, Tensor], header: Any) -> bool:
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
+    """The tensors and the header of a file that `write_tensors` wrote, if it is unchanged."""
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -68,9 +70,15 @@ def _checksum(tensors: Mapping[str, Tensor], header: str) -> str:
 
 
 def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors under the names "PREFIX/NAME", so that several groups can share a file."""
     return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
 
 
 def under_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """One group that `with_prefix` named, under its own names again."""
     start = prefix + "/"
-    return {name.removeprefix(start): t for name, t in tensors.items() if name.startswith(start)}
+    return {
+        name.removeprefix(start): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(start)
+    }

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +58,7 @@ def under_prior_of(format_: int, bnn: BNN) -> Iterator[None]:
 
 def _set_prior(bnn: Any, prior: Any) -> None:
     bnn.program.replace_priors(prior)
-    marks = record.fingerprint(bnn.program, bnn.latents)
-    vars(bnn).update(prior=prior, provenance=replace(bnn.provenance, fingerprint=marks))
+    bnn.provenance.note_resumed_prior(prior, record.fingerprint(bnn.program, bnn.latents))
 
 
 def snapshot(bnn: BNN) -> dict[str, Tensor]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -87,9 +87,8 @@ def laplace(
         guide.right.copy_(curvature.right)
         guide.log_scale.copy_(-0.5 * (curvature.values / noise**2 + scale**-2).log())
     # The prior's scale and the fixed layers have both learned from these examples.
-    seen = (*bnn.provenance.seen, Seen.of(examples))
-    vars(bnn)["provenance"] = replace(bnn.provenance, seen=seen)
-    bnn.note_training(seen)
+    bnn.provenance.note_fitted_on([Seen.of(examples)])
+    bnn.note_training(bnn.provenance.seen)
     bnn.columns = column_names(data)
     bnn.input_form = point.input_form
     return bnn

@@ -301,7 +301,7 @@ def _started_as_the_first(bnn: BNN, team: Team, feed: Feed) -> Team:
     if team.size == 1:
         return team
     team.copy_from_first([*all_tensors(bnn).values()])
-    vars(bnn)["provenance"] = team.by_first(lambda: bnn.provenance)
+    bnn.provenance.note_restored(team.by_first(lambda: bnn.provenance.record))
     x = team.by_first(lambda: feed.examples.take(slice(8))[0])
     return Team.joined(lambda: {"networks' outputs": outputs_mark(bnn, x)})
 

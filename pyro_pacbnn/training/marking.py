@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,7 +10,6 @@ from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.forward.modes import evaluating
-from pyro_pacbnn.model.provenance import marks
 from pyro_pacbnn.model.tensors import alike
 from pyro_pacbnn.training.checkpoints import restore, snapshot
 
@@ -38,12 +36,9 @@ def remembering(bnn: BNN, seen: tuple[Seen, ...], x: Tensor) -> Iterator[None]:
         as_trained = _outputs(bnn, x)
         restore(bnn, end)
         if not alike(first, as_built):
-            vars(bnn)["provenance"] = replace(bnn.provenance, flaw=_OUTSIDE_THE_NETWORK)
+            bnn.provenance.note_flaw(_OUTSIDE_THE_NETWORK)
         if not alike(first, as_trained):
-            paths = (
-                f"{path}.{marks.ATTRIBUTES}".lstrip(".") for path, _ in bnn.net.named_modules()
-            )
-            marks.add_marks(bnn.net, dict.fromkeys(paths, seen))
+            bnn.provenance.note_learning_attributes(bnn.net, seen)
 
 
 @torch.no_grad()

@@ -19,6 +19,8 @@ from pyro_pacbnn.model.forward.calling import arguments, with_rows
 
 
 class _Lookout(Watching):
+    """Notices a torch call that is made from inside `torch.utils.checkpoint`."""
+
     has_seen = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -28,7 +30,9 @@ class _Lookout(Watching):
 
 
 def uses_checkpoints(run: Callable[[], Any]) -> bool:
-    with suppress(Exception), warnings.catch_warnings(action="ignore"), (lookout := _Lookout()):
+    """Whether `run` passes through `torch.utils.checkpoint`, whether or not it then fails."""
+    lookout = _Lookout()
+    with suppress(Exception), warnings.catch_warnings(action="ignore"), lookout:
         run()
     return lookout.has_seen
 
@@ -40,10 +44,15 @@ def run_with_recomputation(
     values: dict[str, Tensor] = {name: p for name, p in net.named_parameters() if p.requires_grad}
     values |= {slot: weights[name] for slot, name in slots.items()}
     inputs = [x] if isinstance(x, Tensor) and x.requires_grad else []
-    return _WithWeightsInBackward.apply(net, [*values], x, *values.values(), *inputs)
+    return _WithWeightsInBackward.apply(net, list(values), x, *values.values(), *inputs)
 
 
 class _WithWeightsInBackward(torch.autograd.Function):
+    """Runs the network on a graph of its own, so that it controls the backward pass through it.
+
+    The tensors are the values for `names`, followed by the inputs if those need a gradient.
+    """
+
     @staticmethod
     def forward(ctx: Any, net: nn.Module, names: list[str], x: Tensor, *tensors: Tensor) -> Tensor:
         ctx.leaves = [t.detach().requires_grad_(t.requires_grad) for t in tensors]

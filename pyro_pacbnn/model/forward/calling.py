@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from pyro_pacbnn._private_names import uncompiled
 from pyro_pacbnn.data.batches import TARGET_KEYS, as_inputs, is_several
 from pyro_pacbnn.data.bundles import Bundle, bundled, names_of, parts_of
 from pyro_pacbnn.data.examples import Examples
@@ -19,32 +20,41 @@ Form = tuple[Any, ...]
 
 
 def form_of(x: Tensor) -> Form:
+    """All that is needed to make up more inputs like these, as plain values."""
     if isinstance(x, Bundle):
-        return [*map(form_of, x.parts)], x.names
+        return [form_of(part) for part in x.parts], x.names
     dtype = "float32" if x.is_floating_point() else str(x.dtype).removeprefix("torch.")
     return list(x.shape[1:]), dtype
 
 
 def made_up_inputs(form: Form, count: int = 2, fill: float | None = None) -> Tensor:
+    """`count` inputs of this form, with fixed values between -1 and 1, or else all `fill`."""
     if not isinstance(form[1], str):
-        return bundled((made_up_inputs(part, count, fill) for part in form[0]), form[1])
-    shape = torch.Size([count, *form[0]])
+        parts, names = form
+        return bundled((made_up_inputs(part, count, fill) for part in parts), names)
+    row_shape, dtype = form
+    shape = torch.Size([count, *row_shape])
     values = torch.arange(shape.numel(), dtype=torch.float64).cos()
-    return (
-        (values if fill is None else values.fill_(fill)).reshape(shape).to(getattr(torch, form[1]))
-    )
+    if fill is not None:
+        values.fill_(fill)
+    return values.reshape(shape).to(getattr(torch, dtype))
 
 
 def forward_signature(net: nn.Module) -> inspect.Signature:
-    return inspect.signature(getattr(net, "_orig_mod", net).forward)  # That of a compiled one.
+    return inspect.signature(uncompiled(net).forward)
 
 
 def arguments(net: nn.Module, x: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A tuple goes by position and a dict by keyword, or whole to a `forward` of one argument."""
+    """The positional and keyword arguments with which the network takes these inputs.
+
+    A tuple goes by position and a dict by keyword, or whole to a `forward` of one argument.
+    """
     if not isinstance(x, Bundle):
         return (x,), {}
-    given, signature = x.as_given(), forward_signature(net)
-    positional, named = ((), given) if isinstance(given, dict) else (given, {})
+    given = x.as_given()
+    positional = () if isinstance(given, dict) else given
+    named = given if isinstance(given, dict) else {}
+    signature = forward_signature(net)
     try:
         signature.bind_partial(*positional, **named)
     except TypeError:
@@ -61,13 +71,15 @@ def arguments(net: nn.Module, x: Tensor) -> tuple[tuple[Any, ...], dict[str, Any
 
 
 def called(net: nn.Module, x: Tensor) -> Tensor:
+    """The network's outputs for these inputs."""
     positional, named = arguments(net, x)
     return with_rows(net(*positional, **named), x)
 
 
 def with_rows(outputs: Any, x: Tensor) -> Tensor:
+    """What a network returned, as one tensor with a row for each input, or else an error."""
     outputs = getattr(outputs, "logits", outputs)
-    if isinstance(outputs, Tensor) and outputs.shape[:1] != x.shape[:1] == (1,):
+    if isinstance(outputs, Tensor) and x.shape[:1] == (1,) and outputs.shape[:1] != (1,):
         outputs = outputs.unsqueeze(0)  # A final `squeeze()` took the batch axis too.
     if not isinstance(outputs, Tensor) or outputs.shape[:1] != x.shape[:1]:
         found = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else type(outputs)
@@ -80,13 +92,14 @@ def with_rows(outputs: Any, x: Tensor) -> Tensor:
 
 
 def pack_inputs(x: Any, /, *more: Any, **named: Any) -> Tensor:
-    """The arguments of one of our own modules, which takes what the user's network takes."""
+    """One batch from the arguments of a call, which may be all that the user's network takes."""
     if isinstance(x, Tensor) and not (more or named):
         return x
     if named:
         if more:
             raise TypeError("pass all the inputs by position, or all by keyword")
-        named |= {} if x is None else {"x": x}
+        if x is not None:
+            named["x"] = x
         return bundled(named.values(), named)
     if isinstance(x, Mapping):
         return bundled(x.values(), x)
@@ -109,15 +122,16 @@ class Takes:
 
     @classmethod
     def of(cls, net: nn.Module, form: Form | None) -> "Takes":
-        """As many as it last ran on, or else as `forward` requires."""
+        """The inputs that the network last ran on, or else those that its `forward` requires."""
         if form is not None and not isinstance(form[1], str):
-            return cls(len(form[0]), (*(form[1] or ()),))
+            return cls(len(form[0]), tuple(form[1] or ()))
         required = [
             name
-            for name, p in forward_signature(net).parameters.items()
-            if p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+            for name, argument in forward_signature(net).parameters.items()
+            if argument.default is argument.empty
+            and argument.kind in (argument.POSITIONAL_ONLY, argument.POSITIONAL_OR_KEYWORD)
         ]
-        return cls(1 if form else max(1, len(required)), (*required,))
+        return cls(1 if form else max(1, len(required)), tuple(required))
 
     def batches(self, x: Any, size: int) -> Iterator[Tensor]:
         """Inputs in order, from arrays, a Dataset or a DataLoader. Labels are ignored."""
@@ -127,10 +141,11 @@ class Takes:
             yield from (inputs for inputs, _ in x.batches(size))
         elif isinstance(x, DataLoader):
             yield from map(self._of_a_loader, x)
-        elif len(inputs := self._inputs(x)):
-            yield from inputs.split(size)
         else:
-            raise DataError("the inputs hold no examples")
+            inputs = self._inputs(x)
+            if not len(inputs):
+                raise DataError("the inputs hold no examples")
+            yield from inputs.split(size)
 
     def _of_a_loader(self, batch: Any) -> Tensor:
         if isinstance(batch, tuple | list):
@@ -140,7 +155,9 @@ class Takes:
 
     def _inputs(self, x: Any) -> Tensor:
         if isinstance(x, Mapping):
-            x = {n: part for n, part in x.items() if n in self.names or n not in TARGET_KEYS}
+            x = {
+                key: part for key, part in x.items() if key in self.names or key not in TARGET_KEYS
+            }
         # For a network of one input, a sequence of equal shapes lists that input's rows.
         are_several = is_several(x, -1) and (self.count > 1 or len({p.shape for p in x}) > 1)
         return as_inputs(x, are_several)
@@ -148,7 +165,8 @@ class Takes:
 
 def unfilled(net: nn.Module, x: Tensor | None) -> list[inspect.Parameter]:
     """The arguments of `forward` that the inputs leave open."""
-    listed, names = [*forward_signature(net).parameters.values()], names_of(x)
+    listed = list(forward_signature(net).parameters.values())
+    names = names_of(x)
     if names is None or len(listed) == 1:
         return listed[len(parts_of(x)) :]
     return [argument for argument in listed if argument.name not in names]

@@ -7,7 +7,10 @@ _RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Permute",
 
 
 def last_squash(outputs: Tensor) -> str | None:
-    """Read from autograd's graph, which shows a function as well as a layer."""
+    """`"softmax"` or `"sigmoid"`, if that was the last step that made these outputs.
+
+    It is read from autograd's graph, which shows a function as well as a layer.
+    """
     node = outputs.grad_fn
     while node is not None and node.name().startswith(_RESHAPES):
         node = node.next_functions[0][0]

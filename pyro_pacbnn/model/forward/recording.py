@@ -8,22 +8,21 @@ import random
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from pyro_pacbnn._guard import Watching, with_global_lock
+from pyro_pacbnn._private_names import KernelWatch, version_of, without_function_modes
 from pyro_pacbnn._random import generator_state, seeded
 from pyro_pacbnn.data.bundles import parts_of
 from pyro_pacbnn.model.forward.calling import arguments, with_rows
 from pyro_pacbnn.model.initialisation import running_norms
-from pyro_pacbnn.model.tensors import all_tensors, leaves
+from pyro_pacbnn.model.tensors import METADATA_FUNCTIONS, all_tensors, leaves
 
-_METADATA = frozenset(["__get__", "size", "dim", "numel", "__len__", "is_floating_point"])
 # A recording costs a run of the learned part, which only enough fixed work repays.
 _LEAST_FIXED_SHARE = 0.1
 
@@ -61,10 +60,11 @@ class Recording:
         return torch.Size([self.size])
 
     def with_features(self, features: list[Tensor], size: int) -> Any:
-        return replace(self, features=(*features,), size=size)
+        """The same calls, for a batch of `size` examples that has these features."""
+        return replace(self, features=tuple(features), size=size)
 
     def replay(self, net: nn.Module, weights: Mapping[str, Tensor]) -> Tensor:
-        """A tensor that `weights` lacks is read from `net`."""
+        """The network's outputs at `weights`. A tensor that they lack is read from `net`."""
         features = [feature.clone() for feature in self.features]  # A call may work in place.
         results: list[Tensor] = []
 
@@ -88,7 +88,10 @@ def mapped(function: Callable[..., Any], value: Any, *others: Any) -> Any:
         ends = ((each.start, each.stop, each.step) for each in (value, *others))
         return slice(*mapped(function, *ends))
     if isinstance(value, dict):
-        return {n: mapped(function, v, *(other[n] for other in others)) for n, v in value.items()}
+        return {
+            key: mapped(function, entry, *(other[key] for other in others))
+            for key, entry in value.items()
+        }
     if isinstance(value, list | tuple):
         entries = [mapped(function, *each) for each in zip(value, *others, strict=True)]
         return entries if isinstance(value, list) else tuple(entries)
@@ -104,7 +107,7 @@ class _UnsplitError(Exception):
     """A replay might not do what the network does."""
 
 
-class _Tripwire(TorchDispatchMode):
+class _Tripwire(KernelWatch):
     """Notices learned values that pass the recorder by, as in TorchScript or `vmap`.
 
     Their results would count as fixed. Every kernel comes through here, whoever calls it.
@@ -113,11 +116,8 @@ class _Tripwire(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.memory: set[int] = set()
-        self.is_armed, self.is_tripped = True, False
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing is compiled in a recording, and the compiler is slow to load.
+        self.is_armed = True
+        self.is_tripped = False
 
     def watch(self, tensors: Iterable[Tensor]) -> None:
         self.memory |= _memory_of(tensors)
@@ -125,10 +125,9 @@ class _Tripwire(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.is_armed:
-            with torch._C.DisableTorchFunction():
-                self.is_tripped |= bool(
-                    self.memory & _memory_of(_tensors([args, [*kwargs.values()]]))
-                )
+            with without_function_modes():
+                read = _memory_of(_tensors([args, list(kwargs.values())]))
+            self.is_tripped |= bool(self.memory & read)
         return func(*args, **kwargs)
 
 
@@ -136,37 +135,70 @@ def _memory_of(tensors: Iterable[Tensor]) -> set[int]:
     return {t.untyped_storage().data_ptr() for t in tensors if t.layout == torch.strided} - {0}
 
 
+class _Reached(NamedTuple):
+    """A tensor that the learned weights reach, its name in a replay, and its version then."""
+
+    ref: Ref
+    tensor: Tensor
+    version: int
+
+
 class _Recorder(Watching):
+    """Keeps each torch call that reads a learned tensor or a result of one, and each dropout.
+
+    Attributes:
+        fixed_sizes: The size of each parameter that the other calls read, by its id.
+    """
+
     def __init__(self, net: nn.Module, learned: Mapping[str, Tensor], device: str) -> None:
         super().__init__()
         self.own = {id(tensor): Ref("tensor", name) for name, tensor in all_tensors(net).items()}
-        self.reached = {id(t): (Ref("tensor", name), t, t._version) for name, t in learned.items()}
+        self.reached: dict[int, _Reached] = {}
+        for name, tensor in learned.items():
+            self._reach(tensor, Ref("tensor", name))
         self.calls: list[Call] = []
         self.features: list[Tensor] = []
         self.results: list[Tensor] = []  # Kept alive, so that no other tensor takes their ids.
         self.fixed_sizes: dict[int, int] = {}
-        self.device, self.autocast = device, torch.is_autocast_enabled(device)
+        self.device = device
+        self.autocast = torch.is_autocast_enabled(device)
         self.tripwire = _Tripwire()
         self.tripwire.watch(learned.values())
 
+    def _reach(self, tensor: Tensor, ref: Ref) -> None:
+        self.reached[id(tensor)] = _Reached(ref, tensor, version_of(tensor))
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        given = _tensors([args, [*kwargs.values()]])
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        given = _tensors([args, list(kwargs.values())])
         is_noise = "dropout" in name and bool(kwargs.get("training")) and kwargs.get("p") != 0
         if not is_noise and not any(id(tensor) in self.reached for tensor in given):
             self.fixed_sizes |= {id(t): t.numel() for t in given if isinstance(t, nn.Parameter)}
             return func(*args, **kwargs)
-        count, versions = len(self.features), [tensor._version for tensor in given]
+
+        features_before = len(self.features)
+        versions = [version_of(tensor) for tensor in given]
         call = (func, mapped(self.ref, args), mapped(self.ref, kwargs))
         self.tripwire.is_armed = False
-        result = func(*args, **kwargs | {"training": False}) if is_noise else func(*args, **kwargs)
-        if is_noise and result is args[0] and not kwargs.get("inplace"):
-            result = result.clone()
+        result = _without_noise(func, args, kwargs) if is_noise else func(*args, **kwargs)
         self.tripwire.is_armed = True
-        if not (results := _tensors(result)) and name in _METADATA:
-            del self.features[count:]
+        results = _tensors(result)
+        if not results and name in METADATA_FUNCTIONS:
+            del self.features[features_before:]
             return result
-        changed = [t for t, version in zip(given, versions, strict=True) if t._version != version]
+
+        pairs = zip(given, versions, strict=True)
+        changed = [tensor for tensor, version in pairs if version_of(tensor) != version]
+        self._require_replayable(results, changed)
+        self.calls.append(call)
+        self.tripwire.watch(results)
+        for tensor in results:
+            self._reach(tensor, Ref("result", len(self.results)))
+            self.results.append(tensor)
+        return result
+
+    def _require_replayable(self, results: list[Tensor], changed: list[Tensor]) -> None:
         if (
             not results  # A value went to Python, which may branch on it.
             or not all(tensor.is_floating_point() for tensor in results)  # It may set a shape.
@@ -175,38 +207,43 @@ class _Recorder(Watching):
             or torch.is_autocast_enabled(self.device) != self.autocast
         ):
             raise _UnsplitError
-        self.calls.append(call)
-        self.tripwire.watch(results)
-        for tensor in results:
-            self.reached[id(tensor)] = Ref("result", len(self.results)), tensor, tensor._version
-            self.results.append(tensor)
-        return result
 
-    def ref(self, value: Any) -> Any:
+    def ref(self, value: object) -> object:
+        """What stands for this argument in the recording. An unknown tensor becomes a feature."""
         if not isinstance(value, Tensor):
             return value
         if id(value) in self.reached:
-            ref, _, version = self.reached[id(value)]
-            if value._version != version:  # It was changed through a view.
+            reached = self.reached[id(value)]
+            if version_of(value) != reached.version:  # It was changed through a view.
                 raise _UnsplitError
-            return ref
+            return reached.ref
         if id(value) in self.own:
             return self.own[id(value)]
         self.features.append(value.detach().clone())
         return Ref("feature", len(self.features) - 1)
 
 
+def _without_noise(
+    dropout: Callable[..., Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Tensor:
+    """Its result if it dropped nothing. The replay draws the masks."""
+    result = dropout(*args, **kwargs | {"training": False})
+    return result.clone() if result is args[0] and not kwargs.get("inplace") else result
+
+
 @with_global_lock
 def record(net: nn.Module, learned: Mapping[str, Tensor], x: Tensor) -> Recording | None:
-    """None where there is little fixed work, or a replay might differ from the network.
+    """Record one run. None where there is little fixed work, or a replay might differ from it.
 
     Args:
+        net: The network.
         learned: The parameters that may change, under each name that they have.
+        x: A batch of inputs.
     """
-    ids = {id(tensor): tensor.numel() for tensor in learned.values()}
-    enough = max(1, _LEAST_FIXED_SHARE * sum(ids.values()))
+    learned_sizes = {id(tensor): tensor.numel() for tensor in learned.values()}
+    enough = max(1, _LEAST_FIXED_SHARE * sum(learned_sizes.values()))
     if (
-        sum(p.numel() for p in net.parameters() if id(p) not in ids) < enough
+        sum(p.numel() for p in net.parameters() if id(p) not in learned_sizes) < enough
         or any(norm.training for norm in running_norms(net).values())
         or any(part.requires_grad for part in parts_of(x))
     ):
@@ -214,22 +251,25 @@ def record(net: nn.Module, learned: Mapping[str, Tensor], x: Tensor) -> Recordin
     try:
         with torch.inference_mode(False), torch.enable_grad(), seeded(0, "recording"):
             # With gradients, so that a hook on them is seen.
-            copies = {n: t.detach().clone().requires_grad_() for n, t in learned.items()}
-            before, recorder = _random_state(x.device), _Recorder(net, copies, x.device.type)
+            copies = {name: t.detach().clone().requires_grad_() for name, t in learned.items()}
+            before = _random_state(x.device)
+            recorder = _Recorder(net, copies, x.device.type)
             positional, named = arguments(net, x.clone())
             with recorder, recorder.tripwire:
                 outputs = functional_call(net, copies, positional, named, tie_weights=False)
-                with_rows(outputs, x).contiguous()
+                with_rows(outputs, x).contiguous()  # A last call, whose result is the outputs.
             is_noisy = _random_state(x.device) != before
     except Exception:  # The plain run that follows will raise whatever is the network's own.
         return None
-    is_whole = bool(recorder.calls) and recorder.calls[-1][0] is Tensor.contiguous
-    is_whole &= not recorder.tripwire.is_tripped
-    if is_noisy or not is_whole or sum(recorder.fixed_sizes.values()) < enough:
+    ends_in_outputs = bool(recorder.calls) and recorder.calls[-1][0] is Tensor.contiguous
+    if is_noisy or recorder.tripwire.is_tripped or not ends_in_outputs:
         return None
-    return Recording((*recorder.calls,), (*recorder.features,), len(x))
+    if sum(recorder.fixed_sizes.values()) < enough:
+        return None
+    return Recording(tuple(recorder.calls), tuple(recorder.features), len(x))
 
 
-def _random_state(device: torch.device) -> tuple[Any, ...]:
+def _random_state(device: torch.device) -> tuple[object, ...]:
+    """The state of the global generators of torch, Python and numpy."""
     words, *rest = np.random.get_state()[1:]  # type: ignore[index]
     return generator_state(device), random.getstate(), words.tobytes(), *rest

@@ -1,16 +1,18 @@
 """What every guide offers: its draws, and its marginals where they are known."""
 
 from collections.abc import Callable, Mapping
-from importlib import import_module
 from typing import Any, NamedTuple, TypeAlias
 
 import pyro.distributions as dist
 from pyro import poutine
 from torch import Tensor, nn
 
+from pyro_pacbnn._private_names import parameter_slots
 from pyro_pacbnn.model.priors.latents import Latent
 
+# The location and scale of independent Gaussians, by name.
 Normals: TypeAlias = dict[str, tuple[Tensor, Tensor]]
+# From a Pyro model to a guide, as an autoguide's class is.
 GuideFactory: TypeAlias = Callable[[Any], Any]
 
 
@@ -26,6 +28,7 @@ class GaussianPart(NamedTuple):
 
     @property
     def marginal_scale(self) -> Tensor:
+        """Each element's standard deviation."""
         return self.scale.hypot(self.factor.norm(dim=-1)) if self.factor.shape[-1] else self.scale
 
 
@@ -40,7 +43,8 @@ class Guide(nn.Module):
 
     def gaussian(self) -> dict[str, GaussianPart] | None:
         """The joint law of the unconstrained latents, if it is Gaussian."""
-        if (normals := self.normals()) is None:
+        normals = self.normals()
+        if normals is None:
             return None
         return {
             name: GaussianPart(loc.double(), scale.double(), loc.double().new_empty(*loc.shape, 0))
@@ -48,6 +52,7 @@ class Guide(nn.Module):
         }
 
     def marginals(self) -> dict[str, Any]:
+        """The distribution of each latent, element by element."""
         normals = self.normals()
         assert normals is not None
         return {name: marginal(self.latents[name], *normal) for name, normal in normals.items()}
@@ -56,34 +61,33 @@ class Guide(nn.Module):
         """A central value of each latent: the median where it is known."""
         normals = self.normals()
         assert normals is not None
-        return {n: self.latents[n].transform(loc)(loc) for n, (loc, _) in normals.items()}
+        return {name: self.latents[name].transform(loc)(loc) for name, (loc, _) in normals.items()}
 
     def take_over(self, smaller: "Guide") -> None:
-        """Keep its parameters, grown in place, since an optimiser may hold them already."""
+        """Go on with the parameters of a guide for fewer latents.
+
+        They are grown in place, since an optimiser may hold them already.
+        """
         ours = dict(self.named_parameters())
         for name, old in smaller.named_parameters():
-            if name in ours and ours[name].ndim == old.ndim:
-                grown, (path, _, leaf) = ours[name].data, name.rpartition(".")
-                shared = tuple(map(slice, map(min, old.shape, grown.shape)))
-                grown[shared] = old.data[shared]
-                old.data, old.grad = grown, None
-                self.get_submodule(path)._parameters[leaf] = old
+            if name not in ours or ours[name].ndim != old.ndim:
+                continue
+            grown = ours[name].data
+            shared = tuple(slice(min(sizes)) for sizes in zip(old.shape, grown.shape, strict=True))
+            grown[shared] = old.data[shared]
+            old.data = grown
+            old.grad = None
+            path, _, leaf = name.rpartition(".")
+            parameter_slots(self.get_submodule(path))[leaf] = old
 
-    def trace(self) -> Any:
+    def trace(self) -> poutine.Trace:
         """The trace of one draw, hidden from any handler outside."""
         with poutine.block():
             return poutine.trace(self).get_trace()
 
 
-def __getattr__(name: str) -> Any:
-    """Pickles of release 0.1.0 look for these here."""
-    homes = {"MeanField": "mean_field", "PyroGuide": "from_pyro", "_StartingModel": "from_pyro"}
-    if name not in homes:
-        raise AttributeError(name)
-    return getattr(import_module(f"{__name__}.{homes[name]}"), name)
-
-
 def marginal(latent: Latent, loc: Tensor, scale: Tensor) -> Any:
+    """The distribution of a latent that is N(loc, scale^2) in its unconstrained space."""
     if latent.is_real:
         return dist.Normal(loc, scale, validate_args=False)
     if latent.is_positive:

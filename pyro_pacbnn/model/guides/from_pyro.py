@@ -11,6 +11,7 @@ from pyro import poutine
 from pyro.infer import autoguide
 from torch import Tensor
 
+from pyro_pacbnn import _private_names as private
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model.distributions import moved
 from pyro_pacbnn.model.guides import GaussianPart, Guide, GuideFactory, Normals, marginal
@@ -20,8 +21,11 @@ from pyro_pacbnn.model.local_params import ParamShelf, initialisers, module_loca
 from pyro_pacbnn.model.priors.latents import Latent, latent_sites
 from pyro_pacbnn.model.priors.program import PriorProgram, Supply
 
+# Autoguides default to this scale, which drowns the signal in a network of any width.
+_PYROS_INIT_SCALE = 0.1
 
-class PyroGuide(Guide):
+
+class PyroGuide(Guide, private.FollowsMoves):
     """A guide that `factory` builds from the prior program.
 
     The program needs no data, so the guide is set up at once and never holds a training batch.
@@ -42,27 +46,27 @@ class PyroGuide(Guide):
             self.inner = factory(_StartingModel(program, start))
         if not callable(self.inner):
             raise TypeError("guide must be a function from a Pyro model to a guide")
-        # Autoguides default to 0.1, which drowns the signal in a network of any width.
-        has_default_scale = getattr(self.inner, "_init_scale", None) == 0.1
+        has_default_scale = private.init_scale_of(self.inner) == _PYROS_INIT_SCALE
         if has_default_scale:
-            self.inner._init_scale = min(
-                float(torch.as_tensor(s, dtype=torch.float64).min()) for s in start.scales.values()
-            )
+            scales = (torch.as_tensor(s, dtype=torch.float64) for s in start.scales.values())
+            private.set_init_scale(self.inner, min(float(scale.min()) for scale in scales))
         with seeded(0, "guide set-up"), torch.no_grad():
             drawn = latent_sites(self.trace())
             if has_default_scale and type(self.inner) is autoguide.AutoNormal:
                 self._set_scales(start.scales)
-        if missing := [name for name in latents if name not in drawn]:
+        missing = [name for name in latents if name not in drawn]
+        if missing:
             raise ValueError(f"the guide does not sample the prior's latents {missing}")
         for parameter in self.parameters():
             # Some guides start from an expanded scalar, and a fused optimiser writes past its end.
             parameter.data = parameter.data.contiguous()
         self.to(program.anchor.device, program.anchor.dtype)
-        self._require_own_parameters()
+        self._require_own_parameters(program)
 
-    def _require_own_parameters(self) -> None:
+    def _require_own_parameters(self, program: PriorProgram) -> None:
+        """Refuse a guide whose draws still need gradients once all its parameters are frozen."""
         trainable = [p for p in self.parameters() if p.requires_grad]
-        priors = [p for p in self._recipe[1].parameters() if p.requires_grad]
+        is_prior_learnable = any(p.requires_grad for p in program.parameters())
         for parameter in trainable:
             parameter.requires_grad_(False)
         with seeded(0, "guide set-up"), torch.enable_grad():
@@ -71,27 +75,28 @@ class PyroGuide(Guide):
             )
         for parameter in trainable:
             parameter.requires_grad_(True)
-        if reads_others and not priors:
+        if reads_others and not is_prior_learnable:
             raise ValueError(
                 "the guide reads a parameter that training would never see: declare it with "
                 "pyro.param, or make the guide an nn.Module"
             )
 
-    def _set_scales(self, scales: Mapping[str, Any]) -> None:
+    def _set_scales(self, scales: Mapping[str, float | Tensor]) -> None:
         to_free = torch.distributions.transform_to(self.inner.scale_constraint).inv
         for name, scale in scales.items():
-            free = self.inner.scales.get_parameter(name + "_unconstrained")
+            free = self.inner.scales.get_parameter(private.unconstrained_name(name))
             free.copy_(to_free(torch.as_tensor(scale, dtype=free.dtype)))
 
-    def _apply(self, *arguments: Any, **options: Any) -> Any:
+    def after_move(self) -> None:
         """An autoguide reads each prior's bounds from a trace, which does not follow `.to()`."""
-        super()._apply(*arguments, **options)
         like = next(self.parameters(), None)
-        for part in self.modules() if like is not None else ():
-            for site in getattr(getattr(part, "prototype_trace", None), "nodes", {}).values():
+        if like is None:
+            return
+        for part in self.modules():
+            trace = getattr(part, "prototype_trace", None)
+            for site in getattr(trace, "nodes", {}).values():
                 for key in site.keys() & {"fn", "value"}:
-                    site[key] = moved(site[key], like.device, like.dtype)  # type: ignore[union-attr]
-        return self
+                    site[key] = moved(site[key], like.device, like.dtype)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PyroGuide":
         # Copying an autoguide directly wipes the model of the original.
@@ -104,7 +109,7 @@ class PyroGuide(Guide):
         twin.load_state_dict(self.state_dict())
         return twin
 
-    def forward(self, *_: Any, **__: Any) -> Any:
+    def forward(self, *_: object, **__: object) -> Any:
         with (
             module_local_params(),
             self.shelf.serving(),
@@ -114,7 +119,7 @@ class PyroGuide(Guide):
 
     def normals(self) -> Normals | None:
         if type(self.inner) is autoguide.AutoNormal:
-            return {name: self.inner._get_loc_and_scale(name) for name in self.latents}
+            return {name: private.loc_and_scale(self.inner, name) for name in self.latents}
         if type(self.inner) is autoguide.AutoDiagonalNormal:
             return self._gaussian_marginals()
         return None
@@ -122,14 +127,16 @@ class PyroGuide(Guide):
     def gaussian(self) -> dict[str, GaussianPart] | None:
         if type(self.inner) is autoguide.AutoLowRankMultivariateNormal:
             joint = self.inner.get_posterior()
-            scale, factor = joint.cov_diag.double().sqrt(), joint.cov_factor.double()
+            scale = joint.cov_diag.double().sqrt()
+            factor = joint.cov_factor.double()
         elif type(self.inner) is autoguide.AutoMultivariateNormal:
             joint = self.inner.get_posterior()
-            scale, factor = torch.zeros_like(joint.loc).double(), joint.scale_tril.double()
+            scale = torch.zeros_like(joint.loc).double()
+            factor = joint.scale_tril.double()
         else:
             return super().gaussian()
         positions = torch.arange(len(scale), device=scale.device)
-        rows = {site["name"]: part for site, part in self.inner._unpack_latent(positions)}
+        rows = private.by_latent(self.inner, positions)
         return {
             name: GaussianPart(
                 joint.loc.double()[rows[name]], scale[rows[name]], factor[rows[name]]
@@ -139,10 +146,8 @@ class PyroGuide(Guide):
 
     def _gaussian_marginals(self) -> Normals:
         joint = self.inner.get_posterior()
-        locs, scales = (
-            {site["name"]: part for site, part in self.inner._unpack_latent(flat)}
-            for flat in (joint.mean, joint.stddev)
-        )
+        locs = private.by_latent(self.inner, joint.mean)
+        scales = private.by_latent(self.inner, joint.stddev)
         return {name: (locs[name], scales[name]) for name in self.latents}
 
     def marginals(self) -> dict[str, Any]:
@@ -178,8 +183,8 @@ class PyroGuide(Guide):
         }
 
 
-def _is_deterministic(msg: dict[str, Any]) -> bool:
-    return msg["type"] == "sample" and bool(msg["infer"].get("_deterministic"))
+def _is_deterministic(site: private.TraceSite) -> bool:
+    return site["type"] == "sample" and private.is_deterministic(site)
 
 
 class _StartingModel:
@@ -188,9 +193,10 @@ class _StartingModel:
     _DEFAULTS = (autoguide.init_to_feasible, autoguide.init_to_median)
 
     def __init__(self, program: PriorProgram, start: Start) -> None:
-        self.program, self.start = program, start
+        self.program = program
+        self.start = start
 
-    def __call__(self, *_: Any, **__: Any) -> dict[str, Tensor]:
+    def __call__(self, *_: object, **__: object) -> dict[str, Tensor]:
         if not initialisers() or any(chosen not in self._DEFAULTS for chosen in initialisers()):
             return self.program()
         like = self.program.anchor

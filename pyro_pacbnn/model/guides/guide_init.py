@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from pyro import poutine
-from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from pyro_pacbnn._private_names import Handler, TraceSite
 from pyro_pacbnn.model.distributions import elementwise, is_family
 from pyro_pacbnn.model.priors.latents import Latent, latent_sites
 from pyro_pacbnn.model.priors.program import SCOPE_SEPARATOR, PriorProgram
@@ -23,10 +23,10 @@ class Start:
     """Each latent's first value, and the guide's first scale for it."""
 
     values: dict[str, Tensor]
-    scales: dict[str, Any]  # A number, or a tensor where the prior has one for each weight.
+    scales: dict[str, float | Tensor]  # A tensor where the prior has a scale for each weight.
 
 
-def spread(prior: Any) -> float | None:
+def spread(prior: object) -> float | None:
     """A prior's typical standard deviation, or its scale where the variance is infinite."""
     for attribute in ("stddev", "scale"):
         with suppress(AttributeError, NotImplementedError):
@@ -36,26 +36,22 @@ def spread(prior: Any) -> float | None:
     return None
 
 
-def _varying_scale(prior: Any) -> Tensor | None:
-    base = elementwise(prior)
-    is_varying = is_family(base, "Normal") and bool(base.scale.min() != base.scale.max())
-    return base.scale.detach().clone() if is_varying else None
-
-
-def typical_trace(program: PriorProgram) -> tuple[Any, dict[str, Tensor]]:
+def typical_trace(program: PriorProgram) -> tuple[poutine.Trace, dict[str, Tensor]]:
     """The program's trace and weights with each latent at the middle of its prior."""
     with torch.no_grad(), poutine.block(), poutine.trace() as tracer, _AtTheMiddle():
         weights = program()
     return tracer.trace, weights
 
 
-class _AtTheMiddle(Messenger):
-    def _pyro_sample(self, msg: dict[str, Any]) -> None:
-        if not msg["is_observed"]:
-            msg["value"], msg["done"] = middle_of(msg["fn"]), True
+class _AtTheMiddle(Handler):
+    def on_sample(self, site: TraceSite) -> None:
+        if not site["is_observed"]:
+            site["value"] = middle_of(site["fn"])
+            site["done"] = True
 
 
 def middle_of(prior: Any) -> Tensor:
+    """A prior's location, median or mean, whichever is known first, or else a draw from it."""
     base = elementwise(prior)
     if base.support is torch.distributions.constraints.real and hasattr(base, "loc"):
         return base.loc.expand(prior.shape()).clone()
@@ -69,7 +65,7 @@ def middle_of(prior: Any) -> Tensor:
 
 def choose_start(
     program: PriorProgram,
-    trace: Any,
+    trace: poutine.Trace,
     latents: Mapping[str, Latent],
     net_values: Mapping[str, Tensor] | None,
     init_scale: float | None,
@@ -80,28 +76,40 @@ def choose_start(
     """
     sites = latent_sites(trace)
     values = {name: site["value"] for name, site in sites.items()}
-    scales: dict[str, Any] = {}
+    scales: dict[str, float | Tensor] = {}
     targets = dict(net_values or {})
     for name in targets:
-        if centre := program.centre(name):
-            targets[name] = centre[1]
+        centre = program.centre(name)
+        if centre:
+            targets[name] = centre.values
     for name, latent in latents.items():
+        prior = sites[name]["fn"]
         middle = values[name]
-        width = spread(elementwise(sites[name]["fn"])) if latent.is_real else None
-        has_centre = bool(program.centre(name)) or bool((middle != middle.flatten()[:1]).any())
-        natural = width if has_centre and width else min(width or 1.0, DEFAULT_SCALE)
-        scales[name] = init_scale or natural
-        if has_centre and not init_scale and (own := _varying_scale(sites[name]["fn"])) is not None:
-            scales[name] = own
+        width = spread(elementwise(prior)) if latent.is_real else None
+        is_constant = not (middle != middle.flatten()[:1]).any()
+        has_centre = program.centre(name) is not None or not is_constant
+        scales[name] = init_scale or _first_scale(prior, width, has_centre)
         if has_centre or not latent.is_real:
             continue
         if name in targets:
             values[name] = targets[name].detach().clone()
         elif net_values is None and middle.ndim > 1:
+            # As torch initialises a layer, so that its units do not all start alike.
             limit = min(1 / math.sqrt(middle[0].numel()), width or 1.0)
             values[name] = middle + torch.empty_like(middle).uniform_(-limit, limit)
     derived = {name: target for name, target in targets.items() if name not in latents}
     return Start(values | _solve_for_noise(program, latents, values, derived), scales)
+
+
+def _first_scale(prior: object, width: float | None, has_centre: bool) -> float | Tensor:
+    """The prior's own scale where it is centred on a network, and a small one elsewhere."""
+    if has_centre:
+        base = elementwise(prior)
+        if is_family(base, "Normal") and base.scale.min() != base.scale.max():
+            return base.scale.detach().clone()
+        if width:
+            return width
+    return min(width or 1.0, DEFAULT_SCALE)
 
 
 @torch.no_grad()
@@ -125,9 +133,11 @@ def _solve_for_noise(
 
     def weights_at(level: float) -> dict[str, Tensor]:
         noise = {name: torch.full_like(values[name], level) for name in noise_of.values()}
-        return program.trace(values | noise)[1]
+        _, weights = program.trace(values | noise)
+        return weights
 
-    at_zero, at_one = weights_at(0.0), weights_at(1.0)
+    at_zero = weights_at(0.0)
+    at_one = weights_at(1.0)
     solved = {
         name: (targets[weight] - at_zero[weight]) / (at_one[weight] - at_zero[weight])
         for weight, name in noise_of.items()

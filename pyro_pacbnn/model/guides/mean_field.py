@@ -1,7 +1,6 @@
 """The default guide."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import pyro
 import torch
@@ -23,7 +22,8 @@ class MeanField(Guide):
         self.sizes = [latent.free_shape.numel() for latent in latents.values()]
         self.loc = nn.Parameter(like.new_empty(sum(self.sizes)))
         self.log_scale = nn.Parameter(like.new_empty(sum(self.sizes)))
-        locs, log_scales = self.unflatten(self.loc.data), self.unflatten(self.log_scale.data)
+        locs = self.unflatten(self.loc.data)
+        log_scales = self.unflatten(self.log_scale.data)
         for name, latent in latents.items():
             locs[name].copy_(latent.transform(like).inv(start.values[name]))
             log_scales[name].copy_(torch.as_tensor(start.scales[name], dtype=torch.float64).log())
@@ -43,7 +43,7 @@ class MeanField(Guide):
         scales = self.unflatten(log_scale.exp())
         return {name: (part, scales[name]) for name, part in self.unflatten(loc).items()}
 
-    def forward(self, *_: Any, **__: Any) -> dict[str, Tensor]:
+    def forward(self, *_: object, **__: object) -> dict[str, Tensor]:
         loc = announce_param("guide.loc", self.loc)
         log_scale = announce_param("guide.log_scale", self.log_scale)
         return {

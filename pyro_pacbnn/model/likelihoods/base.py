@@ -39,7 +39,9 @@ class Likelihood(nn.Module):
         return {}
 
     def observe(self, outputs: Tensor, y: Tensor | None) -> None:
-        distribution, value = by_example(self.distribution(outputs), len(outputs)), None
+        # The Pyro statements that observe `y`, or sample targets if there are none.
+        distribution = by_example(self.distribution(outputs), len(outputs))
+        value = None
         if y is not None:
             distribution, value = self._observed(distribution, self.targets(outputs, y))
         pyro.sample("obs", distribution, obs=value)
@@ -53,6 +55,7 @@ class Likelihood(nn.Module):
         return self.overrides("score") or self.overrides("log_prob")
 
     def overrides(self, method: str) -> bool:
+        # Whether this method is the user's own.
         return not getattr(getattr(self, method), "__module__", "").startswith(f"{__package__}.")
 
     def extra_repr(self) -> str:
@@ -60,6 +63,8 @@ class Likelihood(nn.Module):
 
 
 class FromFunction(Likelihood):
+    """A user's function from the outputs to a distribution."""
+
     def __init__(self, function: Callable[[Tensor], Any]) -> None:
         super().__init__()
         self.function = function
@@ -97,6 +102,7 @@ def by_example(distribution: Any, count: int) -> Any:
 
 
 def as_value_of(distribution: Any, targets: Tensor) -> Tensor:
+    """The targets in the shape, type and device that this distribution scores."""
     like = next((t for t in tensors_in(distribution) if t.is_floating_point()), targets)
     value = shaped(targets, distribution.event_shape, like).to(like)
     is_label = isinstance(elementwise(distribution), torch.distributions.Categorical)
@@ -104,18 +110,30 @@ def as_value_of(distribution: Any, targets: Tensor) -> Tensor:
 
 
 def without_single_column(values: Tensor) -> Tensor:
+    """Turn [N, 1] into [N], and leave any wider shape as it is."""
     return values.squeeze(-1) if values.ndim > 1 else values
 
 
 def sum_per_example(values: Tensor) -> Tensor:
+    """Sum over all axes but the first."""
     return values.flatten(1).sum(1) if values.ndim > 1 else values
 
 
 def shaped(y: Tensor, row_shape: torch.Size, outputs: Tensor) -> Tensor:
-    """[N, 1] and [N] are the same targets. Anything else must match: broadcasting would hide it."""
-    if y.ndim == 0 or [s for s in y.shape[1:] if s != 1] != [s for s in row_shape if s != 1]:
+    """The targets, with each row in `row_shape`.
+
+    [N, 1] and [N] are the same targets. Anything else must match: broadcasting would hide it.
+    """
+    found = [size for size in y.shape[1:] if size != 1]
+    expected = [size for size in row_shape if size != 1]
+    if y.ndim == 0 or found != expected:
         raise DataError(
             f"targets of shape {list(y.shape)} do not fit outputs of shape "
-            f"{['N', *outputs.shape[1:]]}: expected {['N', *row_shape]}".replace("'", "")
+            f"{batch_shape_in_words(outputs.shape[1:])}: expected {batch_shape_in_words(row_shape)}"
         )
     return y.reshape(len(y), *row_shape)
+
+
+def batch_shape_in_words(row_shape: torch.Size) -> str:
+    """The shape of any number of such rows, as in "[N, 3]"."""
+    return f"[{', '.join(['N', *map(str, row_shape)])}]"

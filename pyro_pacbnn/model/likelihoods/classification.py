@@ -14,6 +14,7 @@ from pyro_pacbnn.model.distributions import elementwise
 from pyro_pacbnn.model.likelihoods.base import (
     Likelihood,
     as_value_of,
+    batch_shape_in_words,
     by_example,
     shaped,
     sum_per_example,
@@ -42,7 +43,7 @@ class Classification(Likelihood):
 
     def settings(self) -> dict[str, Any]:
         names = ("unknown_label", "ignore_label", "class_weights")
-        return {name: value for name in names if (value := getattr(self, name)) is not None}
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     @property
     def skipped_labels(self) -> list[int]:
@@ -70,7 +71,8 @@ class Classification(Likelihood):
         for label in self.skipped_labels:
             valid |= y == label
         if not valid.all():
-            wrong, way_out = y[~valid][0].item(), "For real targets use likelihoods.Gaussian"
+            wrong = y[~valid][0].item()
+            way_out = "For real targets use likelihoods.Gaussian"
             if wrong in _USUAL_FOR_PADDING:
                 way_out = (
                     f"If it marks padding, give BNN likelihoods.Categorical(ignore_label={wrong:g})"
@@ -83,7 +85,8 @@ class Classification(Likelihood):
 
     def known(self, targets: Tensor) -> tuple[Tensor, Tensor | None]:
         """Labels that are safe to index with, and a mask of the true ones if some may not be."""
-        if not (skipped := self.skipped_labels):
+        skipped = self.skipped_labels
+        if not skipped:
             return targets, None
         mask = (targets != skipped[0]) & (targets != skipped[-1])
         return targets * mask, mask
@@ -143,29 +146,35 @@ class Categorical(Classification):
             not isinstance(ignore_label, Integral) or ignore_label == unknown_label
         ):
             raise ValueError(f"ignore_label must be an integer of its own, not {ignore_label!r}")
-        self.unknown_label, self.ignore_label = unknown_label, ignore_label
+        self.unknown_label = unknown_label
+        self.ignore_label = ignore_label
         self.class_axis = int(class_axis)
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | (
-            {} if self.class_axis == -1 else {"class_axis": self.class_axis}
-        )
+        settings = super().settings()
+        if self.class_axis != -1:
+            settings["class_axis"] = self.class_axis
+        return settings
 
     def targets(self, outputs: Tensor, y: Tensor) -> Tensor:
-        shape = [*outputs.shape[1:]]
-        axes = [a + 1 for a in range(len(shape)) if shape[:a] + shape[a + 1 :] == [*y.shape[1:]]]
-        if len(shape) > 1 and axes and self.class_axis % outputs.ndim not in axes:
+        # The axes that could hold the classes, since without one the outputs have the shape of y.
+        axes = [
+            axis
+            for axis in range(1, outputs.ndim)
+            if outputs.shape[1:axis] + outputs.shape[axis + 1 :] == y.shape[1:]
+        ]
+        if outputs.ndim > 2 and axes and self.class_axis % outputs.ndim not in axes:
             raise DataError(
-                f"targets of shape {[*y.shape]} do not fit outputs of shape "
-                f"[N, {', '.join(map(str, shape))}] with the classes on axis {self.class_axis}. "
-                f"Give BNN likelihoods.Categorical(class_axis={axes[0]})"
+                f"targets of shape {list(y.shape)} do not fit outputs of shape "
+                f"{batch_shape_in_words(outputs.shape[1:])} with the classes on axis "
+                f"{self.class_axis}. Give BNN likelihoods.Categorical(class_axis={axes[0]})"
             )
         return super().targets(outputs, y)
 
     def logits(self, outputs: Tensor) -> Tensor:
         if self.class_axis != -1:
             if abs(self.class_axis) >= outputs.ndim:
-                raise DataError(f"outputs of shape {[*outputs.shape]} have no such class_axis")
+                raise DataError(f"outputs of shape {list(outputs.shape)} have no such class_axis")
             outputs = outputs.movedim(self.class_axis, -1)
         if outputs.ndim < 2 or outputs.shape[-1] < 2:
             raise DataError(
@@ -195,16 +204,17 @@ class Bernoulli(Classification):
         return dist.Bernoulli(logits=one - zero).to_event(one.ndim - 1)
 
 
-def for_log_probs(likelihood: Any) -> Categorical:
-    """Reads the same labels, from log-probabilities with the classes last."""
+def for_log_probs(likelihood: Likelihood) -> Categorical:
+    """A likelihood that reads the same labels, from log-probabilities with the classes last."""
     return Categorical(
         unknown_label=getattr(likelihood, "unknown_label", None),
         ignore_label=getattr(likelihood, "ignore_label", None),
     )
 
 
-def is_labelled(likelihood: Any, y: Tensor) -> Tensor:
+def is_labelled(likelihood: Likelihood, y: Tensor) -> Tensor:
     """Which examples have a target that is not ignored."""
-    if (ignored := getattr(likelihood, "ignore_label", None)) is None:
+    ignored = getattr(likelihood, "ignore_label", None)
+    if ignored is None:
         return torch.ones(len(y), dtype=torch.bool, device=y.device)
     return (y != ignored).reshape(len(y), -1).any(1)

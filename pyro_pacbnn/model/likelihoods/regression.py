@@ -38,7 +38,8 @@ class Gaussian(Likelihood):
         require_count("outputs", outputs)
         if scale not in ("learned", "input"):
             require_positive('scale, unless it is "learned" or "input",', scale)
-        self.scale, self.outputs = scale, outputs
+        self.scale = scale
+        self.outputs = outputs
         if scale == "learned":
             self.log_scale = nn.Parameter(torch.full((outputs,), math.log(initial)))
 

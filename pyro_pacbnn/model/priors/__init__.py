@@ -7,7 +7,6 @@ may call `pyro.sample` for latents of its own. The ones here are written the sam
 import math
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from typing import Any
 
 import pyro
 import pyro.distributions as dist
@@ -38,9 +37,9 @@ class Gaussian:
 
     def __post_init__(self) -> None:
         require_positive("scale", self.scale)
-        loc: Any = self.loc
-        named = isinstance(loc, str) and loc in ("init", "pretrained")
-        if not named and not (isinstance(loc, Real) and math.isfinite(loc)):
+        loc: object = self.loc
+        is_named = isinstance(loc, str) and loc in ("init", "pretrained")
+        if not is_named and not (isinstance(loc, Real) and math.isfinite(loc)):
             raise ValueError(f'loc must be a number, "init" or "pretrained", not {loc!r}')
 
     def __call__(self, site: Site) -> dist.Distribution:

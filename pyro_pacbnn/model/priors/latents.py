@@ -6,9 +6,11 @@ from typing import Any
 
 import pyro
 import torch
+from pyro.poutine import Trace
 from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints
 
+from pyro_pacbnn._private_names import TraceSite, is_deterministic
 from pyro_pacbnn.model.distributions import element_support, elementwise, moved
 from pyro_pacbnn.model.priors.dependency_tracking import Follower
 from pyro_pacbnn.model.priors.program import PriorProgram
@@ -35,13 +37,16 @@ class Latent:
 
     @property
     def free_shape(self) -> torch.Size:
+        """Its shape in the unconstrained space."""
         return torch.Size(biject_to(self.support).inverse_shape(self.shape))
 
     def transform(self, like: Tensor) -> Transform:
+        """The bijection from that space onto its support, with the device and type of `like`."""
         return moved(biject_to(self.support), like.device, like.dtype)
 
 
-def latent_sites(trace: Any) -> dict[str, dict[str, Any]]:
+def latent_sites(trace: Trace) -> dict[str, TraceSite]:
+    """The sites of a trace that were sampled, and not observed."""
     return {
         name: site
         for name, site in trace.nodes.items()
@@ -49,7 +54,8 @@ def latent_sites(trace: Any) -> dict[str, dict[str, Any]]:
     }
 
 
-def find_latents(trace: Any) -> dict[str, Latent]:
+def find_latents(trace: Trace) -> dict[str, Latent]:
+    """The latents of a trace of the prior. Discrete ones are refused."""
     latents = {}
     for name, site in latent_sites(trace).items():
         support = element_support(site["fn"])
@@ -75,10 +81,12 @@ def probe_values(latents: Mapping[str, Latent], like: Tensor) -> dict[str, Tenso
 def fixed_priors(
     program: PriorProgram, latents: Mapping[str, Latent], without: Collection[str] = ()
 ) -> dict[str, Any] | None:
-    """The priors of all other latents, if none of them depends on any latent's value."""
+    """The priors of the latents not in `without`, if none depends on any latent's value."""
     priors, follower = followed_priors(program, latents, latents)
-    kept = {name: prior for name, prior in (priors or {}).items() if name not in without}
-    return None if priors is None or follower.marks([*kept.values()]) else kept
+    if priors is None:
+        return None
+    kept = {name: prior for name, prior in priors.items() if name not in without}
+    return None if follower.marks(list(kept.values())) else kept
 
 
 def followed_priors(
@@ -100,13 +108,13 @@ def followed_priors(
     # Only torch's and Pyro's own classes are known to keep all that they read in plain sight.
     trusted = ("torch.distributions", "pyro.distributions", "pyro_pacbnn.")
     is_known = all(type(prior).__module__.startswith(trusted) for prior in priors.values())
-    return priors if is_known else None, follower
+    return (priors if is_known else None), follower
 
 
-def weighted_site(trace: Any) -> str | None:
+def weighted_site(trace: Trace) -> str | None:
     """The first factor, observation, mask or scale, with which a density is not normalised."""
     for name, site in trace.nodes.items():
-        if site["type"] == "sample" and not site["infer"].get("_deterministic"):
+        if site["type"] == "sample" and not is_deterministic(site):
             rescaled = bool((torch.as_tensor(site["scale"]) != 1).any())
             masked = site["mask"] is not None and site["mask"] is not True
             if site["is_observed"] or rescaled or masked:

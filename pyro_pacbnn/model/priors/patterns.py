@@ -7,6 +7,7 @@ from typing import TypeVar
 from torch import nn
 
 Choice = TypeVar("Choice")
+_NAMES_SHOWN = 8
 
 
 def match_patterns(net: nn.Module, patterns: Mapping[str, Choice]) -> dict[str, Choice]:
@@ -15,13 +16,16 @@ def match_patterns(net: nn.Module, patterns: Mapping[str, Choice]) -> dict[str, 
     A pattern is a glob on parameter names, or the name of a layer.
     """
     parameters = dict(net.named_parameters())
+    # A tied parameter has several names, and a pattern may match any of them.
     names_of: dict[int, list[str]] = {}
     for alias, parameter in net.named_parameters(remove_duplicate=False):
         names_of.setdefault(id(parameter), []).append(alias)
 
     def matches(name: str, pattern: str) -> bool:
         aliases = names_of[id(parameters[name])]
-        return any(fnmatchcase(a, pattern) or fnmatchcase(a, pattern + ".*") for a in aliases)
+        return any(
+            fnmatchcase(alias, pattern) or fnmatchcase(alias, pattern + ".*") for alias in aliases
+        )
 
     chosen: dict[str, Choice] = {}
     for pattern, value in patterns.items():
@@ -37,7 +41,8 @@ def match_patterns(net: nn.Module, patterns: Mapping[str, Choice]) -> dict[str, 
             )
         chosen = dict.fromkeys(matched, value) | chosen
     trainable = [name for name, parameter in parameters.items() if parameter.requires_grad]
-    if missed := [name for name in trainable if name not in chosen]:
+    missed = [name for name in trainable if name not in chosen]
+    if missed:
         raise ValueError(
             f'no pattern matches {some_names(missed)}. End with "*" and a prior for the rest, or '
             '"*": None to leave the rest deterministic'
@@ -46,5 +51,8 @@ def match_patterns(net: nn.Module, patterns: Mapping[str, Choice]) -> dict[str, 
 
 
 def some_names(names: Iterable[str]) -> str:
+    """The first few names and a count of the others, for a message."""
     listed = list(names)
-    return ", ".join(listed[:8]) + (f" and {len(listed) - 8} more" if len(listed) > 8 else "")
+    shown = ", ".join(listed[:_NAMES_SHOWN])
+    hidden = len(listed) - _NAMES_SHOWN
+    return f"{shown} and {hidden} more" if hidden > 0 else shown

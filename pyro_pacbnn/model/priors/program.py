@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro
 import torch
 from pyro import poutine
 from pyro.nn import PyroModule, PyroSample
-from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 
+from pyro_pacbnn._private_names import Handler, TraceSite, buffer_slots, sample_slots
 from pyro_pacbnn.model.distributions import as_one_event, moved
 from pyro_pacbnn.model.initialisation import fan_ins, fresh_copy
 from pyro_pacbnn.model.local_params import ParamShelf, keep_params_local, module_local_params
@@ -21,12 +21,20 @@ from pyro_pacbnn.model.priors.site import Prior, Site
 SCOPE_SEPARATOR = "__"
 
 
+class Centre(NamedTuple):
+    """The values that a weight's prior is centred on. `kind` is `"init"` or `"pretrained"`."""
+
+    kind: str
+    values: Tensor
+
+
 class PriorProgram(nn.Module):
     """Calling it samples every latent and returns the weights by name. It ignores its arguments.
 
     Attributes:
         own_latents: Samples those that the network's `forward` or the likelihood would. They are
             returned with the weights, since a run of the model needs both.
+        anchor: A scalar that follows `.to()`, and so tells the model's device and type.
     """
 
     def __init__(self, like: Tensor) -> None:
@@ -37,14 +45,16 @@ class PriorProgram(nn.Module):
         self.register_buffer("anchor", like.new_zeros(()), persistent=False)
 
     def sample_weights(self) -> dict[str, Tensor]:
+        """Run the priors' `pyro.sample` statements, and return the weights."""
         raise NotImplementedError
 
-    def centre(self, name: str) -> tuple[str, Tensor] | None:
-        """("init" or "pretrained", values) if the prior of that weight asked for them."""
+    def centre(self, name: str) -> Centre | None:
+        """The values that the prior of this weight asked for, if it did."""
         return None
 
-    def forward(self, *_: Any, **__: Any) -> dict[str, Tensor]:
-        device, dtype = self.anchor.device, self.anchor.dtype
+    def forward(self, *_: object, **__: object) -> dict[str, Tensor]:
+        device = self.anchor.device
+        dtype = self.anchor.dtype
         with (
             tensor_defaults(device, dtype),
             module_local_params(),
@@ -56,7 +66,7 @@ class PriorProgram(nn.Module):
                 weights |= self.own_latents(weights)
         return {name: value.to(device, dtype) for name, value in weights.items()}
 
-    def trace(self, latents: Mapping[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
+    def trace(self, latents: Mapping[str, Tensor]) -> tuple[poutine.Trace, dict[str, Tensor]]:
         """Its trace and weights with `latents` fixed, hidden from any handler outside."""
         with poutine.block(), poutine.trace() as tracer, Supply(latents):
             weights = self()
@@ -79,15 +89,19 @@ class PriorsOnParameters(PriorProgram):
     def sample_weights(self) -> dict[str, Tensor]:
         return self.sites()
 
-    def centre(self, name: str) -> tuple[str, Tensor] | None:
+    def centre(self, name: str) -> Centre | None:
         for kind in ("pretrained", "init"):
-            if (values := self.sites._buffers.get(_buffer_name(kind, name))) is not None:
-                return kind, values
+            values = buffer_slots(self.sites).get(_buffer_name(kind, name))
+            if values is not None:
+                return Centre(kind, values)
         return None
 
     def replace_priors(self, prior: Prior) -> None:
-        """In place, since a guide may hold this program. The latents must stay the same."""
-        for model in self.sites._pyro_samples.values():
+        """Give every weight this prior, which must sample the same latents as the one before.
+
+        It works in place, since a guide may hold this program.
+        """
+        for model in sample_slots(self.sites).values():
             model.prior = prior
 
     def seal(self) -> None:
@@ -96,8 +110,11 @@ class PriorsOnParameters(PriorProgram):
 
 
 class _CentreSource:
+    """The user's network, and a fresh initialisation of it that is made only if it is asked for."""
+
     def __init__(self, net: nn.Module, seed: int) -> None:
-        self.nets, self.seed = {"pretrained": net}, seed
+        self.nets = {"pretrained": net}
+        self.seed = seed
 
     def values(self, kind: str, name: str) -> Tensor:
         given = self.nets["pretrained"]
@@ -109,22 +126,24 @@ class _CentreSource:
 
 
 class _Sites(PyroModule):
+    """Has a `PyroSample` for each weight, and a buffer for each centre that a prior has read."""
+
     source: _CentreSource | None
 
     def forward(self) -> dict[str, Tensor]:
         self.shared_latents: dict[str, Tensor] = {}
         try:
-            return {name: getattr(self, name) for name in self._pyro_samples}
+            return {name: getattr(self, name) for name in sample_slots(self)}
         finally:
             self.shared_latents = {}
 
     def centre(self, kind: str, name: str) -> Tensor:
         key = _buffer_name(kind, name)
-        if key not in self._buffers:
+        if key not in buffer_slots(self):
             if self.source is None:
                 raise ValueError(f"the prior of {name!r} must read site.{kind} always or never")
             self.register_buffer(key, self.source.values(kind, name))
-        return self._buffers[key]
+        return buffer_slots(self)[key]
 
     def shared(self, name: str, distribution: Any) -> Tensor:
         if name not in self.shared_latents:
@@ -138,7 +157,10 @@ class _SiteModel:
     """A user's prior for one tensor, in the form that `PyroSample` takes."""
 
     def __init__(self, prior: Prior, name: str, shape: torch.Size, fan_in: int) -> None:
-        self.prior, self.name, self.shape, self.fan_in = prior, name, shape, fan_in
+        self.prior = prior
+        self.name = name
+        self.shape = shape
+        self.fan_in = fan_in
 
     def __call__(self, sites: _Sites) -> Any:
         with _Scope(self.name):
@@ -166,40 +188,44 @@ class _SiteModel:
         )
 
 
-class _Scope(Messenger):
+class _Scope(Handler):
+    """Puts a weight's name before the names of the sites that its prior makes."""
+
     def __init__(self, scope: str) -> None:
         self.scope = scope
 
-    def _pyro_sample(self, msg: dict[str, Any]) -> None:
-        if not (msg["infer"] or {}).get("is_shared"):
-            msg["name"] = _scoped(self.scope, msg["name"])
+    def on_sample(self, site: TraceSite) -> None:
+        if not (site["infer"] or {}).get("is_shared"):
+            site["name"] = _scoped(self.scope, site["name"])
 
-    _pyro_param = _pyro_sample
+    on_param = on_sample
 
 
-class _NormaliseSites(Messenger):
+class _NormaliseSites(Handler):
     """Makes each latent one event, on the network's device and in its dtype."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+        self.device = device
+        self.dtype = dtype
 
-    def _pyro_sample(self, msg: dict[str, Any]) -> None:
-        if site_is_subsample(msg):
-            msg["stop"] = True
-        elif isinstance(msg["fn"], torch.distributions.Distribution):
-            msg["fn"] = as_one_event(moved(msg["fn"], self.device, self.dtype))
-            msg["cond_indep_stack"] = ()
+    def on_sample(self, site: TraceSite) -> None:
+        if site_is_subsample(site):
+            site["stop"] = True
+        elif isinstance(site["fn"], torch.distributions.Distribution):
+            site["fn"] = as_one_event(moved(site["fn"], self.device, self.dtype))
+            site["cond_indep_stack"] = ()
 
 
-class Supply(Messenger):
+class Supply(Handler):
     """Like `poutine.condition`, but the sites stay latent."""
 
     def __init__(self, values: Mapping[str, Tensor]) -> None:
         self.values = values
 
-    def _pyro_sample(self, msg: dict[str, Any]) -> None:
-        if not msg["is_observed"] and msg["name"] in self.values:
-            msg["value"], msg["done"] = self.values[msg["name"]], True
+    def on_sample(self, site: TraceSite) -> None:
+        if not site["is_observed"] and site["name"] in self.values:
+            site["value"] = self.values[site["name"]]
+            site["done"] = True
 
 
 @contextmanager

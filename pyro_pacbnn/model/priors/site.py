@@ -39,4 +39,5 @@ class Site:
         return self._shared(name, distribution)
 
 
+# It returns a distribution of the weights, or the weights themselves.
 Prior: TypeAlias = Callable[[Site], Any]

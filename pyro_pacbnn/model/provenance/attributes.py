@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from pyro_pacbnn._private_names import TENSOR_REGISTRIES
 from pyro_pacbnn.model.provenance import marks
-from pyro_pacbnn.model.tensors import all_tensors
+from pyro_pacbnn.model.tensors import all_tensors, full_name
 
-_NOT_STATE = ("_parameters", "_buffers", "_modules", "_flat_weight", marks.KEY)
+_NOT_STATE = (*TENSOR_REGISTRIES, marks.KEY)
+# Objects that are nested deeper than this count as changed.
 _DEPTH = 8
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -22,21 +24,29 @@ def copy_around(net: Module, tensors: Mapping[str, Tensor]) -> Module:
     return copy.deepcopy(net, {id(t): tensors[name] for name, t in all_tensors(net).items()})
 
 
+def copy_attributes(net: Module) -> Module:
+    """A copy that has attributes of its own, and shares its parameters and buffers with `net`."""
+    return copy_around(net, all_tensors(net))
+
+
 def changed_attributes(before: nn.Module, now: nn.Module) -> list[str]:
-    first, second = (
-        {
-            f"{path}.{name}".lstrip("."): value
-            for path, layer in net.named_modules()
-            for name, value in (vars(layer) | {"__class__": type(layer)}).items()
-            if name != "training" and not name.startswith(_NOT_STATE)
-        }
-        for net in (before, now)
-    )
+    """The names of the plain attributes that may differ between two copies of a network."""
+    first = _attributes(before)
+    second = _attributes(now)
     return [name for name in first | second if _differ(first.get(name), second.get(name), _DEPTH)]
 
 
+def _attributes(net: nn.Module) -> dict[str, object]:
+    return {
+        full_name(path, name): value
+        for path, layer in net.named_modules()
+        for name, value in (vars(layer) | {"__class__": type(layer)}).items()
+        if name != "training" and not name.startswith(_NOT_STATE)
+    }
+
+
 def _differ(first: Any, second: Any, depth: int) -> bool:
-    """Where in doubt, they differ: that only costs a closer look."""
+    """Compare two values. Where in doubt they differ, which only costs a closer look."""
     if first is second:
         return False
     if type(first) is not type(second) or not depth or callable(first):
@@ -46,7 +56,8 @@ def _differ(first: Any, second: Any, depth: int) -> bool:
     if isinstance(first, Tensor):
         return first.device != second.device or not torch.equal(first, second)
     if isinstance(first, Mapping):
-        first, second = [*first.items()], [*second.items()]
+        first = list(first.items())
+        second = list(second.items())
     if isinstance(first, list | tuple):
         return any(_differ(a, b, depth - 1) for a, b in zip_longest(first, second, fillvalue=...))
     if isinstance(first, set | frozenset):

@@ -2,8 +2,8 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pyro.distributions as dist
 import torch
@@ -76,15 +76,12 @@ class FittedPrior:
     input_form: Form | None = field(default=None, repr=False)
     device: torch.device = field(default=torch.device("cpu"), repr=False)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"knows_seals": True}
-
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        vars(self).update(fields)
-        if not vars(self).pop("knows_seals", False):  # Pickled by release 0.1.0.
-            self.sealed({})
-        if self.device.type == "cuda" and self.device.index >= torch.cuda.device_count():
-            vars(self)["device"] = torch.device("cpu")
+        # A pickle may be opened on a computer that lacks the GPU.
+        device = fields["device"]
+        if device.type == "cuda" and device.index >= torch.cuda.device_count():
+            device = torch.device("cpu")
+        vars(self).update(fields, device=device)
 
     @property
     def split(self) -> SplitRecord:
@@ -93,34 +90,46 @@ class FittedPrior:
 
     @property
     def tensor_scales(self) -> dict[str, Tensor]:
-        return {name: s for name, s in self.scales.items() if isinstance(s, Tensor)}
+        """The scales that have a value for each weight."""
+        return {name: scale for name, scale in self.scales.items() if isinstance(scale, Tensor)}
 
     @property
     def is_posterior(self) -> bool:
+        """Whether it is the posterior of the first part, with a scale for each weight."""
         return bool(self.tensor_scales)
 
     @property
     def is_intact(self) -> bool:
+        """Whether its values and rows are still those that were sealed together."""
         return getattr(self.state, "seal", None) == self._seal()
 
     def sealed(self, history: marks.Marks) -> "FittedPrior":
-        """Only for what `fit_prior` has just made, or a file has kept."""
-        state = vars(self)["state"] = _SealedState(self.state)
-        state.seal, state.marks = self._seal(), history
-        return self
+        """This prior, with a seal that ties its values to its rows.
+
+        It is only for what `fit_prior` has just made, or a file has kept.
+
+        Args:
+            history: The examples that each tensor has learned from.
+        """
+        state = _SealedState(self.state)
+        state.seal = self._seal()
+        state.marks = history
+        return replace(self, state=state)
 
     def _seal(self) -> str:
         values = sorted((name, digest(tensor)) for name, tensor in self.state.items())
         values += sorted((name, digest(scale)) for name, scale in self.tensor_scales.items())
-        values += [] if self.tagged_rows is None else [("", digest(self.tagged_rows))]
-        parts = (values, digest(self.prior_rows), digest(self.bound_rows), (*self.given,))
+        if self.tagged_rows is not None:
+            values.append(("", digest(self.tagged_rows)))
+        parts = (values, digest(self.prior_rows), digest(self.bound_rows), tuple(self.given))
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def install(self, net: nn.Module) -> dict[str, Prior]:
         """Put the fitted values into `net`, and return the priors centred on them."""
         state = all_tensors(net)
         for name in sorted(state.keys() | self.state.keys()):
-            ours, theirs = (getattr(side.get(name), "shape", None) for side in (self.state, state))
+            ours = getattr(self.state.get(name), "shape", None)
+            theirs = getattr(state.get(name), "shape", None)
             if ours != theirs:
                 raise ValueError(
                     f"this prior was fitted for another network: {name!r} has shape {ours} in the "
@@ -140,3 +149,7 @@ class FittedPrior:
             else Gaussian(scale, loc="pretrained")
             for name, scale in self.scales.items()
         }
+
+
+# All that `BNN` takes as its prior.
+PriorSpec: TypeAlias = Prior | Mapping[str, Prior | None] | FittedPrior | None

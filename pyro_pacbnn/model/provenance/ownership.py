@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pyro_pacbnn._guard import Watching
+from pyro_pacbnn._private_names import forward_hooks
 from pyro_pacbnn.model.pyro_models.pyro_module import rebind_priors
 from pyro_pacbnn.model.tensors import leaves
 
@@ -29,7 +30,8 @@ def owned_copy(net: nn.Module) -> nn.Module:
     for module in twin.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = False  # The KL gives every row a gradient anyway.
-        for name in [name for name, value in vars(module).items() if isinstance(value, Tensor)]:
+        plain_tensors = [name for name, value in vars(module).items() if isinstance(value, Tensor)]
+        for name in plain_tensors:
             module.register_buffer(name, vars(module).pop(name), persistent=False)
     return twin
 
@@ -46,7 +48,9 @@ class OnlyOwnParameters(Watching):
         result = func(*args, **kwargs)
         arguments = leaves((*args, *kwargs.values()))
         foreign = [
-            a for a in arguments if isinstance(a, nn.Parameter) and id(a) not in self.allowed
+            argument
+            for argument in arguments
+            if isinstance(argument, nn.Parameter) and id(argument) not in self.allowed
         ]
         if foreign and any(isinstance(value, Tensor) for value in leaves([result])):
             raise ValueError(
@@ -57,10 +61,11 @@ class OnlyOwnParameters(Watching):
         return result
 
 
-def keep_dropout_on(layer: nn.Module, _: Any) -> None:
-    """A forward pre-hook."""
+def keep_dropout_on(layer: nn.Module, _: object) -> None:
+    """A forward pre-hook that keeps a dropout layer drawing masks in evaluation mode."""
     layer.training = True
 
 
 def layers_with_dropout_on(net: nn.Module) -> list[str]:
-    return [n for n, m in net.named_modules() if keep_dropout_on in m._forward_pre_hooks.values()]
+    """The names of the layers that have the hook `keep_dropout_on`."""
+    return [name for name, layer in net.named_modules() if keep_dropout_on in forward_hooks(layer)]

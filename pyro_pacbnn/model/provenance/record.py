@@ -6,7 +6,6 @@ certification as it was here, however the model was trained in between.
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,8 +29,8 @@ _EDITED_PRIOR = (
 
 
 @dataclass(frozen=True)
-class Provenance:
-    """The state of a BNN at its construction.
+class Record:
+    """The state of a BNN at its construction, and what has been noted since.
 
     Attributes:
         digests: A hash of each tensor of the network and of the prior.
@@ -52,12 +51,13 @@ class Provenance:
     seen: tuple[Seen, ...]
     split: SplitRecord | None
     flaw: str | None
-    is_trained: bool = True
-    noise: tuple[float, ...] | None = None
+    is_trained: bool
+    noise: tuple[float, ...] | None
 
 
-def record(
+def first_record(
     net: nn.Module,
+    *,
     unpaid: Mapping[str, Tensor],
     program: PriorProgram,
     latents: Mapping[str, Latent],
@@ -65,23 +65,37 @@ def record(
     pretrained: list[str],
     fitted: FittedPrior | None,
     likelihood: Likelihood,
-) -> Provenance:
-    used_norms = norms_with_history(net)
+) -> Record:
+    """The record of a BNN that has just been built from these parts.
+
+    Args:
+        net: Its network.
+        unpaid: Its tensors that the KL does not pay for.
+        program: Its prior.
+        latents: What that prior samples.
+        sites: The names of its random weights.
+        pretrained: Those of them whose prior is centred on the network's own values.
+        fitted: Its prior, if `fit_prior` made it.
+        likelihood: Its likelihood.
+    """
     if fitted:
-        given, used_norms = list(fitted.given), []
+        given = list(fitted.given)
+        used_norms = []
     else:
         given = [name for name, _ in net.named_parameters() if name not in sites] + pretrained
+        used_norms = norms_with_history(net)
         if given:  # A pretrained network's statistics are vouched for with its weights.
-            given, used_norms = given + [f"{name}.running_*" for name in used_norms], []
+            given += [f"{name}.running_*" for name in used_norms]
+            used_norms = []
         given += other_buffers(net)
-    return Provenance(
-        digests(unpaid),
-        fingerprint(program, latents),
-        tuple(given),
-        tuple(used_norms),
-        seen_by(net, given),
-        fitted.split if fitted else None,
-        _EDITED_PRIOR if fitted and not fitted.is_intact else None,
+    return Record(
+        digests=digests(unpaid),
+        fingerprint=fingerprint(program, latents),
+        given=tuple(given),
+        used_norms=tuple(used_norms),
+        seen=seen_by(net, given),
+        split=fitted.split if fitted else None,
+        flaw=_EDITED_PRIOR if fitted and not fitted.is_intact else None,
         is_trained=False,
         noise=_constant_noise(likelihood),
     )
@@ -90,27 +104,36 @@ def record(
 def _constant_noise(likelihood: Likelihood) -> tuple[float, ...] | None:
     if not isinstance(likelihood, Gaussian) or likelihood.scale == "input":
         return None
-    is_learned = likelihood.scale == "learned"
-    return (*likelihood.log_scale.exp().tolist(),) if is_learned else (float(likelihood.scale),)
+    if likelihood.scale == "learned":
+        return tuple(likelihood.log_scale.exp().tolist())
+    return (float(likelihood.scale),)
 
 
 def digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """A hash of each tensor's values."""
     return {name: digest(tensor) for name, tensor in tensors.items()}
 
 
 @torch.no_grad()
 def fingerprint(
-    program: PriorProgram, latents: Mapping[str, Latent], seed: int = 0, probe: Any = None
+    program: PriorProgram,
+    latents: Mapping[str, Latent],
+    seed: int = 0,
+    probe: Mapping[str, Tensor] | None = None,
 ) -> dict[str, float]:
-    """Numbers that change if the prior does, or if it has randomness outside its latents."""
+    """Numbers that change if the prior does, or if it has randomness outside its latents.
+
+    They are each latent's log-density at the point `probe`, and the size of each derived weight.
+    """
     with seeded(seed, "fingerprint"):
         trace, weights = program.trace(probe or probe_values(latents, program.anchor))
-    marks = {name: float(w.double().abs().sum()) for name, w in weights.items()}
+    numbers = {name: float(weight.double().abs().sum()) for name, weight in weights.items()}
     for name, site in latent_sites(trace).items():
         prior = moved(site["fn"], program.anchor.device, torch.float64)
-        inside = bool(prior.support.check(site["value"].double()).all())
-        marks[name] = float(prior.log_prob(site["value"].double()).sum()) if inside else 0.0
-    return marks
+        value = site["value"].double()
+        is_inside = bool(prior.support.check(value).all())
+        numbers[name] = float(prior.log_prob(value).sum()) if is_inside else 0.0
+    return numbers
 
 
 def changed_marks(before: Mapping[str, float], now: Mapping[str, float]) -> list[str]:
@@ -125,6 +148,7 @@ def changed_marks(before: Mapping[str, float], now: Mapping[str, float]) -> list
 
 
 def norms_with_history(net: nn.Module) -> list[str]:
+    """The layers whose running statistics are no longer the initial ones."""
     return [
         name
         for name, norm in running_norms(net).items()

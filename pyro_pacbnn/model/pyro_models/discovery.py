@@ -13,6 +13,7 @@ import pyro
 import torch
 from torch import Tensor, distributions, nn
 
+from pyro_pacbnn._private_names import TraceSite
 from pyro_pacbnn.data.bundles import each
 from pyro_pacbnn.model.distributions import tensors_in
 from pyro_pacbnn.model.forward.calling import Form, made_up_inputs, unfilled
@@ -25,7 +26,7 @@ from pyro_pacbnn.model.local_params import ParamShelf
 from pyro_pacbnn.model.priors.dependency_tracking import Follower
 from pyro_pacbnn.model.pyro_models.likelihood_runner import Network, Observer
 from pyro_pacbnn.model.pyro_models.observed_distribution import core_of
-from pyro_pacbnn.model.pyro_models.pyro_sandbox import Sandbox, TraceSite, is_unweighted, own_scale
+from pyro_pacbnn.model.pyro_models.pyro_sandbox import Sandbox, is_unweighted, own_scale
 
 
 def usable_fill(run: Callable[[Tensor], Any], form: Form) -> float | None:
@@ -38,52 +39,66 @@ def usable_fill(run: Callable[[Tensor], Any], form: Form) -> float | None:
 
 
 class _Explore(Sandbox):
-    def other_latent(self, msg: TraceSite) -> None:
+    """A sandbox that puts each latent that it meets at the middle of its prior."""
+
+    def other_latent(self, site: TraceSite) -> None:
         try:
-            msg["value"] = middle_of(msg["fn"])
+            site["value"] = middle_of(site["fn"])
         except RuntimeError:  # Made-up inputs may give a distribution nonsense.
-            msg["value"] = next(tensors_in(msg["fn"])).new_zeros(msg["fn"].shape())
+            site["value"] = next(tensors_in(site["fn"])).new_zeros(site["fn"].shape())
 
     @property
     def latents(self) -> dict[str, TraceSite]:
-        return {n: s for n, s in self.sites.items() if not s["is_observed"] and n != self.observed}
+        return {
+            name: site
+            for name, site in self.sites.items()
+            if not site["is_observed"] and name != self.observed
+        }
 
 
 def exploring() -> Sandbox:
-    """Lets a model run that may sample anything, and keeps that from Pyro's store."""
+    """A sandbox for a model that may sample anything, which keeps it from Pyro's store."""
     return _Explore({}, ParamShelf())
 
 
-def second_argument(net: nn.Module, x: Tensor) -> list[inspect.Parameter]:
+def target_argument(net: nn.Module, x: Tensor) -> inspect.Parameter | None:
     """The argument of `forward` that may be for the targets, if it has one."""
-    named = [a for a in unfilled(net, x) if a.kind in (a.POSITIONAL_OR_KEYWORD, a.KEYWORD_ONLY)]
-    return ([a for a in named if a.name in ("y", "obs")] or named)[:1]
+    by_keyword = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    candidates = [argument for argument in unfilled(net, x) if argument.kind in by_keyword]
+    usual = [argument for argument in candidates if argument.name in ("y", "obs")]
+    return next(iter(usual or candidates), None)
 
 
 def no_targets(net: nn.Module, x: Tensor) -> dict[str, None]:
-    return {a.name: None for a in second_argument(net, x) if a.default is a.empty}
+    """The keyword with which `forward` runs without targets, if it requires one."""
+    argument = target_argument(net, x)
+    if argument is None or argument.default is not argument.empty:
+        return {}
+    return {argument.name: None}
 
 
 def find_observer(
     net: nn.Module, network: Network, likelihood: Likelihood, x: Tensor, made_up: list[Tensor]
 ) -> Observer | None:
-    """None for a network that samples nothing, under a plain likelihood.
+    """The model's observer, or None if the network samples nothing and the likelihood is plain.
 
     `made_up` holds two batches of different sizes: what grows between them is observed.
     """
-    shelf, named = ParamShelf(), second_argument(net, x)
+    shelf = ParamShelf()
+    argument = target_argument(net, x)
 
     def alone(x: Tensor) -> _Explore:
-        with pyro.validation_enabled(False), _Explore({}, shelf) as watch:
+        with pyro.validation_enabled(False), _Explore({}, shelf) as sandbox:
             network(x, **no_targets(net, x))
-        return watch
+        return sandbox
 
     samples = bool(alone(x).latents or shelf.constraints)
     if not samples and is_plain(likelihood):
         return None
     is_default = type(likelihood) in (Categorical, InModel) and not likelihood.settings()
-    if site := _growing_site(*map(alone, made_up)):
-        if not named:
+    site = _growing_site(*map(alone, made_up))
+    if site:
+        if argument is None:
             raise ValueError(
                 f"the network samples {site!r} for each example. If that is the target, write "
                 "forward(x, y=None) and pass obs=y. A latent for each example is not supported"
@@ -92,29 +107,35 @@ def find_observer(
             raise ValueError(
                 f"this model observes its targets itself, at {site!r}: pass no likelihood"
             )
-        return Observer(site, named[0].name, shelf)
-    if is_default and named and samples:
+        return Observer(site, argument.name, shelf)
+    if is_default and argument and samples:
         raise ValueError(
             "the model's forward samples latents, but no site with a row for each example. Sample "
             "the targets with obs=y even when y is None, or pass a likelihood"
         )
-    observer, watches = Observer("", None, shelf), [_Explore({}, shelf) for _ in made_up]
-    for watch, inputs in zip(watches, made_up, strict=True):
-        observer.run(network, likelihood, watch, inputs, None)
-    observer.site, observer.needs_values = _growing_site(*watches) or "obs", samples
+    observer = Observer("", None, shelf)
+    sandboxes = [_Explore({}, shelf) for _ in made_up]
+    for sandbox, inputs in zip(sandboxes, made_up, strict=True):
+        observer.run(network, likelihood, sandbox, inputs, None)
+    observer.site = _growing_site(*sandboxes) or "obs"
+    observer.needs_values = samples
     return observer
 
 
 def _growing_site(small: _Explore, large: _Explore) -> str | None:
+    """The site that has a row for each example, judged from a small batch and a larger one."""
     shapes = {name: site["value"].shape for name, site in small.latents.items()}
-    growing = [n for n, site in large.latents.items() if site["value"].shape != shapes.get(n)]
-    if len(growing) > 1 or not small.latents.keys() >= {*growing}:
+    growing = [
+        name for name, site in large.latents.items() if site["value"].shape != shapes.get(name)
+    ]
+    if len(growing) > 1 or not small.latents.keys() >= set(growing):
         raise ValueError(
             f"the model samples {growing} for each example, and only its targets may be: one "
             "vectorised site, with obs=y. Sum any other out, as StudentT does a random scale"
         )
     for name in growing:
-        first, second = small.sites[name], large.sites[name]
+        first = small.sites[name]
+        second = large.sites[name]
         if first["value"].shape[1:] != second["value"].shape[1:]:
             raise ValueError(
                 f"for {len(second['value'])} examples the site {name!r} has shape "
@@ -128,23 +149,27 @@ def _growing_site(small: _Explore, large: _Explore) -> str | None:
 
 
 def own_latents(
-    observer: Observer, network: Network, likelihood: Likelihood, x: Tensor, y: Any = None
+    observer: Observer, network: Network, likelihood: Likelihood, x: Tensor, y: Tensor | None = None
 ) -> dict[str, TraceSite]:
-    """Each at the middle of its prior."""
-    watch = _Explore({}, observer.shelf, observer.site)
-    observer.run(network, likelihood, watch, x, y)
-    if weighted := [name for name, site in watch.latents.items() if not is_unweighted(site)]:
+    """The latents that the network or the likelihood samples, each at the middle of its prior."""
+    sandbox = _Explore({}, observer.shelf, observer.site)
+    observer.run(network, likelihood, sandbox, x, y)
+    weighted = [name for name, site in sandbox.latents.items() if not is_unweighted(site)]
+    if weighted:
         raise ValueError(f"the latent {weighted[0]!r} is scaled or masked: use fit's kl_weight")
-    return watch.latents
+    return sandbox.latents
 
 
 def require_same_priors(first: Mapping[str, TraceSite], second: Mapping[str, TraceSite]) -> None:
+    """Refuse latents whose priors differ between two runs, by their densities at a few points."""
     for name in {**first, **second}:
         with pyro.validation_enabled(False):
             sites = [run[name] for run in (first, second) if name in run]
             points = [site["value"] for site in sites] + [sites[0]["value"] * 1.1 + 0.1]
-            marks = [torch.stack([site["fn"].log_prob(p).sum() for p in points]) for site in sites]
-        if len(marks) < 2 or not torch.allclose(marks[0], marks[1], equal_nan=True):
+            densities = [
+                torch.stack([site["fn"].log_prob(p).sum() for p in points]) for site in sites
+            ]
+        if len(densities) < 2 or not torch.allclose(densities[0], densities[1], equal_nan=True):
             raise ValueError(
                 f"the prior of {name!r} depends on the inputs or the targets, so it would change "
                 "with each minibatch. Give it constants, or other latents"
@@ -152,13 +177,14 @@ def require_same_priors(first: Mapping[str, TraceSite], second: Mapping[str, Tra
 
 
 def reader_for(distribution: Any, likelihood: Likelihood) -> Likelihood:
+    """The plain likelihood that can read the predictions of this distribution."""
     core = core_of(distribution)
     if isinstance(core, distributions.Categorical):
         return for_log_probs(likelihood)
     return Bernoulli() if isinstance(core, distributions.Bernoulli) else Gaussian()
 
 
-def reaches(tensors: Iterable[Tensor], compute: Any) -> bool:
+def reaches(tensors: Iterable[Tensor], compute: Callable[[], object]) -> bool:
     """Whether the tensors that `compute()` gives, alone or in distributions, depend on these."""
     with Follower(tensors) as follower:
         result = compute()
@@ -166,7 +192,9 @@ def reaches(tensors: Iterable[Tensor], compute: Any) -> bool:
 
 
 class ConstantPriors(nn.Module):
-    def __init__(self, priors: dict[str, Any]) -> None:
+    """Samples a model's own latents, where their priors read nothing that can change."""
+
+    def __init__(self, priors: dict[str, distributions.Distribution]) -> None:
         super().__init__()
         self.priors = priors
 
@@ -175,8 +203,11 @@ class ConstantPriors(nn.Module):
 
 
 class _Release(Sandbox):
-    def other_latent(self, msg: TraceSite) -> None:
-        msg["stop"], msg["is_released"] = False, True
+    """A sandbox that lets the latents through, so that the handlers outside sample them."""
+
+    def other_latent(self, site: TraceSite) -> None:
+        site["stop"] = False
+        site["is_released"] = True
 
 
 class RerunPriors(nn.Module):
@@ -191,16 +222,21 @@ class RerunPriors(nn.Module):
         x: Tensor,
     ) -> None:
         super().__init__()
-        self.net, self.slots, self.x = net.eval(), slots, x
-        self.likelihood, self.observer = likelihood, observer
+        self.net = net.eval()
+        self.slots = slots
+        self.x = x
+        self.likelihood = likelihood
+        self.observer = observer
 
     def train(self, mode: bool = True) -> "RerunPriors":
-        return self
+        return self  # A prior must not change with the mode.
 
     def forward(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         network = partial(run_at, self.net, self.slots, weights, None)
-        observer, like = self.observer, torch.zeros(())  # The program has set torch's defaults.
+        like = torch.zeros(())  # The program has set torch's defaults.
         x = each(self.x, lambda t: t.to(like.device, like.dtype if t.is_floating_point() else None))
-        watch = _Release({}, observer.shelf, observer.site)
-        observer.run(network, self.likelihood, watch, x, None)
-        return {name: site["value"] for name, site in watch.sites.items() if "is_released" in site}
+        sandbox = _Release({}, self.observer.shelf, self.observer.site)
+        self.observer.run(network, self.likelihood, sandbox, x, None)
+        return {
+            name: site["value"] for name, site in sandbox.sites.items() if "is_released" in site
+        }

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_pacbnn._guard import with_global_lock
+from pyro_pacbnn._private_names import TraceSite, buffer_slots
 from pyro_pacbnn.model.distributions import copy_of
 from pyro_pacbnn.model.forward.calling import arguments, pack_inputs, with_rows
 from pyro_pacbnn.model.likelihoods import Likelihood
@@ -21,7 +22,6 @@ from pyro_pacbnn.model.local_params import ParamShelf, module_local_params
 from pyro_pacbnn.model.pyro_models.observed_distribution import predicted
 from pyro_pacbnn.model.pyro_models.pyro_sandbox import (
     Sandbox,
-    TraceSite,
     is_evidence,
     is_unweighted,
     log_density,
@@ -74,20 +74,29 @@ class Observer(nn.Module):
 
     def __init__(self, site: str, argument: str | None, shelf: ParamShelf) -> None:
         super().__init__()
-        self.site, self.argument, self.shelf = site, argument, shelf
-        self.reader: Any
+        self.site = site
+        self.argument = argument
+        self.shelf = shelf
+        self.reader: Likelihood
         self.needs_values = False
         self.fill: float | None = None
         self.unread: frozenset[str] = frozenset()
 
     def watch(self, values: Mapping[str, Tensor]) -> Sandbox:
+        """A sandbox in which the model runs with its own latents at `values`."""
         return Sandbox(values, self.shelf, self.site)
 
     def run(
-        self, network: Network, likelihood: Likelihood, watch: Sandbox, x: Tensor, y: Tensor | None
+        self,
+        network: Network,
+        likelihood: Likelihood,
+        sandbox: Sandbox,
+        x: Tensor,
+        y: Tensor | None,
     ) -> Any:
+        """Run the network and the likelihood inside `sandbox`, and return the network's result."""
         # Validation reads every value back, and would call a diverged guide a bad argument.
-        with pyro.validation_enabled(False), watch:
+        with pyro.validation_enabled(False), sandbox:
             if self.argument:
                 return network(x, **{self.argument: y})
             outputs = with_rows(network(x), x)
@@ -103,22 +112,26 @@ class Observer(nn.Module):
         x: Tensor,
         y: Tensor | None = None,
     ) -> Observation:
-        watch = self.watch(values)
-        outputs = self.run(network, likelihood, watch, x, y)
-        site = watch.sites.get(self.site)
+        """Run the model with its own latents at `values`, and read what it observed."""
+        sandbox = self.watch(values)
+        outputs = self.run(network, likelihood, sandbox, x, y)
+        site = sandbox.sites.get(self.site)
         if site is None or site["is_observed"] != (y is not None):
             raise ValueError(f"the model must sample {self.site!r} with obs=y on every call")
         with pyro.validation_enabled(False):
-            distribution = by_example(site["fn"], len(x))
+            observed = by_example(site["fn"], len(x))
             # A copy: some distributions cannot be expanded once they have cached a parameter.
-            distribution, prediction = copy_of(distribution), predicted(distribution)
-            outputs, score = prediction if self.argument else outputs, None
+            distribution = copy_of(observed)
+            prediction = predicted(observed)
+            if self.argument:
+                outputs = prediction
+            score = None
             if y is not None:
                 self._require_plain_targets(site["value"], y)
                 y = self.reader.targets(prediction, likelihood.targets(outputs, y))
-                observed = (s for s in watch.sites.values() if is_evidence(s))
-                score = torch.stack([log_density(s, len(x)) for s in observed]).sum(0)
-        return Observation(outputs, prediction, y, distribution, score, watch.sites)
+                evidence = filter(is_evidence, sandbox.sites.values())
+                score = torch.stack([log_density(each, len(x)) for each in evidence]).sum(0)
+        return Observation(outputs, prediction, y, distribution, score, sandbox.sites)
 
     def _require_plain_targets(self, value: Tensor, y: Tensor) -> None:
         if self.argument and value is not y:
@@ -131,8 +144,9 @@ class Observer(nn.Module):
                 )
 
     def emit(self, seen: Observation) -> None:
-        """Its sites again, for the handlers outside. Call it inside the plate over the data."""
-        site, value = seen.sites[self.site], None
+        """Repeat a run's observations for the handlers outside, inside the plate over the data."""
+        site = seen.sites[self.site]
+        value = None
         if seen.score is not None:
             value = as_value_of(seen.distribution, site["value"])
         pyro.sample(self.site, seen.distribution, obs=value)
@@ -153,14 +167,17 @@ class WithFixedLatents(nn.Module):
         predicts: bool,
     ) -> None:
         super().__init__()
-        self.net, self.likelihood, self.observer = net, likelihood, observer
-        self.names, self.predicts = [*values], predicts
+        self.net = net
+        self.likelihood = likelihood
+        self.observer = observer
+        self.names = list(values)
+        self.predicts = predicts
         for index, value in enumerate(values.values()):
             self.register_buffer(f"latent_{index}", value.detach().clone())
 
     @with_global_lock
     def forward(self, x: Any = None, *more: Any, **named: Any) -> Tensor:
-        values = dict(zip(self.names, self._buffers.values(), strict=True))
+        values = dict(zip(self.names, buffer_slots(self).values(), strict=True))
         seen = self.observer(self._network, self.likelihood, values, pack_inputs(x, *more, **named))
         return seen.prediction if self.predicts else seen.outputs
 

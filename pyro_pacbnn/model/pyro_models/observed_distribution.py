@@ -16,14 +16,17 @@ _POINTS_FOR_A_MEAN = 256
 
 
 def core_of(distribution: Any) -> Any:
-    while isinstance(distribution := elementwise(distribution), dist.MaskedDistribution):
-        distribution = distribution.base_dist
-    return distribution
+    """The distribution under its masks and its `to_event` and `expand` wrappers."""
+    core = elementwise(distribution)
+    while isinstance(core, dist.MaskedDistribution):
+        core = elementwise(core.base_dist)
+    return core
 
 
 def predicted(distribution: Any) -> Tensor:
     """The logits over classes; or else the mean, and where there may be none, the centre."""
-    core, shape = core_of(distribution), distribution.shape()
+    core = core_of(distribution)
+    shape = distribution.shape()
     if isinstance(core, distributions.Categorical):
         return core.logits.expand(*shape, -1)
     if isinstance(core, distributions.Bernoulli):
@@ -41,11 +44,13 @@ def predicted(distribution: Any) -> Tensor:
 
 
 def require_in_support(distribution: Any, y: Tensor) -> None:
+    """Refuse a target that no distribution of this class can give."""
     core = core_of(distribution)
     support = type(core).support  # That of the class, which is the same for every example.
     is_fixed = isinstance(support, distributions.constraints.Constraint)
     if is_fixed and not distributions.constraints.is_dependent(support):
-        inside = support.check(values := as_value_of(distribution, y))
+        values = as_value_of(distribution, y)
+        inside = support.check(values)
         if not inside.all():
             raise DataError(
                 f"the target {values[~inside].flatten()[0]:g} is not a value that a "

@@ -12,10 +12,10 @@ from typing import Any
 from pyro.nn import PyroModule, PyroSample
 from torch import Tensor, nn
 
+from pyro_pacbnn._private_names import parameter_slots, sample_slots, set_context
 from pyro_pacbnn.model.local_params import InertContext, keep_params_local
 from pyro_pacbnn.model.priors.program import PriorProgram
-
-_InertContext = InertContext  # Its name in pickles of release 0.1.0.
+from pyro_pacbnn.model.tensors import full_name
 
 
 def declared_samples(net: nn.Module) -> list[tuple[str, str]]:
@@ -28,8 +28,8 @@ def declared_samples(net: nn.Module) -> list[tuple[str, str]]:
             for name, value in vars(cls).items()
             if isinstance(value, PyroSample)
         ]
-        for name in dict.fromkeys([*module._pyro_samples, *decorated]):
-            if not isinstance(module._pyro_samples.get(name), _ReadParameter):
+        for name in dict.fromkeys([*sample_slots(module), *decorated]):
+            if not isinstance(sample_slots(module).get(name), _ReadParameter):
                 found.append((path, name))
     return found
 
@@ -47,8 +47,9 @@ class DeclaredPriors(PriorProgram):
         rebind_priors(self.module, memo)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DeclaredPriors":
-        twin = memo[id(self)] = object.__new__(DeclaredPriors)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        twin = object.__new__(DeclaredPriors)
+        memo[id(self)] = twin
+        twin.__setstate__(copy.deepcopy(vars(self), memo))
         rebind_priors(twin.module, memo)
         return twin
 
@@ -56,25 +57,30 @@ class DeclaredPriors(PriorProgram):
         modules = dict(self.module.named_modules())
         with self.context:
             return {
-                f"{path}.{name}".lstrip("."): getattr(modules[path], name)
-                for path, name in self.declared
+                full_name(path, name): getattr(modules[path], name) for path, name in self.declared
             }
 
 
 def is_hand_written(net: nn.Module) -> bool:
-    """One without any parameter samples all of its weights inside `forward`."""
+    """Whether the network brings its own priors.
+
+    A `PyroModule` without any parameter does too: it samples its weights inside `forward`.
+    """
     is_bare = isinstance(net, PyroModule) and next(net.parameters(), None) is None
     return is_bare or bool(declared_samples(net))
 
 
 def rebind_priors(net: nn.Module, memo: dict[int, Any]) -> None:
-    """A deep copy leaves `lambda _: Normal(0, self.scale)` reading the original `self`."""
+    """Point the priors of a deep copy at the copy, given the `memo` that made it.
+
+    Otherwise `lambda _: Normal(0, self.scale)` goes on reading the original `self`.
+    """
     for _, module in _pyro_modules(net):
-        for name, prior in module._pyro_samples.items():
-            module._pyro_samples[name] = _rebound(prior, memo)
+        for name, prior in sample_slots(module).items():
+            sample_slots(module)[name] = _rebound(prior, memo)
 
 
-def _rebound(prior: Any, memo: dict[int, Any]) -> Any:
+def _rebound(prior: object, memo: dict[int, Any]) -> object:
     if not isinstance(prior, types.FunctionType) or not prior.__closure__:
         return prior
     cells = tuple(
@@ -90,26 +96,29 @@ def silence_pyro(net: nn.Module) -> bool:
     """Make each PyroModule in `net` act as a plain module. Returns whether there are any."""
     modules = _pyro_modules(net)
     for _, module in modules:
-        vars(module)["_pyro_context"] = InertContext()
+        set_context(module, InertContext())
     return bool(modules)
 
 
 def turn_samples_into_parameters(net: nn.Module, values: dict[str, Tensor]) -> None:
+    """Make each of these `PyroSample`s read a parameter of the same name, with this value."""
     modules = dict(net.named_modules())
-    for full_name, value in values.items():
-        path, _, name = full_name.rpartition(".")
-        module: Any = modules[path]
-        module._parameters[name] = nn.Parameter(value.detach().clone())
-        module._pyro_samples[name] = _ReadParameter(name)
+    for site, value in values.items():
+        path, _, name = site.rpartition(".")
+        module = modules[path]
+        parameter_slots(module)[name] = nn.Parameter(value.detach().clone())
+        sample_slots(module)[name] = _ReadParameter(name)
 
 
-def _pyro_modules(net: nn.Module) -> list[tuple[str, Any]]:
-    return [(path, m) for path, m in net.named_modules() if isinstance(m, PyroModule)]
+def _pyro_modules(net: nn.Module) -> list[tuple[str, PyroModule]]:
+    return [(path, layer) for path, layer in net.named_modules() if isinstance(layer, PyroModule)]
 
 
 class _ReadParameter:
+    """Stands in for the prior of a `PyroSample`, and returns a parameter in place of a draw."""
+
     def __init__(self, name: str) -> None:
         self.name = name
 
     def __call__(self, module: nn.Module) -> Tensor | None:
-        return module._parameters[self.name]
+        return parameter_slots(module)[self.name]

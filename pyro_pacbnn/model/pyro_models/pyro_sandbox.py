@@ -2,81 +2,94 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from pyro.distributions.util import scale_and_mask
-from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from pyro_pacbnn._private_names import Handler, TraceSite, is_deterministic
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.distributions import tensors_in
 from pyro_pacbnn.model.likelihoods.base import as_value_of, by_example
 from pyro_pacbnn.model.local_params import ParamShelf
 
-TraceSite: TypeAlias = dict[str, Any]
 
-
-class Sandbox(Messenger):
+class Sandbox(Handler):
     """Supplies latents, serves parameters, and keeps every site from the handlers outside.
 
     Any other latent or parameter would escape the guide and the KL.
+
+    Args:
+        values: The value of each latent.
+        shelf: Answers `pyro.param`. Without one, that statement is refused.
+        observed: The name of the targets' site, which gets zeros if there are no targets.
     """
 
     def __init__(
         self, values: Mapping[str, Tensor], shelf: ParamShelf | None = None, observed: str = ""
     ) -> None:
-        self.values, self.shelf, self.observed = values, shelf, observed
+        self.values = values
+        self.shelf = shelf
+        self.observed = observed
         self.sites: dict[str, TraceSite] = {}
 
-    def _pyro_sample(self, msg: TraceSite) -> None:
-        name, msg["stop"] = msg["name"], True
-        if site_is_subsample(msg):
-            plate = msg["fn"]
-            if msg["value"] is None:  # A random one would make the network noisy.
+    def on_sample(self, site: TraceSite) -> None:
+        name = site["name"]
+        site["stop"] = True
+        if site_is_subsample(site):
+            plate = site["fn"]
+            if site["value"] is None:  # A random one would make the network noisy.
                 count = min(plate.size, plate.subsample_size or plate.size)
-                msg["value"] = torch.arange(count, device=plate.device)
+                site["value"] = torch.arange(count, device=plate.device)
             return
-        self.sites[name] = msg
-        if name == self.observed and not msg["is_observed"]:
-            msg["value"] = next(tensors_in(msg["fn"])).new_zeros(msg["fn"].shape())
+        self.sites[name] = site
+        if name == self.observed and not site["is_observed"]:
+            site["value"] = next(tensors_in(site["fn"])).new_zeros(site["fn"].shape())
         elif name in self.values:
-            msg["value"] = self.values[name]
-        elif not msg["is_observed"]:
-            self.other_latent(msg)
+            site["value"] = self.values[name]
+        elif not site["is_observed"]:
+            self.other_latent(site)
 
-    def other_latent(self, msg: TraceSite) -> None:
+    def other_latent(self, site: TraceSite) -> None:
+        """Handle a latent that has no value. A subclass may give it one."""
         raise ValueError(
-            f"the model calls pyro.sample({msg['name']!r}) on some batches only. It must sample "
+            f"the model calls pyro.sample({site['name']!r}) on some batches only. It must sample "
             "the same latents on every call"
         )
 
-    def _pyro_param(self, msg: TraceSite) -> None:
-        msg["stop"] = True
-        if "$$$" in msg["name"] and len(msg["args"]) > 1:  # `pyro.module` on a layer that we own.
-            msg["value"], msg["done"] = msg["args"][1], True
+    def on_param(self, site: TraceSite) -> None:
+        site["stop"] = True
+        if "$$$" in site["name"] and len(site["args"]) > 1:  # `pyro.module` on a layer that we own.
+            site["value"] = site["args"][1]
+            site["done"] = True
         elif self.shelf is None:
-            raise ValueError(f"the model calls pyro.param({msg['name']!r}) on some batches only")
+            raise ValueError(f"the model calls pyro.param({site['name']!r}) on some batches only")
         else:
-            self.shelf.serve(msg)
+            self.shelf.serve(site)
 
 
 def is_evidence(site: TraceSite) -> bool:
-    return site["is_observed"] and not site["infer"].get("_deterministic")
+    """Whether the site is an observation or a factor, and so adds to the model's density."""
+    return site["is_observed"] and not is_deterministic(site)
 
 
 def own_scale(site: TraceSite) -> Any:
-    """Without that of subsampling plates: `BNN.model` and `fit` scale the minibatches."""
-    return site["scale"] * math.prod(f.size / f.full_size for f in site["cond_indep_stack"])
+    """A site's scale without that of subsampling plates, as `fit` scales the minibatches."""
+    return site["scale"] * math.prod(
+        plate.size / plate.full_size for plate in site["cond_indep_stack"]
+    )
 
 
 def is_unweighted(site: TraceSite) -> bool:
+    """Whether the site has no mask and no scale of its own."""
     scale = own_scale(site)
     return site["mask"] is None and not torch.is_tensor(scale) and math.isclose(scale, 1)
 
 
 def log_density(site: TraceSite, count: int) -> Tensor:
+    """What an observed site adds to the density for each of `count` examples."""
     try:
         whole = by_example(site["fn"], count)
     except DataError as error:
