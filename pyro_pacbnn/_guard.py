@@ -1,6 +1,5 @@
 """Shield a call from what surrounds it: other threads, autocast, TF32 and compilation."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,6 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
+
+from pyro_pacbnn._private_names import is_compiler_loaded
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -77,7 +78,7 @@ class Watching(TorchFunctionMode):
 
     def __enter__(self) -> Any:
         self._exits = ExitStack()
-        if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and it is slow to load.
+        if is_compiler_loaded():
             self._exits.enter_context(torch.compiler.set_stance("force_eager"))
         return super().__enter__()
 

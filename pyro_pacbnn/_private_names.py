@@ -65,6 +65,28 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def has_hooks(layer: nn.Module) -> bool:
+    """Whether the layer has a hook of any kind on its forward or its backward pass."""
+    return _lists_hooks(layer)
+
+
+def has_global_hooks() -> bool:
+    """Whether torch has such a hook for all layers."""
+    return _lists_hooks(nn.modules.module)
+
+
+def _lists_hooks(owner: object) -> bool:
+    return any(
+        name.endswith("_hooks") and ("forward" in name or "backward" in name) and hooks
+        for name, hooks in vars(owner).items()
+    )
+
+
+def is_stock_function(function: object) -> bool:
+    """Whether it is from `torch.nn.functional`, where some functions belong to a private module."""
+    return getattr(function, "__module__", None) in ("torch.nn.functional", "torch._C._nn")
+
+
 def shallow_copy(module: Module) -> Module:
     """A module with the same layers, in which one can be replaced without touching the original."""
     twin = copy.copy(module)
@@ -111,6 +133,11 @@ def version_of(tensor: Tensor) -> int:
 def base_of(view: Tensor) -> Tensor | None:
     """The tensor that this is a view of, if it is one."""
     return view._base
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Whether a hook runs when its gradient is computed or accumulated."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def without_function_modes() -> AbstractContextManager[Any]:

@@ -39,8 +39,12 @@ class NormalScaleMixture(dist.TorchDistribution):
         super().__init__(self.pi.shape, validate_args=validate_args)
 
     def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "NormalScaleMixture":
-        expanded = (part.expand(batch_shape) for part in (self.pi, self.scale1, self.scale2))
-        return NormalScaleMixture(*expanded, validate_args=False)
+        return NormalScaleMixture(
+            self.pi.expand(batch_shape),
+            self.scale1.expand(batch_shape),
+            self.scale2.expand(batch_shape),
+            validate_args=False,
+        )
 
     @property
     def mean(self) -> Tensor:

@@ -83,7 +83,8 @@ def mlp_with_budget(
     _check_sizes("inputs, outputs, depth and weights", [inputs, outputs, depth, weights])
 
     def size(width: int) -> int:
-        widths = [inputs, *[width] * (depth - 1), outputs]
+        hidden = [width] * (depth - 1)
+        widths = [inputs, *hidden, outputs]
         return sum((fan_in + 1) * fan_out for fan_in, fan_out in pairwise(widths))
 
     if depth == 1:
@@ -244,9 +245,17 @@ def slides_mlp(*, dropout: float = 0.2, seed: int = 0) -> nn.Sequential:
     with seeded(seed, "net"):
         return nn.Sequential(
             nn.Flatten(),
-            *[nn.Linear(784, 512), nn.ReLU(), nn.BatchNorm1d(512), nn.Dropout(dropout)],
-            *[nn.Linear(512, 256), nn.ReLU(), nn.BatchNorm1d(256), nn.Dropout(dropout)],
-            *[nn.Linear(256, 128), nn.ReLU(), nn.Dropout(dropout)],
+            nn.Linear(784, 512),
+            nn.ReLU(),
+            nn.BatchNorm1d(512),
+            nn.Dropout(dropout),
+            nn.Linear(512, 256),
+            nn.ReLU(),
+            nn.BatchNorm1d(256),
+            nn.Dropout(dropout),
+            nn.Linear(256, 128),
+            nn.ReLU(),
+            nn.Dropout(dropout),
             nn.Linear(128, 10),
         )
 
@@ -257,6 +266,7 @@ def _check_sizes(name: str, sizes: Sequence[int]) -> None:
 
 
 def _dense(widths: Sequence[int], dropout: float) -> list[nn.Module]:
+    """Linear layers between these widths, with a ReLU after each but the last."""
     _check_sizes("every layer's width", widths)
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout must be at least 0 and below 1, not {dropout!r}")

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self
 
 import torch
@@ -39,7 +40,8 @@ class Backbone(nn.Module):
 
     def __init__(self, name: str, model: nn.Module) -> None:
         super().__init__()
-        self.name, self.model = name, model.float().requires_grad_(False)
+        self.name = name
+        self.model = model.float().requires_grad_(False)
         self.checksum = self.current_checksum()
         self.eval()
 
@@ -47,7 +49,10 @@ class Backbone(nn.Module):
         return super().train(False)
 
     def current_checksum(self) -> str:
-        """Names and order are left out, as the libraries change them between releases."""
+        """The SHA-256 of its weights as they are now.
+
+        Names and order are left out, as the libraries change them between releases.
+        """
         tensors = (t.detach().cpu().float().contiguous() for t in self.model.state_dict().values())
         parts = sorted({hashlib.sha256(t.reshape(-1).numpy().data).digest() for t in tensors})
         return hashlib.sha256(b"".join(parts)).hexdigest()
@@ -60,14 +65,19 @@ class Backbone(nn.Module):
 class ImageBackbone(Backbone):
     """Takes grey or RGB images [N, C, H, W] with pixels from 0 to 1, and resizes them whole."""
 
-    def __init__(self, name: str, model: nn.Module, side: int, mean: Any, std: Any) -> None:
+    def __init__(
+        self, name: str, model: nn.Module, side: int, mean: Sequence[float], std: Sequence[float]
+    ) -> None:
         super().__init__(name, model)
-        self.side, self.mean, self.std = side, mean, std
+        self.side = side
+        self.mean = mean
+        self.std = std
         self.width = len(self.sample_outputs())
 
     def resized(self, images: Tensor) -> Tensor:
+        """The images as the model takes them: square, in three channels, from 0 to 1."""
         if images.ndim != 4 or images.shape[1] not in (1, 3):
-            raise ValueError(f"it takes images [N, 1 or 3, H, W], not {[*images.shape]}")
+            raise ValueError(f"it takes images [N, 1 or 3, H, W], not {list(images.shape)}")
         images = images if images.is_floating_point() else images / 255
         if images.shape[2:] != (self.side, self.side):
             images = functional.interpolate(images, self.side, mode="bicubic", antialias=True)
@@ -75,13 +85,15 @@ class ImageBackbone(Backbone):
 
     def forward(self, images: Tensor) -> Tensor:
         images = self.resized(images)
-        mean, std = (images.new_tensor(v).view(-1, 1, 1) for v in (self.mean, self.std))
+        mean = images.new_tensor(self.mean).view(-1, 1, 1)
+        std = images.new_tensor(self.std).view(-1, 1, 1)
         outputs = self.model((images - mean) / std)
         if isinstance(outputs, Tensor):
             return outputs
         states = outputs.last_hidden_state
         if states.ndim == 4:
             return states.mean((2, 3))
+        # A vision transformer: its class token, and the mean of its patches.
         return torch.cat([states[:, 0], states[:, 1:].mean(1)], 1)
 
     @torch.no_grad()
@@ -104,7 +116,8 @@ class TextBackbone(Backbone):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo[id(self.tokenizer)] = self.tokenizer  # It is large, and no part of the network.
-        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin = type(self).__new__(type(self))
+        memo[id(self)] = twin
         twin.__setstate__(copy.deepcopy(vars(self), memo))
         return twin
 
@@ -120,17 +133,20 @@ class TextBackbone(Backbone):
         return {name: tokens[name] for name in ("input_ids", "attention_mask")}
 
     def token_checksum(self) -> str:
-        """It changes with the vocabulary, and with where a long text is cut."""
+        """A hash that changes with the vocabulary, and with where a long text is cut."""
         cut = self.most_tokens, self.tokenizer.truncation_side
         described = json.dumps([cut, self.tokenizer.get_vocab()], sort_keys=True)
         return hashlib.sha256(described.encode()).hexdigest()
 
     def uncut_tokens(self, texts: Sequence[str]) -> Iterator[list[int]]:
+        """Yield all the tokens of each text, however long it is."""
         for start in range(0, len(texts), 1024):
-            yield from self.tokenizer([*texts[start : start + 1024]], verbose=False)["input_ids"]
+            chunk = list(texts[start : start + 1024])
+            yield from self.tokenizer(chunk, verbose=False)["input_ids"]
 
     def lengths(self, texts: Sequence[str]) -> list[int]:
-        return [*map(len, self.uncut_tokens(texts))]
+        """How many tokens each text has before it is cut."""
+        return [len(tokens) for tokens in self.uncut_tokens(texts)]
 
     def forward(self, input_ids: Any, attention_mask: Any = None) -> Tensor:
         if attention_mask is None:  # As the first layer of an `nn.Sequential` it gets the dict.
@@ -158,7 +174,8 @@ def backbone(name: str | Path, *, image_size: int | None = None) -> Any:
         name: A model on the Hugging Face Hub, a model of timm, or a local folder of either kind.
         image_size: The side that images are resized to. By default it is the model's own.
     """
-    name, folder = str(name), Path(name).expanduser()
+    name = str(name)
+    folder = Path(name).expanduser()
     if not folder.is_dir() and (folder.exists() or name.startswith(("/", ".", "~"))):
         raise BackboneError(f"There is no folder {name}. Name a model's folder, and not a file.")
     if folder.is_dir() and not (folder / "config.json").is_file():
@@ -176,7 +193,8 @@ def backbone(name: str | Path, *, image_size: int | None = None) -> Any:
         return _from_transformers(name, name, image_size)
 
 
-def _extra(package: str) -> Any:
+def _extra(package: str) -> ModuleType:
+    """An optional package, or an error that says how to install it."""
     if not find_spec(package):
         raise BackboneError(f'This backbone needs {package}: pip install "pyro-pacbnn[{package}]".')
     return import_module(package)
@@ -197,7 +215,8 @@ def _from_transformers(name: str, source: str, side: int | None) -> Backbone:
             source, trust_remote_code=False, output_loading_info=True
         )
         # A pooler is never used here, and a classifier's file often lacks it.
-        if absent := [key for key in report["missing_keys"] if "pooler" not in key]:
+        absent = [key for key in report["missing_keys"] if "pooler" not in key]
+        if absent:
             raise BackboneError(f"The files of {name} lack weights, such as {absent[0]}.")
         if getattr(model, "pooler", None) is not None:
             model.pooler.apply(_blank)
@@ -215,14 +234,16 @@ def _from_transformers(name: str, source: str, side: int | None) -> Backbone:
 
 
 def _blank(layer: nn.Module) -> None:
+    """Zero a layer's parameters, so that random values in an unused one change no checksum."""
     for parameter in layer.parameters(recurse=False):
         nn.init.zeros_(parameter)
 
 
 @contextmanager
-def _quietly(logging: Any) -> Iterator[None]:
-    """It would list a classifier's weights as unexpected, though they are left out on purpose."""
-    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+def _quietly(logging: ModuleType) -> Iterator[None]:
+    """Silence transformers, which would list a classifier's unused weights as unexpected."""
+    level = logging.get_verbosity()
+    has_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     if has_bars and not sys.stderr.isatty():
         logging.disable_progress_bar()
@@ -236,6 +257,7 @@ def _quietly(logging: Any) -> Iterator[None]:
 
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
+    """Turn any failure to load a backbone into a `BackboneError` that names the cause."""
     try:
         yield
     except BackboneError:
@@ -245,7 +267,7 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def _cause(error: BaseException) -> str:
-    """The libraries wrap the Hub's errors, whose classes say more than their long messages."""
+    """A failure in plain words, from the classes of the Hub's errors, which the libraries wrap."""
     link: BaseException | None = error
     kinds: set[str] = set()
     while link is not None:

@@ -94,5 +94,6 @@ def _moduli(maps: Tensor, filters: Tensor, stride: int = 1) -> Tensor:
 
 def _windows(side: int, grid: int) -> Tensor:
     """Gaussian weights `[grid, side]`, half a cell wide, that sum to 1 along each row."""
-    pixels, centres = (torch.arange(side) + 0.5) / side * grid, torch.arange(grid) + 0.5
+    pixels = (torch.arange(side) + 0.5) / side * grid
+    centres = torch.arange(grid) + 0.5
     return torch.softmax(-2 * (pixels - centres[:, None]) ** 2, dim=1)

@@ -8,9 +8,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-_CLIP, _EMBEDDING = 3.0, 16
+# A standardised number is softly limited to this size.
+_CLIP = 3.0
+_EMBEDDING_WIDTH = 16
 # The `table-settings` study chose these. A stored model needs them as they are.
-RAMP_HEIGHT, GAIN_PACE = 0.1, 4.0
+RAMP_HEIGHT = 0.1
+GAIN_PACE = 4.0
 # Without a limit, gains grow to make room for small weights that cost no KL, and overfit.
 _MOST_GAIN = 3.0
 
@@ -39,14 +42,23 @@ class TableFeatures(nn.Module):
         categories: Mapping[int, int],
     ) -> None:
         super().__init__()
-        ramps = [(at, a, 1 / (b - a)) for at, own in knots.items() for a, b in pairwise(own)]
-        self.register_buffer("ramped", torch.tensor([r[0] for r in ramps], dtype=torch.long))
-        self.register_buffer("starts", torch.tensor([r[1] for r in ramps]))
-        self.register_buffer("slopes", torch.tensor([r[2] for r in ramps]))
-        self.embeddings = nn.ModuleList(nn.Embedding(n, _EMBEDDING) for n in categories.values())
+        ramped = []
+        starts = []
+        slopes = []
+        for column, its_knots in knots.items():
+            for start, stop in pairwise(its_knots):
+                ramped.append(column)
+                starts.append(start)
+                slopes.append(1 / (stop - start))
+        self.register_buffer("ramped", torch.tensor(ramped, dtype=torch.long))
+        self.register_buffer("starts", torch.tensor(starts))
+        self.register_buffer("slopes", torch.tensor(slopes))
+        self.embeddings = nn.ModuleList(
+            nn.Embedding(n, _EMBEDDING_WIDTH) for n in categories.values()
+        )
         self.indexed = dict(categories)
-        self.plain = [at for at in range(inputs) if at not in categories]
-        self.outputs = len(self.plain) + len(ramps) + _EMBEDDING * len(categories)
+        self.plain = [column for column in range(inputs) if column not in categories]
+        self.outputs = len(self.plain) + len(ramped) + _EMBEDDING_WIDTH * len(categories)
         self.gain_logits = nn.Parameter(torch.zeros(self.outputs))
 
     def reset_parameters(self) -> None:
@@ -57,16 +69,20 @@ class TableFeatures(nn.Module):
         parts = [plain * (1 + (plain / _CLIP).square()).rsqrt()]
         if len(self.ramped):
             ramps = ((x.index_select(1, self.ramped) - self.starts) * self.slopes).clamp(0, 1)
-            parts.append(RAMP_HEIGHT * (ramps - (-self.starts * self.slopes).clamp(0, 1)))
-        for (at, count), embedding in zip(self.indexed.items(), self.embeddings, strict=True):
-            parts.append(embedding((x[:, at] * count).round().clamp(0, count - 1).long()))
+            at_zero = (-self.starts * self.slopes).clamp(0, 1)
+            parts.append(RAMP_HEIGHT * (ramps - at_zero))
+        for (column, count), embedding in zip(self.indexed.items(), self.embeddings, strict=True):
+            parts.append(embedding((x[:, column] * count).round().clamp(0, count - 1).long()))
+        # A logit of zero gives a gain of one.
         shares = torch.sigmoid(GAIN_PACE * self.gain_logits - math.log(_MOST_GAIN - 1))
         return torch.cat(parts, 1) * (_MOST_GAIN * shares)
 
 
 def table_network(features: TableFeatures, outputs: int, hidden: Sequence[int]) -> nn.Sequential:
+    """`features`, then SiLU layers of the widths `hidden`, then a linear layer named `head`."""
     layers: dict[str, nn.Module] = OrderedDict(features=features)
     widths = [features.outputs, *hidden]
     for depth, (before, after) in enumerate(pairwise(widths), 1):
-        layers |= {f"layer{depth}": nn.Linear(before, after), f"silu{depth}": nn.SiLU()}
+        layers[f"layer{depth}"] = nn.Linear(before, after)
+        layers[f"silu{depth}"] = nn.SiLU()
     return nn.Sequential(OrderedDict(layers, head=nn.Linear(widths[-1], outputs)))

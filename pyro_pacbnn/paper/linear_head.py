@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pyro_pacbnn._private_names import child_slots
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.dry_run import require_finite
@@ -56,7 +57,7 @@ class LinearHead:
 
 
 def linear_head(bnn: BNN) -> LinearHead:
-    children = bnn.net._modules if type(bnn.net) is nn.Sequential else {"": bnn.net}
+    children = child_slots(bnn.net) if type(bnn.net) is nn.Sequential else {"": bnn.net}
     *body, layer = children.values()
     prefix = f"{[*children][-1]}.".lstrip(".")
     if type(layer) is not nn.Linear or not bnn.sites.keys() <= {f"{prefix}weight", f"{prefix}bias"}:

@@ -9,6 +9,7 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from pyro.infer import autoguide
+from pyro.poutine import Trace
 from torch import Tensor
 from torch.distributions import TransformedDistribution
 
@@ -34,9 +35,12 @@ class ScoredDraw:
 
 @torch.no_grad()
 def scored_draws(bnn: BNN, count: int, seed: int, *purpose: str | int) -> Iterator[ScoredDraw]:
-    """Raises `CertificateError` unless both densities are known and normalised.
+    """Yield `count` draws from the guide, each with its log-ratio.
 
     The guide runs on the CPU, so that a seed names the same draw on any device.
+
+    Raises:
+        CertificateError: Unless both densities are known and normalised.
     """
     guide = copy.deepcopy(bnn.variational).to(_CPU, torch.float64)
     marginals = guide.marginals() if guide.normals() is not None else {}
@@ -46,7 +50,8 @@ def scored_draws(bnn: BNN, count: int, seed: int, *purpose: str | int) -> Iterat
                 guide_trace = guide.trace()
             _require_density(bnn, guide_trace)
             values = {name: guide_trace.nodes[name]["value"].double() for name in bnn.latents}
-            prior_trace, weights = bnn.program.trace({n: bnn.place(v) for n, v in values.items()})
+            placed = {name: bnn.place(value) for name, value in values.items()}
+            prior_trace, weights = bnn.program.trace(placed)
         require_normalised_prior(bnn, prior_trace)
         log_p = {
             name: _log_density(name, site["fn"], values[name])
@@ -56,12 +61,15 @@ def scored_draws(bnn: BNN, count: int, seed: int, *purpose: str | int) -> Iterat
             _log_density(name, site["fn"], site["value"].double())
             for name, site in latent_sites(guide_trace).items()
         )
-        by_site = {n: float(q.log_prob(values[n]).sum()) - log_p[n] for n, q in marginals.items()}
+        by_site = {
+            name: float(marginal.log_prob(values[name]).sum()) - log_p[name]
+            for name, marginal in marginals.items()
+        }
         yield ScoredDraw(log_q - math.fsum(log_p.values()), by_site, weights)
 
 
-def _lacks_density(distribution: Any) -> bool:
-    """Also where a transform or a mixture wraps the part that has none."""
+def _lacks_density(distribution: object) -> bool:
+    """Whether it has no normalised density, or wraps a part that has none."""
     for part in parts_of(distribution):
         # HalfNormal and its kin fold their base, but bring a log_prob of their own.
         changes_variables = (
@@ -84,7 +92,8 @@ def _log_density(name: str, distribution: Any, value: Tensor) -> float:
     return float(distribution.log_prob(value).sum())
 
 
-def require_normalised_prior(bnn: BNN, trace: Any) -> None:
+def require_normalised_prior(bnn: BNN, trace: Trace) -> None:
+    """Refuse unless this trace of the prior has a density that integrates to one."""
     _require_plain_sites("prior", trace)
     sites = latent_sites(trace)
     if sites.keys() != bnn.latents.keys():
@@ -97,20 +106,24 @@ def require_normalised_prior(bnn: BNN, trace: Any) -> None:
             )
 
 
-def _require_plain_sites(owner: str, trace: Any) -> None:
-    if name := weighted_site(trace):
+def _require_plain_sites(owner: str, trace: Trace) -> None:
+    name = weighted_site(trace)
+    if name:
         raise CertificateError(
             f"the {owner} has a factor, an observation, a mask or a scale at {name!r}, so its "
             "density is not normalised. Write it with plain pyro.sample statements"
         )
 
 
-def _require_density(bnn: BNN, trace: Any) -> None:
-    """A Delta scores 0 in silence. It is sound only as a known bijection of auxiliary sites."""
+def _require_density(bnn: BNN, trace: Trace) -> None:
+    """Refuse unless this trace of the guide has a known density on the latents.
+
+    A Delta scores 0 in silence. It is sound only as a known bijection of auxiliary sites.
+    """
     _require_plain_sites("guide", trace)
     sites = latent_sites(trace)
     auxiliary = [name for name in sites if name not in bnn.latents]
-    points = [n for n, site in sites.items() if _lacks_density(site["fn"])]
+    points = [name for name, site in sites.items() if _lacks_density(site["fn"])]
     if not auxiliary and not points:
         return
     free = sum(bnn.latents[name].free_shape.numel() for name in points if name in bnn.latents)
@@ -127,6 +140,7 @@ def _require_density(bnn: BNN, trace: Any) -> None:
 
 
 def _is_bijective(guide: Any) -> bool:
+    """Whether it is one of Pyro's autoguides that map auxiliary sites one to one onto latents."""
     if type(guide) is autoguide.AutoGuideList:
         return all(map(_is_bijective, guide))
     known = (autoguide.AutoNormal.forward, autoguide.AutoContinuous.forward)

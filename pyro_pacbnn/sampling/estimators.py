@@ -35,7 +35,8 @@ class Estimator(WeightWatch):
         homes: Mapping[str, tuple[Tensor, Tensor]],
     ) -> None:
         super().__init__({name: means[name] for name in kinds}, kinds, batch)
-        self.spreads, self.homes = spreads, homes
+        self.spreads = spreads
+        self.homes = homes
 
 
 class LocalReparameterisation(Estimator):
@@ -69,14 +70,17 @@ class _LocalDense(torch.autograd.Function):
         outputs = functional.linear(x, weight, bias).addcmul_(spread, slope)
         saved: tuple[Tensor, ...] = x, squares, weight, variance, slope.mul_(0.5)
         if outputs.dtype != x.dtype:  # Under autocast, which does not reach the backward pass.
-            saved, ctx.homes = (*(t.to(outputs.dtype) for t in saved),), (None, None)
+            saved = tuple(tensor.to(outputs.dtype) for tensor in saved)
+            ctx.homes = (None, None)
         ctx.save_for_backward(*saved)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, squares, weight, variance, slope = ctx.saved_tensors
-        by_mean, by_spread, needs = gradient.to(x.dtype), gradient * slope, ctx.needs_input_grad
+        by_mean = gradient.to(x.dtype)
+        by_spread = gradient * slope
+        needs = ctx.needs_input_grad
 
         def product(left: Tensor, right: Tensor, home: Tensor | None) -> Tensor:
             # Autograd keeps a new view as the gradient, where it would copy `home` itself.
@@ -105,6 +109,7 @@ class Flipout(Estimator):
         return torch.addcmul(mean, perturbation, self._signs(layer, mean))
 
     def _signs(self, layer: Layer, like: Tensor) -> Tensor:
+        """A random sign for each example and each channel of `like`."""
         channels = like.shape[1 if layer.kind == "conv" else -1]
         return layer.per_channel(like.new_empty(self.batch, channels).random_(2).mul_(2).sub_(1))
 

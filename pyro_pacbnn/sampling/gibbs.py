@@ -19,10 +19,12 @@ from pyro_pacbnn.sampling.reference_forward import ReferenceForward
 
 @torch.no_grad()
 def gibbs_outputs(bnn: BNN, x: Tensor, seed: int) -> Tensor:
-    """The draws depend on the inputs too, or calls with one row each would share a network."""
-    seed = derive_seed(
-        seed, "gibbs", hashlib.sha256(as_rows(x).cpu().numpy().tobytes()).hexdigest()
-    )
+    """The outputs for each input, under weights that were drawn for it alone.
+
+    The draws depend on the inputs too, or calls with one row each would share a network.
+    """
+    inputs_hash = hashlib.sha256(as_rows(x).cpu().numpy().tobytes()).hexdigest()
+    seed = derive_seed(seed, "gibbs", inputs_hash)
     with evaluating(bnn), seeded(seed, "own noise"):
         definition = ReferenceForward(bnn, as_examples((x, torch.zeros(len(x)))))
         plan = plan_per_example(definition, at_any_cost=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import pyro.distributions as dist
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyro_pacbnn._checks import require_count
 from pyro_pacbnn._guard import in_full_precision
+from pyro_pacbnn._private_names import unexpanded_cholesky, unexpanded_low_rank
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import NormalScaleMixture, is_family, moved
@@ -19,6 +20,9 @@ from pyro_pacbnn.model.guides import GaussianPart
 from pyro_pacbnn.model.priors.latents import probe_values
 from pyro_pacbnn.sampling.density import scored_draws
 
+Kind: TypeAlias = Literal["exact", "upper-bound", "monte-carlo"]
+
+# The bound for a scale mixture cuts each weight's Gaussian into this many intervals.
 CELLS = 256
 _CHUNK = 2**10
 
@@ -35,7 +39,7 @@ class KL:
     """
 
     value: float
-    kind: Literal["exact", "upper-bound", "monte-carlo"]
+    kind: Kind
     by_site: dict[str, float] = field(default_factory=dict, repr=False)
 
     def __float__(self) -> float:
@@ -48,24 +52,30 @@ def kl(bnn: BNN, *, draws: int = 100, seed: int = 0) -> KL:
 
     Under a Gaussian guide, factorised, low-rank or full-rank, it is exact for Gaussian priors,
     correlated ones included, and an upper bound for the scale mixture, Laplace, Student-t and
-    Cauchy. Weights that are a function of other
-    latents get the KL of those latents, which is also an upper bound. Anything else is the mean
-    of log q - log p over `draws` draws. Deterministic parameters have no share in it.
+    Cauchy. Weights that are a function of other latents get the KL of those latents, which is also
+    an upper bound. Anything else is the mean of log q - log p over `draws` draws. Deterministic
+    parameters have no share in it.
     """
     require_count("draws", draws)
-    if known := deterministic_kl(bnn):
+    known = deterministic_kl(bnn)
+    if known is not None:
         return known
     if isinstance(getattr(bnn.variational, "inner", None), AutoDelta):
         return KL(math.inf, "exact")
-    total, by_site = 0.0, dict[str, float]()
+    total = 0.0
+    by_site: dict[str, float] = {}
     for draw in scored_draws(bnn, draws, seed, "kl"):
         total += draw.log_ratio / draws
-        by_site = {n: by_site.get(n, 0.0) + share / draws for n, share in draw.by_site.items()}
+        for name, share in draw.by_site.items():
+            by_site[name] = by_site.get(name, 0.0) + share / draws
     return KL(total, "monte-carlo", by_site)
 
 
 def certifiable_kl(bnn: BNN) -> float:
-    """Latents that no prediction reads are integrated out of both sides, and cost nothing."""
+    """The KL that a certificate pays, or an upper bound on it.
+
+    Latents that no prediction reads are integrated out of both sides, and cost nothing.
+    """
     kl = deterministic_kl(bnn, without=bnn.nuisance_latents)
     if kl is None:
         raise CertificateError(
@@ -84,29 +94,31 @@ def deterministic_kl(bnn: BNN, without: Collection[str] = ()) -> KL | None:
     With q the guide and q_i its marginals, KL(q || p) = sum_i KL(q_i || p_i) + KL(q || prod q_i)
     for a factorised prior. A correlated one also reads the covariance within each of its events.
     """
-    gaussian, priors = bnn.variational.gaussian(), bnn.fixed_priors(without)
+    gaussian = bnn.variational.gaussian()
+    priors = bnn.fixed_priors(without)
     if gaussian is None or priors is None:
         return None
     parts = {name: part for name, part in gaussian.items() if name not in without}
-    by_site, exact = {}, _weights_determine(bnn, [n for n in parts if n not in bnn.own_latents])
+    is_exact = _weights_determine(bnn, [name for name in parts if name not in bnn.own_latents])
+    by_site = {}
     for name, part in parts.items():
-        loc, scale = part.loc, part.marginal_scale
+        loc = part.loc
+        scale = part.marginal_scale
         prior = moved(priors[name], loc.device, torch.float64)
         # A LogNormal prior and its guide are both Gaussian in the logarithm.
         if is_family(prior, "Normal") or is_family(prior, "LogNormal"):
             by_site[name] = float(gaussian_kl(loc, scale, prior.loc, prior.scale).sum())
-        elif is_family(prior, "MultivariateNormal") or is_family(
-            prior, "LowRankMultivariateNormal"
-        ):
+        elif _is_correlated_gaussian(prior):
             by_site[name] = _correlated_site(part, prior)
         elif _is_gaussian_scale_mixture(prior):
-            by_site[name], exact = _scale_mixture_site(loc, scale, prior), False
+            by_site[name] = _scale_mixture_site(loc, scale, prior)
+            is_exact = False
         else:
             return None
-    kind: Any = "exact" if exact else "upper-bound"
+    kind: Kind = "exact" if is_exact else "upper-bound"
     if not any(part.factor.shape[-1] for part in parts.values()):
         return KL(math.fsum(by_site.values()), kind, by_site)
-    return KL(math.fsum([*by_site.values(), _total_correlation([*parts.values()])]), kind)
+    return KL(math.fsum([*by_site.values(), _total_correlation(list(parts.values()))]), kind)
 
 
 def _weights_determine(bnn: BNN, names: list[str]) -> bool:
@@ -123,11 +135,11 @@ def _weights_determine(bnn: BNN, names: list[str]) -> bool:
 def _correlated_site(part: GaussianPart, prior: Any) -> float:
     """-E log p(z), less the entropy of the guide's marginals."""
     if is_family(prior, "MultivariateNormal"):
-        root = prior._unbroadcasted_scale_tril
+        root = unexpanded_cholesky(prior)
         centred = dist.MultivariateNormal(0 * prior.loc, scale_tril=root, validate_args=False)
         precision = torch.cholesky_inverse(root).diagonal(dim1=-2, dim2=-1)
     else:  # Built again, as it keeps a factorisation from before it became float64.
-        factor, diagonal = prior._unbroadcasted_cov_factor, prior._unbroadcasted_cov_diag
+        factor, diagonal = unexpanded_low_rank(prior)
         centred = dist.LowRankMultivariateNormal(
             0 * prior.loc, factor, diagonal, validate_args=False
         )
@@ -136,8 +148,9 @@ def _correlated_site(part: GaussianPart, prior: Any) -> float:
         precision = 1 / diagonal - (scaled * torch.linalg.solve(inner, scaled.mT).mT).sum(-1)
     peak = centred.log_prob(torch.zeros_like(part.loc))
     trace = (precision * part.scale.square()).sum() / 2
-    for columns in part.factor.movedim(-1, 0).split(CELLS) if part.factor.shape[-1] else ():
-        trace += (peak - centred.log_prob(columns)).sum()
+    if part.factor.shape[-1]:
+        for columns in part.factor.movedim(-1, 0).split(CELLS):
+            trace += (peak - centred.log_prob(columns)).sum()
     entropy = (0.5 * math.log(2 * math.pi * math.e) + part.marginal_scale.log()).sum()
     return float(trace - centred.log_prob(part.loc - prior.loc).sum() - entropy)
 
@@ -185,10 +198,15 @@ def _cell_moments(cells: int) -> tuple[Tensor, Tensor, Tensor]:
     density = (-0.5 * edges.square()).exp() / math.sqrt(2 * math.pi)
     moment = torch.where(edges.isfinite(), edges * density, 0.0)
     # Each side from its own tail: 1 - Phi loses its digits far out.
-    below, above = (0.5 * torch.special.erfc(sign * edges / math.sqrt(2)) for sign in (-1, 1))
+    below = 0.5 * torch.special.erfc(-edges / math.sqrt(2))
+    above = 0.5 * torch.special.erfc(edges / math.sqrt(2))
     mass = torch.where(edges[:-1] >= 0, -above.diff(), below.diff())
     mean = -density.diff() / mass
     return mass, mean, (1 - moment.diff() / mass - mean.square()).clamp_min(0)
+
+
+def _is_correlated_gaussian(prior: Any) -> bool:
+    return is_family(prior, "MultivariateNormal") or is_family(prior, "LowRankMultivariateNormal")
 
 
 def _is_gaussian_scale_mixture(prior: Any) -> bool:
@@ -197,13 +215,14 @@ def _is_gaussian_scale_mixture(prior: Any) -> bool:
 
 
 def _scale_mixture_site(loc: Tensor, scale: Tensor, prior: Any) -> float:
-    """In chunks, as each weight takes `CELLS` numbers."""
+    """The sum of `scale_mixture_kl` over a latent, in chunks: each weight takes `CELLS` numbers."""
     parameters = {
         name: getattr(prior, name).expand(loc.shape).flatten() for name in prior.arg_constraints
     }
     has_centre = "loc" in parameters
     offsets = loc.flatten() - parameters.pop("loc", 0.0)
-    scales, total = scale.flatten(), loc.new_zeros(())
+    scales = scale.flatten()
+    total = loc.new_zeros(())
     for start in range(0, len(offsets), _CHUNK):
         part = slice(start, start + _CHUNK)
         settings = {name: values[part] for name, values in parameters.items()}

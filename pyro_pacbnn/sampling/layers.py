@@ -1,4 +1,4 @@
-"""Sandbox how a forward pass uses its random weights, without patching torch."""
+"""Watch how a forward pass uses its random weights, without patching torch."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,14 +11,13 @@ from torch.nn import functional
 from pyro_pacbnn._guard import Watching
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.tensors import leaves
+from pyro_pacbnn.model.tensors import METADATA_FUNCTIONS, leaves
 
 # "dense" is a linear layer on [batch, features]; "tokens" is one with further axes between.
 Kind: TypeAlias = Literal["dense", "tokens", "conv"]
 
 _CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
 _ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
-_METADATA = frozenset(["__get__", "size", "dim", "numel", "__len__", "is_floating_point"])
 
 
 class UnplannedUseError(RuntimeError):
@@ -37,6 +36,7 @@ class Layer:
     options: dict[str, Any]
 
     def apply(self, inputs: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+        """The same function with the same options, on other tensors."""
         return self.function(inputs, weight, bias, **(self.options | options))
 
     def per_channel(self, values: Tensor) -> Tensor:
@@ -49,42 +49,49 @@ class Layer:
 class WeightWatch(Watching):
     """Hands `layer` each call whose weight or bias is watched. Any other use is unplanned."""
 
-    def __init__(self, watched: Mapping[str, Tensor], kinds: Mapping[str, Kind], batch: int):
+    def __init__(
+        self, watched: Mapping[str, Tensor], kinds: Mapping[str, Kind], batch: int
+    ) -> None:
         super().__init__()
         self.names = {id(tensor): name for name, tensor in watched.items()}
-        self.unused, self.batch = dict(kinds), batch
+        self.unused = dict(kinds)
+        self.batch = batch
 
     def layer(self, layer: Layer, weight: str | None, bias: str | None) -> Tensor:
         """The layer's outputs. `weight` and `bias` are names, or None where not watched."""
         raise NotImplementedError
 
     def note_use(self, names: list[str], kind: Kind | None) -> None:
+        """Refuse a second use of these weights, or one of another kind. None is no layer at all."""
         for name in names:
             if kind is None or self.unused.pop(name, None) != kind:
                 raise UnplannedUseError(f"the network uses {name!r} differently on some batches")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        used = [self.names[id(a)] for a in leaves((*args, *kwargs.values())) if id(a) in self.names]
-        if used and (layer := self._as_layer(func, args, kwargs)):
+        arguments = leaves((*args, *kwargs.values()))
+        used = [self.names[id(value)] for value in arguments if id(value) in self.names]
+        if not used:
+            return func(*args, **kwargs)
+        layer = self._as_layer(func, args, kwargs)
+        if layer is not None:
             self.note_use(used, layer.kind)
-            return self.layer(
-                layer, self.names.get(id(layer.weight)), self.names.get(id(layer.bias))
-            )
+            weight = self.names.get(id(layer.weight))
+            bias = self.names.get(id(layer.bias))
+            return self.layer(layer, weight, bias)
         result = func(*args, **kwargs)
-        if used and (isinstance(result, Tensor) or getattr(func, "__name__", "") not in _METADATA):
+        if isinstance(result, Tensor) or getattr(func, "__name__", "") not in METADATA_FUNCTIONS:
             self.note_use(used, None)
         return result
 
     def _as_layer(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Layer | None:
+        """The call as a layer, if it is one that has the examples along its first axis."""
         if func is not functional.linear and func not in _CONVOLUTIONS:
             return None
         options = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
-        inputs, weight, bias = (
-            options.pop("input"),
-            options.pop("weight"),
-            options.pop("bias", None),
-        )
+        inputs = options.pop("input")
+        weight = options.pop("weight")
+        bias = options.pop("bias", None)
         if id(inputs) in self.names or inputs.ndim < 2 or len(inputs) != self.batch:
             return None
         if bias is not None and bias.shape != weight.shape[:1]:
@@ -105,6 +112,8 @@ class Usage:
 
 
 class _Probe(WeightWatch):
+    """Runs the network unchanged, and lists each use of each weight."""
+
     def __init__(self, watched: Mapping[str, Tensor], batch: int) -> None:
         super().__init__(watched, {}, batch)
         self.uses: dict[str, list[Kind | None]] = {name: [] for name in watched}
@@ -122,7 +131,10 @@ class _Probe(WeightWatch):
 
 @torch.no_grad()
 def probe_usage(bnn: BNN, x: Tensor) -> Usage:
-    """Run two batch sizes, as an axis of some other meaning may match one of them by chance."""
+    """Find out how the network uses its random weights.
+
+    It runs two batch sizes, as an axis of some other meaning may match one of them by chance.
+    """
     weights = bnn.mean_weights()
     watched = {name: weights[name] for name in bnn.sites}
     buffers = [(buffer, buffer.clone()) for buffer in bnn.net.buffers()]

@@ -13,7 +13,10 @@ from pyro_pacbnn.sampling.draws import Values, weight_draws
 def weight_moments(
     bnn: BNN, draws: int, seed: int, samples: Mapping[str, Tensor] | None = None
 ) -> dict[str, tuple[Tensor, Tensor]]:
-    """Exact for independent Gaussians, and otherwise from `draws` networks, one at a time."""
+    """The mean and standard deviation of each weight, by name.
+
+    They are exact for independent Gaussians, and otherwise from `draws` networks, one at a time.
+    """
     exact = bnn.weight_normals() if samples is None else {}
     means: Values = {name: bnn.program.anchor for name in bnn.sites if name not in exact}
     squares = dict(means)

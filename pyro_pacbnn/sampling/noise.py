@@ -19,12 +19,14 @@ def fill_with_noise(flat: Tensor) -> Tensor:
     size = len(flat)
     if flat.device.type != "cpu" or size < _WORTHWHILE_SIZE:
         return flat.normal_()
-    words = np.random.SFC64(torch.randint(2**62, (1,)).tolist()[0]).random_raw(-(-size // 4))
+    seed = torch.randint(2**62, (1,)).tolist()[0]
+    words = np.random.SFC64(seed).random_raw((size + 3) // 4)  # Each word makes four numbers.
     levels = torch.from_numpy(words.view(np.uint16)[:size]).int()
     return torch.index_select(_quantiles(flat.dtype), 0, levels, out=flat)
 
 
 @cache
 def _quantiles(dtype: torch.dtype) -> Tensor:
+    """Evenly spaced quantiles of a standard normal, scaled to a variance of exactly one."""
     quantiles = torch.special.ndtri((torch.arange(_LEVELS, dtype=torch.float64) + 0.5) / _LEVELS)
     return (quantiles / quantiles.square().mean().sqrt()).to(dtype)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,15 +37,21 @@ class PerExampleDraws:
         fixed_depth: int,
         frozen: FrozenFeatures | None = None,
     ) -> None:
-        self.bnn, self.normals, self.kinds = bnn, normals, usage.kinds
-        self.fixed_depth, self.frozen = fixed_depth, frozen
+        self.bnn = bnn
+        self.normals = normals
+        self.kinds = usage.kinds
+        self.fixed_depth = fixed_depth
+        self.frozen = frozen
         self.variances = {name: scale.square() for name, (_, scale) in normals.items()}
         # If a weight reaches the outputs by a path that is not watched, they come out as NaN.
-        self.stand_ins = {n: m.new_full((), math.nan).expand_as(m) for n, (m, _) in normals.items()}
+        self.stand_ins = {
+            name: loc.new_full((), math.nan).expand_as(loc) for name, (loc, _) in normals.items()
+        }
         real = _real_weights(bnn, usage)
         self.batch_size = max(2, min(256, _WEIGHTS_PER_BATCH // real)) if real else 1024
 
     def features(self, x: Tensor) -> Tensor:
+        """The part of the work on these inputs that is the same for every draw."""
         if not self.fixed_depth:
             return self.frozen(x) if self.frozen else x
         with WeightWatch(self.stand_ins, {}, len(x)):
@@ -55,7 +62,7 @@ class PerExampleDraws:
     ) -> tuple[Tensor, Iterator[Weights]]:
         """The batch's outputs, and for each row in `shown` weights that should give its own."""
         layers = slice(self.fixed_depth, None) if self.fixed_depth else None
-        with _Draw(self, len(features), generator, [*shown]) as draw:
+        with _Draw(self, len(features), generator, list(shown)) as draw:
             outputs = self.bnn.run_layers(self.stand_ins, features, layers)
         return outputs, map(draw.weights_of, range(len(shown)))
 
@@ -66,8 +73,8 @@ def plan_per_example(
     """Per-example draws for this network, or the reason why it can have none."""
     bnn = definition.bnn
     normals = {
-        name: (m.detach(), s.detach())
-        for name, (m, s) in bnn.weight_normals().items()
+        name: (loc.detach(), scale.detach())
+        for name, (loc, scale) in bnn.weight_normals().items()
         if name not in bnn.nuisance_latents
     }
     if definition.is_noisy:
@@ -75,26 +82,44 @@ def plan_per_example(
     if normals.keys() != bnn.latents.keys() - bnn.nuisance_latents:
         return "its weights are not independent Gaussians under the guide"
     usage = probe_usage(bnn, definition.x)
-    usage = replace(usage, kinds={n: kind for n, kind in usage.kinds.items() if n in normals})
-    if others := [name for name in normals if name not in usage.kinds]:
+    kinds = {name: kind for name, kind in usage.kinds.items() if name in normals}
+    usage = replace(usage, kinds=kinds)
+    others = [name for name in normals if name not in kinds]
+    if others:
         return f"{others[0]!r} is not used exactly once, by a linear or convolutional layer"
     affordable = max(_ALWAYS_CHEAP_WEIGHTS, 4 * usage.multiplications / _COST_OF_A_WEIGHT)
     if not at_any_cost and _real_weights(bnn, usage) > affordable:
         return "the noise would cost more than a few forward passes"
     # Wider than the posterior, which may be too narrow to show a mix-up.
-    wide = {n: (m, s.clamp_min(m.norm() / (2 * m.numel() ** 0.5))) for n, (m, s) in normals.items()}
-    splits = [(0, frozen)] * bool(frozen) + [(sequences.fixed_depth(bnn.net, bnn.sites), None)]
-    for split in dict.fromkeys([*splits, (0, None)]):
-        if _passes_trial(PerExampleDraws(bnn, wide, usage, *split), definition):
-            return PerExampleDraws(bnn, normals, usage, *split)
+    wide = {
+        name: (loc, scale.clamp_min(loc.norm() / (2 * loc.numel() ** 0.5)))
+        for name, (loc, scale) in normals.items()
+    }
+    for depth, table in _ways_to_share_work(bnn, frozen):
+        if _passes_trial(PerExampleDraws(bnn, wide, usage, depth, table), definition):
+            return PerExampleDraws(bnn, normals, usage, depth, table)
     return "its layers do not keep one row for each example"
 
 
+def _ways_to_share_work(
+    bnn: BNN, frozen: FrozenFeatures | None
+) -> Iterator[tuple[int, FrozenFeatures | None]]:
+    """The `fixed_depth` and `frozen` of each plan that is worth a trial, the fastest first."""
+    if frozen:
+        yield 0, frozen
+    depth = sequences.fixed_depth(bnn.net, bnn.sites)
+    if depth:
+        yield depth, None
+    yield 0, None
+
+
 def _real_weights(bnn: BNN, usage: Usage) -> int:
+    """How many weights are really drawn for each example."""
     return sum(bnn.sites[name].numel() for name, kind in usage.kinds.items() if kind != "dense")
 
 
 def _passes_trial(plan: PerExampleDraws, definition: ReferenceForward) -> bool:
+    """Whether the plan gives some examples what the whole network does at the same weights."""
     generator = device_generator(plan.bnn.device, 0, "per-example trial")
     # Too few examples repeat, as they will when a small data set fills a batch.
     batch = [index % len(definition.x) for index in range(max(8, min(32, len(definition.x))))]
@@ -112,6 +137,15 @@ def _passes_trial(plan: PerExampleDraws, definition: ReferenceForward) -> bool:
     return bool(outputs.isfinite().all()) and definition.agrees(outputs[::2], None, rows, networks)
 
 
+class _DenseDraw(NamedTuple):
+    """The names of a dense layer's tensors, and the inputs and noise of the rows that are shown."""
+
+    weight: str
+    bias: str | None
+    inputs: Tensor
+    noise: Tensor
+
+
 class _Draw(WeightWatch):
     """One forward pass. It keeps what the rows in `shown` were given, so they can be rerun."""
 
@@ -119,10 +153,12 @@ class _Draw(WeightWatch):
         self, plan: PerExampleDraws, batch: int, generator: torch.Generator, shown: list[int]
     ) -> None:
         super().__init__(plan.stand_ins, plan.kinds, batch)
-        self.normals, self.variances = plan.normals, plan.variances
-        self.generator, self.shown = generator, torch.tensor(shown) if shown else None
+        self.normals = plan.normals
+        self.variances = plan.variances
+        self.generator = generator
+        self.shown = torch.tensor(shown) if shown else None
         self.real: dict[str, Tensor] = {}
-        self.dense: list[tuple[str, str | None, Tensor, Tensor]] = []
+        self.dense: list[_DenseDraw] = []
 
     def layer(self, layer: Layer, weight: str | None, bias: str | None) -> Tensor:
         inputs = layer.inputs
@@ -147,6 +183,7 @@ class _Draw(WeightWatch):
         return outputs.add_(layer.per_channel(self._values(bias) if bias else layer.bias[None]))
 
     def _values(self, name: str) -> Tensor:
+        """A draw of this weight for each example, along a new first axis."""
         loc, scale = self.normals[name]
         values = loc.new_empty(self.batch, *loc.shape).normal_(generator=self.generator)
         values.mul_(scale).add_(loc)
@@ -155,26 +192,34 @@ class _Draw(WeightWatch):
         return values
 
     def _dense_outputs(self, layer: Layer, weight: str, bias: str | None) -> Tensor:
-        inputs, normals, variances = layer.inputs, self.normals, self.variances
-        mean = layer.apply(inputs, normals[weight][0], normals[bias][0] if bias else layer.bias)
-        variance = layer.apply(inputs.square(), variances[weight], bias and variances[bias])  # type: ignore[arg-type]
-        spread, least = variance.sqrt_(), torch.finfo(mean.dtype).tiny ** 0.25
+        """Draw the outputs, which are Gaussian given the inputs, in place of the weights."""
+        inputs = layer.inputs
+        weight_loc, weight_scale = self.normals[weight]
+        bias_loc = self.normals[bias][0] if bias else layer.bias
+        bias_variance = self.variances[bias] if bias else None
+        mean = layer.apply(inputs, weight_loc, bias_loc)
+        spread = layer.apply(inputs.square(), self.variances[weight], bias_variance).sqrt_()
+        least = torch.finfo(mean.dtype).tiny ** 0.25
         lowest, highest = spread.aminmax()
-        if not (lowest > least and highest < math.inf):  # The squares may have left the range.
+        if not (lowest > least and highest < math.inf):
+            # The squares may have left the type's range, so those rows are done again in float64.
             rows = ~((spread.amin(1) > least) & spread.amax(1).isfinite())
             sizes = inputs[rows].abs().amax(1, keepdim=True).double().clamp_min(1e-300)
-            scaled = (inputs[rows] / sizes).square() @ normals[weight][1].double().square().T
+            scaled = (inputs[rows] / sizes).square() @ weight_scale.double().square().T
             spread[rows] = self._with_bias(sizes * scaled.sqrt(), bias).to(spread)
         noise = torch.empty_like(mean).normal_(generator=self.generator)
         if self.shown is not None:
-            self.dense.append((weight, bias, inputs[self.shown], noise[self.shown]))
+            self.dense.append(_DenseDraw(weight, bias, inputs[self.shown], noise[self.shown]))
         return mean.addcmul_(spread, noise)
 
     def _with_bias(self, spread: Tensor, bias: str | None) -> Tensor:
         return spread.hypot(self.normals[bias][1].double()) if bias else spread
 
     def weights_of(self, index: int) -> Weights:
-        """In a dense layer, the likeliest weights among those that give the drawn outputs."""
+        """Weights that give the shown row `index` the outputs that it was drawn.
+
+        In a dense layer they are the likeliest among all that do.
+        """
         weights = {name: loc for name, (loc, _) in self.normals.items()}
         weights |= {name: values[index] for name, values in self.real.items()}
         for weight, bias, inputs, noise in self.dense:

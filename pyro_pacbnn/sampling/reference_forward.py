@@ -26,8 +26,11 @@ Weights: TypeAlias = Mapping[str, Tensor]
 UnitLoss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 # torch's own layers go wrong on all examples or on none. Other code may on a few.
-_STOCK_ROWS, _OWN_CODE_ROWS = 8, 256
-_OF_THE_VARIATION, _OF_THE_LOSS_RANGE = 1e-4, 1e-3
+_STOCK_ROWS = 8
+_OWN_CODE_ROWS = 256
+# Outputs may differ by this share of their spread over the examples, and losses by this much.
+_OF_THE_VARIATION = 1e-4
+_OF_THE_LOSS_RANGE = 1e-3
 _ROUNDING_ATTEMPTS = 6
 
 DEPENDS_ON_BATCH = (
@@ -50,7 +53,9 @@ class ReferenceForward:
     """
 
     def __init__(self, bnn: BNN, examples: Examples, *, thorough: bool = True) -> None:
-        self.bnn, self.examples, self._is_thorough = bnn, examples, thorough
+        self.bnn = bnn
+        self.examples = examples
+        self._is_thorough = thorough
         has_own_code = thorough and not _is_stock(bnn, examples)
         count = min(len(examples), _OWN_CODE_ROWS if has_own_code else _STOCK_ROWS)
         self.rows = [row * len(examples) // count for row in range(count)]
@@ -105,41 +110,40 @@ class ReferenceForward:
 
         With the targets `y` that it read, the losses are compared too.
         """
-        plain = []
+        plain_outputs = []
+        plain_targets = []
         for found, row, weights in zip(outputs.split(1), rows, networks, strict=True):
             x, target = self.examples.take([row])
             alone = self._alone(weights, x)
             if not (self._is_close(found, alone) or self._is_rounding(found, alone, weights, x)):
                 return False
-            plain.append((alone, target))
+            plain_outputs.append(alone)
+            plain_targets.append(target)
         if self.loss is None or y is None:
             return True
-        gaps = self.loss(outputs, y) - self.loss(*map(torch.cat, zip(*plain, strict=True)))
+        gaps = self.loss(outputs, y) - self.loss(torch.cat(plain_outputs), torch.cat(plain_targets))
         # Rounding may tip a prediction that lies on the border, but not many.
         return int((gaps.abs() > _OF_THE_LOSS_RANGE).sum()) <= 1 + len(rows) // 128
 
     def _alone(self, weights: Weights, x: Tensor) -> Tensor:
+        """The outputs of one example, as a batch of one row."""
         x = self.bnn.place(x)
         try:
             alone = self.run(weights, x)
-            return (
-                alone.view_as(self.outputs[:1])
-                if alone.shape == (1,) == (self.outputs[0].numel(),)
-                else alone
-            )
-        except (
-            RuntimeError,
-            IndexError,
-            ValueError,
-            TypeError,
-        ):  # A `squeeze()` took the batch axis too.
+            is_one_number = alone.shape == (1,) and self.outputs[0].numel() == 1
+            return alone.view_as(self.outputs[:1]) if is_one_number else alone
+        except (RuntimeError, IndexError, ValueError, TypeError):
+            # A `squeeze()` may have taken the batch axis too, which two rows keep.
             try:
                 return self.run(weights, torch.cat([x, x]))[:1]
             except (RuntimeError, IndexError, ValueError) as error:
                 raise CertificateError(f"the network fails on an example alone: {error}") from error
 
     def _is_close(self, found: Tensor, plain: Tensor, slack: Tensor | float = 0.0) -> bool:
-        """Each output is judged on its own scale, so that no large one can hide the others."""
+        """Whether two sets of outputs agree.
+
+        Each output is judged on its own scale, so that no large one can hide the others.
+        """
         if not found.shape[1:] == plain.shape[1:] == self.outputs.shape[1:]:
             return False
         last_digits = 2 * torch.finfo(self.bnn.dtype).eps * _with_gaps(plain.abs(), sign=1)
@@ -147,7 +151,10 @@ class ReferenceForward:
         return bool(((_with_gaps(found) - _with_gaps(plain)).abs() <= allowed).all())
 
     def _is_rounding(self, found: Tensor, plain: Tensor, weights: Weights, x: Tensor) -> bool:
-        """Large inputs that cancel can leave more rounding than variation in an output."""
+        """Whether coarser rounding moves the plain outputs as far as the shortcut did.
+
+        Large inputs that cancel can leave more rounding than variation in an output.
+        """
         bits = rounding.ANY_PLATFORM if plain.is_cuda else rounding.SUMMED_OTHERWISE
         moved = torch.zeros_like(_with_gaps(plain))
         for attempt in range(_ROUNDING_ATTEMPTS):
@@ -161,6 +168,7 @@ class ReferenceForward:
 
 
 def _is_stock(bnn: BNN, examples: Examples) -> bool:
+    """Whether none of the user's code runs, in the loader, the network or the likelihood."""
     return examples.in_memory and bnn.observer is None and is_stock(bnn.net)
 
 
@@ -188,8 +196,9 @@ def _variation(values: Tensor) -> Tensor:
 
 @torch.no_grad()
 def outputs_mark(bnn: BNN, x: Tensor) -> list[str]:
-    """Tells apart networks whose tensors are equal, but whose code or attributes are not."""
+    """Two numbers that tell apart networks with equal tensors, and other code or attributes."""
     with evaluating(bnn), seeded(0, "mark"):
         outputs = bnn.run(_copy(next(weight_draws(bnn, 1, 0, "mark"))), bnn.place(x))
         values = outputs.double().nan_to_num(0, 0, 0).flatten().cpu()
-        return [f"{v:.4g}" for v in torch.randn(2, len(values)).double() @ values]
+        projections = torch.randn(2, len(values)).double() @ values
+        return [f"{projection:.4g}" for projection in projections]

@@ -14,14 +14,16 @@ _PRODUCTS = re.compile(
     r"|.*attention.*"
 )
 # The bits of a float32 that are kept. Long sums lose a few; a GPU's TF32 keeps 11.
-SUMMED_OTHERWISE, ANY_PLATFORM = 19, 8
+SUMMED_OTHERWISE = 19
+ANY_PLATFORM = 8
 
 
 class WithoutNoise(Watching):
     """Turns off the usual sources of noise in a layer. The generator shows if any other is left."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if "dropout" in name:
             return args[0]
         if name in ("randn", "randn_like", "rand", "rand_like"):
@@ -35,7 +37,8 @@ class CoarseRounding(Watching):
 
     def __init__(self, dtype: torch.dtype, bits: int, attempt: int) -> None:
         super().__init__()
-        self.dtype, self.shift = dtype, 0.5 + (0.309 * (attempt + 1)) % 0.5
+        self.dtype = dtype
+        self.shift = 0.5 + (0.309 * (attempt + 1)) % 0.5
         self.levels = 2.0 ** (bits if dtype == torch.float32 else 45)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -43,7 +46,7 @@ class CoarseRounding(Watching):
             args = [self._rounded(argument) for argument in args]
         return func(*args, **(kwargs or {}))
 
-    def _rounded(self, value: Any) -> Any:
+    def _rounded(self, value: object) -> object:
         if not isinstance(value, Tensor) or value.dtype != self.dtype:
             return value
         steps = torch.frexp(value * self.shift).mantissa * self.levels

@@ -3,6 +3,7 @@
 from pyro.infer.autoguide import AutoDelta
 from torch import nn
 
+from pyro_pacbnn._private_names import is_dropout
 from pyro_pacbnn.model.bnn import BNN, DEFAULT_PRIOR, LikelihoodSpec, PriorSpec
 from pyro_pacbnn.model.provenance.ownership import keep_dropout_on, owned_copy
 
@@ -24,7 +25,7 @@ def maximum_a_posteriori(
 def mc_dropout(net: nn.Module, *, likelihood: LikelihoodSpec = None) -> BNN:
     """A network whose dropout stays on in prediction, so that each draw has new masks."""
     net = owned_copy(net)
-    layers = [m for m in net.modules() if isinstance(m, nn.modules.dropout._DropoutNd)]
+    layers = [layer for layer in net.modules() if is_dropout(layer)]
     if not layers:
         raise ValueError("MC dropout needs a network with nn.Dropout layers, and this has none")
     for layer in layers:

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader, IterableDataset
 from tqdm.auto import tqdm
 
+from pyro_pacbnn._private_names import is_batch_norm
 from pyro_pacbnn._processes import Team
 from pyro_pacbnn._warn import warn
 from pyro_pacbnn.data.batches import Batch, as_batch
@@ -69,7 +69,7 @@ class Feed:
             self.tensors = self.prepared(*self.examples.tensors())
 
         trains_batch_norm = not for_bound and any(
-            isinstance(layer, _BatchNorm) and name not in bnn.frozen_norms
+            is_batch_norm(layer) and name not in bnn.frozen_norms
             for name, layer in bnn.net.named_modules()
         )
         self.batching = Batching(len(self.examples), batch_size, self.loader, trains_batch_norm)

@@ -8,6 +8,7 @@ from pyro.distributions import constraints
 from pyro.infer.autoguide import AutoNormal
 from torch import Tensor
 
+from pyro_pacbnn._private_names import unconstrained_name
 from pyro_pacbnn.model.guides import Guide
 from pyro_pacbnn.model.guides.mean_field import MeanField
 
@@ -57,8 +58,8 @@ class FlatAutoNormal:
 
     def __init__(self, guide: Guide) -> None:
         inner: AutoNormal = guide.inner
-        self.locs = [inner.locs.get_parameter(f"{n}_unconstrained") for n in guide.latents]
-        self.frees = [inner.scales.get_parameter(f"{n}_unconstrained") for n in guide.latents]
+        self.locs = [inner.locs.get_parameter(unconstrained_name(n)) for n in guide.latents]
+        self.frees = [inner.scales.get_parameter(unconstrained_name(n)) for n in guide.latents]
         self.flats = Flats.around(torch.cat([loc.data.flatten() for loc in self.locs]))
         self.free, self.growth, self.sum = (torch.empty_like(self.flats.loc) for _ in range(3))
         self.sizes = [loc.numel() for loc in self.locs]

@@ -15,6 +15,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from pyro_pacbnn._private_names import (
+    has_global_hooks,
+    has_gradient_hooks,
+    has_hooks,
+    is_stock_function,
+)
 from pyro_pacbnn.certificates.losses.base import SHIPPED
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.pyro_models.likelihood_runner import Observation
@@ -29,7 +35,6 @@ from pyro_pacbnn.training.objectives import CertificateObjective, Objective
 _USES_BEFORE_CAPTURE = 3
 _MOST_GRAPHS = 6
 _KNOWN_LAYERS = ("torch.nn.modules.", "pyro_pacbnn.")
-_KNOWN_FUNCTIONS = ("torch.nn.functional", "torch._C._nn")
 
 
 def may_use_graphs(bnn: BNN, objective: Objective) -> bool:
@@ -43,10 +48,9 @@ def runs_only_known_code(bnn: BNN, objective: Objective) -> bool:
     """A user's code may branch, count its calls or log, and a replay would skip all of that."""
     if isinstance(objective, CertificateObjective) and type(objective.loss) not in SHIPPED.values():
         return False
-    if type(bnn) is not BNN or bnn.observer is not None or _has_hooks(nn.modules.module):
+    if type(bnn) is not BNN or bnn.observer is not None or has_global_hooks():
         return False
-    # A tensor's hooks have no public reader.
-    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in bnn.parameters()):
+    if any(map(has_gradient_hooks, bnn.parameters())):
         return False
     return all(map(_is_known, _layers(bnn)))
 
@@ -60,16 +64,8 @@ def _is_known(layer: nn.Module) -> bool:
     return (
         type(layer).__module__.startswith(_KNOWN_LAYERS)
         and not isinstance(layer, nn.RNNBase)  # cuDNN moves its weights and keeps its own noise.
-        and not _has_hooks(layer)
-        and all(getattr(each, "__module__", None) in _KNOWN_FUNCTIONS for each in functions)
-    )
-
-
-def _has_hooks(owner: object) -> bool:
-    """Whether a layer, or torch for all layers, has hooks on the forward or the backward pass."""
-    return any(
-        name.endswith("_hooks") and ("forward" in name or "backward" in name) and hooks
-        for name, hooks in vars(owner).items()
+        and not has_hooks(layer)
+        and all(map(is_stock_function, functions))
     )
 
 

@@ -11,6 +11,7 @@ import torch
 from pyro.distributions import Distribution
 from torch import Tensor
 
+from pyro_pacbnn._private_names import base_of
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import NormalScaleMixture, elementwise, is_family, tensors_in
 from pyro_pacbnn.model.priors.latents import followed_priors
@@ -240,7 +241,7 @@ def _is_one_number(tensor: Tensor) -> bool:
 
 def _one_number(expanded: Tensor) -> Tensor:
     """Through what was expanded where possible, or the gradient would pass every weight."""
-    base = expanded._base
+    base = base_of(expanded)
     return base.view(()) if base is not None and base.numel() == 1 else expanded.flatten()[0]
 
 

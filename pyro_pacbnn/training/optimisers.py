@@ -10,6 +10,7 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 from torch.nn import functional
 
+from pyro_pacbnn._private_names import unconstrained_name
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.dry_run import noise_parameters
 from pyro_pacbnn.model.guides.guide_init import spread
@@ -99,7 +100,7 @@ class Optimiser(PyroOptim):
         decayed = {id(parameter) for parameter in bnn.net.parameters()}
         noise = set(map(id, noise_parameters(bnn)))
         means_of_noise = [
-            f"variational.inner.locs.{name}_unconstrained" for name in _noise_latents(bnn)
+            unconstrained_name(f"variational.inner.locs.{name}") for name in _noise_latents(bnn)
         ]
         groups: dict[tuple[float, float, bool], list[Tensor]] = {}
         for name, parameter in bnn.named_parameters():

@@ -23,6 +23,8 @@ from pyro_pacbnn.model.priors.program import PriorProgram, Supply
 
 # Autoguides default to this scale, which drowns the signal in a network of any width.
 _PYROS_INIT_SCALE = 0.1
+# A guide that knows no median gets that of this many draws. The number is odd.
+_DRAWS_FOR_A_MEDIAN = 15
 
 
 class PyroGuide(Guide, private.FollowsMoves):
@@ -175,10 +177,11 @@ class PyroGuide(Guide, private.FollowsMoves):
             medians = self.inner.median(None, None, None)
             return {name: medians[name] for name in self.latents}
         with seeded(0, "guide median"):
-            draws = [self.trace().nodes for _ in range(15)]
+            draws = [self.trace().nodes for _ in range(_DRAWS_FOR_A_MEDIAN)]
+        middle = _DRAWS_FOR_A_MEDIAN // 2
         # By sorting, as CUDA refuses `median(dim)` in deterministic mode.
         return {
-            name: torch.stack([draw[name]["value"] for draw in draws]).sort(0).values[7]
+            name: torch.stack([draw[name]["value"] for draw in draws]).sort(0).values[middle]
             for name in self.latents
         }
 

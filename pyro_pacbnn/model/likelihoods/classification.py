@@ -212,7 +212,7 @@ def for_log_probs(likelihood: Likelihood) -> Categorical:
     )
 
 
-def is_labelled(likelihood: Likelihood, y: Tensor) -> Tensor:
+def is_labelled(likelihood: Likelihood | None, y: Tensor) -> Tensor:
     """Which examples have a target that is not ignored."""
     ignored = getattr(likelihood, "ignore_label", None)
     if ignored is None:

@@ -25,7 +25,7 @@ ATTRIBUTES = "*"
 
 def marks_on(net: nn.Module) -> Marks:
     """The marks of all its layers, under the tensors' names within `net`."""
-    found = {}
+    found: dict[str, tuple[Seen, ...]] = {}
     for path, layer in net.named_modules():
         # A layer's parameters come first, in their own order, which a saved model keeps.
         own = dict.fromkeys(parameter_slots(layer), ()) | vars(layer).get(KEY, {})

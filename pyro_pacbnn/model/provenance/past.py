@@ -74,12 +74,12 @@ class Provenance:
         return self._examined
 
     @property
-    def digests(self) -> Mapping[str, str]:
-        return self._record.digests
+    def digests(self) -> dict[str, str]:
+        return dict(self._record.digests)
 
     @property
-    def fingerprint(self) -> Mapping[str, float]:
-        return self._record.fingerprint
+    def fingerprint(self) -> dict[str, float]:
+        return dict(self._record.fingerprint)
 
     @property
     def given(self) -> tuple[str, ...]:
@@ -155,8 +155,9 @@ class Provenance:
             return
         self._record = replace(self._record, is_trained=True)
         trainable = [name for name, parameter in net.named_parameters() if parameter.requires_grad]
+        before = self._record.digests
         changed_buffers = [
-            name for name, buffer in net.named_buffers() if digest(buffer) != self.digests.get(name)
+            name for name, buffer in net.named_buffers() if digest(buffer) != before.get(name)
         ]
         # A tensor that was trained beside a pretrained one may have learned what that one knew.
         marks.note_training(net, [*sites, *trainable, *changed_buffers], (*seen, *self.seen))

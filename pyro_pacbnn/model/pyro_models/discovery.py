@@ -184,7 +184,7 @@ def reader_for(distribution: Any, likelihood: Likelihood) -> Likelihood:
     return Bernoulli() if isinstance(core, distributions.Bernoulli) else Gaussian()
 
 
-def reaches(tensors: Iterable[Tensor], compute: Callable[[], object]) -> bool:
+def reaches(tensors: Iterable[Tensor], compute: Callable[..., object]) -> bool:
     """Whether the tensors that `compute()` gives, alone or in distributions, depend on these."""
     with Follower(tensors) as follower:
         result = compute()

@@ -9,6 +9,7 @@ import pyro
 import torch
 from torch import Tensor
 
+from pyro_pacbnn._private_names import version_of
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.forward.modes import recurrent_gradients
@@ -78,7 +79,7 @@ def _class_batches(sample: Sample) -> Iterator[list[Tensor]]:
 def _writes_to_its_input(bnn: BNN, sample: Sample, weights: Mapping[str, Tensor]) -> bool:
     x = bnn.place(sample.examples.take(slice(2))[0]).clone()
     bnn.run(weights, x)
-    return x._version > 0
+    return version_of(x) > 0
 
 
 def _differentiate(
