@@ -132,8 +132,9 @@ def test_what_may_be_misread_at_prediction_is_warned_of():
     x, score = patients(60)
     numbers = x[["dose", "smokes"]]
     model = pb.BNNRegressor(net="linear", epochs=1).fit(numbers, score)
+    assert np.array_equal(model.predict(numbers.astype({"smokes": int})), model.predict(numbers))
     with pytest.warns(UserWarning, match="'smokes' has a category"):
-        model.predict(numbers.astype({"smokes": int}))
+        model.predict(numbers.assign(smokes="daily"))
     with pytest.warns(UserWarning, match="taken to be 'dose', 'smokes'"):
         model.predict(numbers.to_numpy(float))
     model.fit(numbers.rename(columns={"smokes": 0}), score)

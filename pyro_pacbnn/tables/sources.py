@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.tables.encode.column_types import IDENTIFIER_NAME
 from pyro_pacbnn.tables.encode.columns import NumberColumn
 from pyro_pacbnn.tables.encode.encoder import Encoder
-from pyro_pacbnn.tables.encode.table_inputs import IDENTIFIER_NAME, TableInputs
+from pyro_pacbnn.tables.encode.table_inputs import TableInputs
 from pyro_pacbnn.tables.read import arrays, images, limits
 from pyro_pacbnn.tables.read.cells import Cells
 from pyro_pacbnn.tables.read.compressed import OPENERS

@@ -1,6 +1,7 @@
 """The encoder: everything that preprocessing learns, fitted on the prior's rows alone."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -18,14 +19,22 @@ from pyro_pacbnn.tables.encode.labels import Labels, label_key
 from pyro_pacbnn.tables.encode.table_inputs import TableInputs, fit_table
 from pyro_pacbnn.tables.encode.targets import Target, fit_target
 from pyro_pacbnn.tables.read.cells import tidy
+from pyro_pacbnn.tables.read.dates import DATE
 from pyro_pacbnn.tables.read.numerals import read_numbers
 from pyro_pacbnn.tables.read.options import Task
 from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.table import Table
 
-FORMAT = 1
+# An encoder is stored as format 1 unless a reader of that format would give other numbers.
+FORMAT = 2
 # Left out while unset, so that an earlier encoder is written as it was stored.
-_LATER_KEYS: dict[str, object] = {"percent": None, "knots": [], "indexed": False}
+_LATER_KEYS: dict[str, object] = {
+    "percent": None,
+    "knots": [],
+    "indexed": False,
+    "kind": None,
+    "nan_share": None,
+}
 
 _NOTATION = (
     "How the file is written (delimiter, header, decimal mark, date order, spellings of missing) "
@@ -96,7 +105,9 @@ class Encoder:
 
     @property
     def texts(self) -> list[TextColumn]:
-        return [c for c in getattr(self.inputs, "columns", ()) if isinstance(c, TextColumn)]
+        """The columns that the backbone reads."""
+        columns = self.inputs.columns if isinstance(self.inputs, TableInputs) else ()
+        return [column for column in columns if isinstance(column, TextColumn)]
 
     @property
     def outputs(self) -> int:
@@ -114,14 +125,18 @@ class Encoder:
     def encode(self, source: Source) -> Encoded:
         """Encode every example of `source`, in order."""
         x, notes = self.inputs.encode(source)
-        y, more = (None, []) if source.target is None else self.output.encode(source.target)
-        finite = np.isfinite(x).reshape(len(x), -1).all(axis=1)
-        if not (finite := finite if y is None else finite & np.isfinite(y)).all():
+        finite = np.isfinite(x).all(axis=tuple(range(1, x.ndim)))
+        y = None
+        if source.target is not None:
+            y, target_notes = self.output.encode(source.target)
+            notes += target_notes
+            finite &= np.isfinite(y)
+        if not finite.all():
             raise DataError(
                 f"The example at {source.lines[int(finite.argmin())]} has a value so far from "
                 "those of the prior's rows that it overflows when scaled. Correct or remove it."
             )
-        return Encoded(x, y, (*notes, *more))
+        return Encoded(x, y, tuple(notes))
 
     @classmethod
     def plain(
@@ -142,10 +157,8 @@ class Encoder:
         (channels, height, width) it also takes images, with pixels in [0, 1] before scaling.
         """
         shape = tuple(map(int, input_shape))
-        means, scales = (
-            tuple(np.broadcast_to(np.asarray(given, float).ravel(), shape[0]).tolist())
-            for given in (mean, scale)
-        )
+        means = _repeated(mean, shape[0])
+        scales = _repeated(scale, shape[0])
         inputs: TableInputs | ArrayInputs = ArrayInputs(shape, means, scales, len(shape) == 3)
         if columns is not None:
             numbers = zip(map(tidy, columns), means, scales, strict=True)
@@ -158,24 +171,46 @@ class Encoder:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values. They hold statistics, categories and classes of the prior's rows."""
-        content = json.loads(json.dumps({"format": FORMAT, **asdict(self)}))
+        content = json.loads(json.dumps({"format": self._oldest_format(), **asdict(self)}))
         if self.backbone is None:
             del content["backbone"]
         for column in content["inputs"].get("columns", ()):
             for key, unset in _LATER_KEYS.items():
-                if column.get(key, ...) == unset:
+                if key in column and column[key] == unset:
                     del column[key]
         return content
+
+    def _oldest_format(self) -> int:
+        """Readers of format 1 pass over a column's `kind`, which must not change its numbers."""
+        if not isinstance(self.inputs, TableInputs):
+            return 1
+        has_absent_date = any(
+            re.fullmatch(DATE, text.strip().lower()) for text in self.inputs.missing
+        )
+        for column in self.inputs.columns:
+            if isinstance(column, TextColumn) or column.kind is None:
+                continue
+            if column.kind == "durations":
+                return 2
+            if isinstance(column, NumberColumn) and (
+                (column.kind == "booleans" and column.lenient) or (column.dates and has_absent_date)
+            ):
+                return 2
+        return 1
 
     @classmethod
     def from_dict(cls, content: dict[str, Any]) -> "Encoder":
         """The inverse of `to_dict`. Raises `StorageError` on anything else."""
-        if isinstance(content, dict) and content.get("format", FORMAT) != FORMAT:
+        if isinstance(content, dict) and content.get("format", 1) not in (1, FORMAT):
             raise StorageError(
                 f"The stored encoder has format {content['format']!r}, and this release reads "
-                f"{FORMAT}. Upgrade pyro-pacbnn."
+                f"up to {FORMAT}. Upgrade pyro-pacbnn."
             )
         return from_stored(cls, content, "The stored encoder")
+
+
+def _repeated(given: ArrayLike, count: int) -> tuple[float, ...]:
+    return tuple(np.broadcast_to(np.asarray(given, float).ravel(), count).tolist())
 
 
 def fit_encoder(source: Source, rows: ArrayLike, *, embedded: bool = False) -> Encoder:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.tables.encode.column_types import hardly_repeats, holds_numbers, refuse_quantities
 from pyro_pacbnn.tables.encode.columns import checked_numbers, moments
 from pyro_pacbnn.tables.encode.labels import UNSEEN, Labels
-from pyro_pacbnn.tables.encode.table_inputs import hardly_repeats, holds_numbers, refuse_quantities
 from pyro_pacbnn.tables.read import limits
 from pyro_pacbnn.tables.read.cells import Cells
 from pyro_pacbnn.tables.read.options import Task
@@ -29,11 +29,14 @@ class Target:
     scale: float = 1.0
 
     def encode(self, cells: Cells) -> tuple[np.ndarray, list[str]]:
+        """Each row's class index or scaled quantity, and notes for the user."""
         if self.labels is None:
-            with np.errstate(over="ignore"):  # the encoder checks the result
+            with np.errstate(over="ignore"):  # The encoder checks the result.
                 return ((quantities(cells) - self.mean) / self.scale).astype(np.float32), []
-        codes, notes = self.labels.codes(cells), self.labels.merges(cells)
-        if (unseen := codes == UNSEEN).any():
+        codes = self.labels.codes(cells)
+        notes = self.labels.merges(cells)
+        unseen = codes == UNSEEN
+        if unseen.any():
             notes.append(
                 f"The target has a label that the prior's rows lack in "
                 f"{counted(int(unseen.sum()), 'row')} "
@@ -44,9 +47,12 @@ class Target:
 
 
 def fit_target(source: Source, rows: np.ndarray) -> Target:
+    """The task, and the classes or the scaling, from `rows` alone."""
     assert source.target is not None
-    cells, name = source.target.take(rows), source.target.name
-    task, reason = source.options.task, f"set by {setting('task')}"
+    cells = source.target.take(rows)
+    name = cells.name
+    task = source.options.task
+    reason = f"set by {setting('task')}"
     if task is None:
         task, reason = _infer_task(cells, source)
     if task == "regression":
@@ -68,6 +74,7 @@ def fit_target(source: Source, rows: np.ndarray) -> Target:
 
 
 def _infer_task(cells: Cells, source: Source) -> tuple[Task, str]:
+    """The task that the target suggests, and the reason in words."""
     if isinstance(source.inputs, tuple):
         return "classification", "each subfolder is a class"
     if cells.is_category:
@@ -88,8 +95,10 @@ def _infer_task(cells: Cells, source: Source) -> tuple[Task, str]:
 
 
 def quantities(cells: Cells) -> np.ndarray:
+    """Each row's number, in the user's unit. A target that is none is refused."""
     values = checked_numbers(cells, other_ways=_as_classes())
-    if (absent := np.isnan(values)).any():
+    absent = np.isnan(values)
+    if absent.any():
         raise DataError(f"{cells.cite(absent)}, which is not a number.{_as_classes()}")
     return values
 
@@ -100,7 +109,14 @@ def _as_classes() -> str:
 
 def unit_note(cells: Cells) -> str:
     """How a quantity was read, if its numbers are not the ones in the file."""
-    if not (percent := cells.is_percent).any():
+    if cells.ticks_per_second is not None:
+        return (
+            f"The target {shown(cells.name)} holds durations, and is read in the file's own unit, "
+            f"of which a second has {cells.ticks_per_second:,}. Tolerances, ranges, predictions "
+            "and errors are in that unit too."
+        )
+    percent = cells.is_percent
+    if not percent.any():
         return ""
     row = int(np.argmax(np.where(percent, np.abs(cells.numbers), -1)))
     return (

@@ -30,22 +30,31 @@ def read_days(
     """
     used, rows = np.unique(cells.codes, return_index=True)
     found = [_DATE.fullmatch(text.lower()) for text in cells.strings(rows)]
-    day_first, month_first = np.full((2, len(cells.texts)), np.nan)
+    day_first = np.full(len(cells.texts), np.nan)
+    month_first = day_first.copy()
     day_first[used] = [_days(match, "dmy") for match in found]
     month_first[used] = [_days(match, "mdy") for match in found]
     if np.array_equal(day_first, month_first, equal_nan=True):
         return day_first[cells.codes], order
     if order is None:
+        # The order under which more of the cells are real dates wins.
         lead = int(np.isnan(month_first).sum()) - int(np.isnan(day_first).sum())
         unclear = np.abs(day_first - month_first) > 0
-        dotted = all("." in match[1] for match in found if match)  # 1.31.2024 is rare
+        dotted = all("." in match[1] for match in found if match)  # 1.31.2024 is rare.
         if lead == 0 and unclear.any() and not (dotted or usual_order):
             raise DataError(
                 f"{cells.cite(unclear[cells.codes])}, where the day or the month could come "
                 f"first. Pass {either('date_order')}."
             )
-        order = "dmy" if lead > 0 else "mdy" if lead < 0 else usual_order or "dmy"
+        order = usual_order or "dmy"
+        if lead != 0:
+            order = "dmy" if lead > 0 else "mdy"
     return (day_first if order == "dmy" else month_first)[cells.codes], order
+
+
+def days_of(text: str, order: str) -> float:
+    """One date in days since 1970, or NaN if the text is none."""
+    return _days(_DATE.fullmatch(text.strip().lower()), order)
 
 
 def _days(match: re.Match[str] | None, order: str) -> float:
@@ -66,7 +75,10 @@ def _year_month_day(date: str, order: str) -> tuple[int, int, int]:
     if first.isdigit() and len(first) == 4:
         return int(first), int(second), int(year)
     month_first = first.isalpha() or (order == "mdy" and second.isdigit())
-    month, day = (first, second) if month_first else (second, first)
-    century = 0 if len(year) == 4 else 1900 if int(year) >= 69 else 2000  # as in POSIX
+    month = first if month_first else second
+    day = second if month_first else first
+    century = 0
+    if len(year) != 4:
+        century = 1900 if int(year) >= 69 else 2000  # As in POSIX.
     number = _MONTHS.index(month[:3]) + 1 if month.isalpha() else int(month)
     return century + int(year), number, int(day)

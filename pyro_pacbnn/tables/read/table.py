@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.tables.read.cells import Cells, name_key, tidy
+from pyro_pacbnn.tables.read.durations import holds_durations, in_seconds
 from pyro_pacbnn.tables.read.numerals import read_numbers
 from pyro_pacbnn.vocabulary import is_offered, setting
 from pyro_pacbnn.wording import Caution, Placeholder, listed, shown
@@ -24,6 +25,14 @@ UNNAMED_INDEX = "(index)"
 
 @dataclass(frozen=True)
 class Table:
+    """Columns of equal length.
+
+    Attributes:
+        lines: Where each row is in its file.
+        rows_in_file: The number of rows that were read, which `take` does not change.
+        notes: What was skipped or guessed, in sentences for the user.
+    """
+
     columns: tuple[Cells, ...]
     lines: np.ndarray
     rows_in_file: int
@@ -41,14 +50,15 @@ class Table:
     def to_frame(self) -> "pd.DataFrame":
         """The columns for a user's own code: floats with NaN, or else text with None, for missing.
 
-        A column's type depends on all of the cells that were read, so `take` does not change it.
+        Durations are seconds. A column's type depends on all of the cells that were read, so
+        `take` does not change it.
         """
         import pandas as pd
 
-        columns = {
-            position: pd.Series(cells.to_array(), dtype=float if cells.is_all_numbers else object)
-            for position, cells in enumerate(self.columns)
-        }
+        columns = {}
+        for position, cells in enumerate(self.columns):
+            values = (in_seconds(cells) if holds_durations(cells.each_text()) else cells).to_array()
+            columns[position] = pd.Series(values, dtype=values.dtype)
         frame = pd.DataFrame(columns, index=pd.RangeIndex(len(self.lines)))
         return frame.set_axis(self.names, axis="columns")
 
@@ -65,6 +75,7 @@ class Table:
         return [column for column in alike if column.name == tidy(name)] or alike
 
     def find(self, name: str) -> Cells:
+        """The one column that is `named` so. None or several raise `DataError`."""
         found = self.named(name)
         if not found:
             raise DataError(f"There is no column {shown(name)}. {self.suggestion(name)}")
@@ -79,8 +90,10 @@ class Table:
         alike = [_is_like_its_cells(column) for column in self.columns]
         numbers = [float(name) for name in self.names if name.replace(".", "", 1).isdecimal()]
         # Years, wavelengths and positions are real names, and they rise.
-        are_names = len(numbers) > 1 and numbers == sorted({*numbers})
-        if 2 * sum(alike) <= len(alike) or (beyond_doubt and (are_names or not all(alike))):
+        are_names = len(numbers) > 1 and numbers == sorted(set(numbers))
+        if 2 * sum(alike) <= len(alike):
+            return ""
+        if beyond_doubt and (are_names or not all(alike)):
             return ""
         return (
             f"The first row ({listed(self.names, 4)}) looks like data: if the file has no header, "
@@ -88,6 +101,7 @@ class Table:
         )
 
     def suggestion(self, name: str) -> str:
+        """What to try, when no column has this name."""
         if hint := self.headless_hint():
             return hint
         if doubts := [note for note in self.notes if isinstance(note, Caution)]:
@@ -103,6 +117,7 @@ class Table:
 
 
 def nearest(name: str, names: Sequence[str]) -> str | None:
+    """A question that offers the closest of the names, if one is close."""
     keys = {name_key(known): known for known in names}
     close = difflib.get_close_matches(name_key(name), keys, n=1)
     close = close or [key for key in keys if name_key(name) and key.startswith(name_key(name))]

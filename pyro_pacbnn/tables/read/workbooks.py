@@ -1,33 +1,35 @@
 """Excel workbooks."""
 
-import re
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.tables.read import limits
 from pyro_pacbnn.tables.read.cells import name_key
 from pyro_pacbnn.tables.read.layout import HEAD, Row, build_tables, holds_name, is_blank
+from pyro_pacbnn.tables.read.numerals import cell_text
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.table import Table
 from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import first_line, listed, shown
 
-_LIKE_THOUSANDS = r"^-?[1-9]\d{0,2}\.\d{3}$"
+if TYPE_CHECKING:
+    from openpyxl.worksheet.worksheet import Worksheet
 
 
 def read_excel(path: Path, wanted: Collection[str], options: ReadOptions) -> Table:
+    """The table on the sheet that the options name, or on the one that has the `wanted` names."""
     import openpyxl
 
     try:
         limits.check_unpacked(path)
         with warnings.catch_warnings(), path.open("rb") as file:
-            warnings.filterwarnings("ignore", module="openpyxl")  # about styles that it skips
+            warnings.filterwarnings("ignore", module="openpyxl")  # About styles that it skips.
             with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
                 sheet = _choose_sheet(book.worksheets, wanted, options.sheet)
                 rows = _rows(sheet, options.decimal)
@@ -35,7 +37,7 @@ def read_excel(path: Path, wanted: Collection[str], options: ReadOptions) -> Tab
                 notes = [f"Read sheet {shown(sheet.title)}."] if len(book.worksheets) > 1 else []
     except DataError:
         raise
-    except Exception as error:  # a damaged workbook fails in zipfile, XML or openpyxl, in any way
+    except Exception as error:  # A damaged workbook fails in zipfile, XML or openpyxl, in any way.
         raise DataError(
             f"{path.name} is damaged or not an Excel workbook ({first_line(error)}). "
             "Save it again as .xlsx or CSV."
@@ -43,7 +45,9 @@ def read_excel(path: Path, wanted: Collection[str], options: ReadOptions) -> Tab
     return replace(table, notes=(*notes, *table.notes))
 
 
-def _choose_sheet(sheets: list[Any], wanted: Collection[str], given: str | None) -> Any:
+def _choose_sheet(
+    sheets: "list[Worksheet]", wanted: Collection[str], given: str | None
+) -> "Worksheet":
     if given is not None:
         for sheet in sheets:
             if name_key(sheet.title) == name_key(given):
@@ -64,13 +68,7 @@ def _choose_sheet(sheets: list[Any], wanted: Collection[str], given: str | None)
     return candidates[0]
 
 
-def _rows(sheet: Any, decimal: str | None = None) -> Iterator[Row]:
-    sheet.reset_dimensions()  # some programs write a wrong size, which would cut the table
+def _rows(sheet: "Worksheet", decimal: str | None = None) -> Iterator[Row]:
+    sheet.reset_dimensions()  # Some programs write a wrong size, which would cut the table.
     for line, values in enumerate(sheet.iter_rows(values_only=True), start=1):
-        yield line, [_text(value, decimal) for value in values]
-
-
-def _text(value: object, decimal: str | None) -> str:
-    if isinstance(value, float):  # A stored 1.234 must not be taken for 1234.
-        return re.sub(_LIKE_THOUSANDS, r"\g<0>0", repr(value)).replace(".", decimal or ".")
-    return "" if value is None else str(value)
+        yield line, [cell_text(value, decimal) for value in values]
