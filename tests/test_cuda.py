@@ -122,9 +122,9 @@ def test_the_posterior_of_a_conjugate_regression(estimator):
     bnn = pb.BNN(net, pb.priors.Gaussian(prior_scale), pb.likelihoods.Gaussian(noise))
     fit(bnn, (x, y), epochs=500, estimator=estimator, device=GPU)
     found = bnn.posterior()["weight"]
-    print((found.mean.cpu()[0] - mean) / scale, found.stddev.cpu()[0] / scale)
-    assert ((found.mean.cpu()[0] - mean).abs() < 0.3 * scale).all()
-    torch.testing.assert_close(found.stddev.cpu()[0], scale, rtol=0.15, atol=0)
+    print((found.mean[0] - mean) / scale, found.stddev[0] / scale)
+    assert ((found.mean[0] - mean).abs() < 0.3 * scale).all()
+    torch.testing.assert_close(found.stddev[0], scale, rtol=0.15, atol=0)
 
 
 SCRIPT = f"""

@@ -42,6 +42,7 @@ def workflow(bnn, data, device, folder, net, predictor="gibbs", estimator="auto"
     )
     assert {tensor.device for tensor in bnn.state_dict().values()} == {device}
     assert pb.predict(bnn, data[0], draws=2).probs.isfinite().all()
+    assert {marginal.mean.device.type for marginal in bnn.posterior().values()} == {"cpu"}
     assert pb.gradient_bound(bnn, data, draws=2).gap > 0
     certificate = pb.certify(bnn, data, passes=1, predictor=predictor)
     pb.save(bnn, folder)

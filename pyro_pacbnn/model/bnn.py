@@ -124,8 +124,8 @@ class BNN(ModelParts):
     @with_global_lock
     @torch.no_grad()
     def posterior(self) -> dict[str, Distribution]:
-        """A snapshot of the guide's marginal distribution for each latent, element by element."""
-        return copy.deepcopy(self.variational).requires_grad_(False).marginals()
+        """A snapshot on the CPU of the guide's marginal for each latent, element by element."""
+        return copy.deepcopy(self.variational).cpu().requires_grad_(False).marginals()
 
     def weight_normals(self) -> Normals:
         """(loc, scale) of the weights that are independent Gaussians under the guide."""
