@@ -18,26 +18,32 @@ def steps(run: str) -> dict[str, tuple[int, list[str]]]:
     """The seconds that each may take, and its module with its arguments."""
     recipe = ["mnist", "--recipe", "data-free-cnn", "--no-reports", "--device", "cuda"]
     return {
-        "tests": (170, ["pytest", "-m", "gpu", "-n", "4", "-q", "--tb=line"]),
+        "tests": (
+            230,
+            ["pytest", "-m", "gpu", "-n", "auto", "--maxprocesses", "8", "-q", "--tb=line"],
+        ),
         "step times": (100, ["studies.benchmarks", "training", "--rounds", "3"]),
         "other times": (
             100,
             ["studies.benchmarks", "elbo", "precision", "inference", "--rounds", "1"],
         ),
         "recipe": (120, ["pyro_pacbnn", "run", *recipe, "--out", run]),
-        "verify on the CPU": (100, ["pyro_pacbnn", "verify", run]),
+        "verify on the CPU": (40, ["pyro_pacbnn", "verify", "--no-data", run]),
     }
 
 
 def attempt(limit: int, arguments: list[str]) -> dict[str, Any]:
+    """Run one step, and keep its verdict, its time and the end of its output."""
     started = time.perf_counter()
     try:
         ended = subprocess.run(
             [sys.executable, "-m", *arguments], capture_output=True, text=True, timeout=limit
         )
-        passed, output = ended.returncode == 0, ended.stdout + ended.stderr * bool(ended.returncode)
-    except subprocess.TimeoutExpired:
-        passed, output = False, f"stopped after {limit} s"
+        passed = ended.returncode == 0
+        output = ended.stdout if passed else ended.stdout + ended.stderr
+    except subprocess.TimeoutExpired as stopped:
+        passed = False
+        output = f"{(stopped.stdout or b'').decode(errors='replace')}\nstopped after {limit} s"
     seconds = round(time.perf_counter() - started)
     return {"passed": passed, "seconds": seconds, "output": output.splitlines()[-_LINES_KEPT:]}
 

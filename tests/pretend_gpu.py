@@ -75,6 +75,13 @@ class Dispatching(TorchDispatchMode):
         return dispatch(func, args, kwargs or {})
 
 
+def without_lists(index):
+    """torch would turn a list into a tensor on the meta device, which keeps no values."""
+    if isinstance(index, tuple):
+        return tuple(map(without_lists, index))
+    return torch.tensor(index) if isinstance(index, list) and index else index
+
+
 class FromPython(TorchFunctionMode):
     """Tensors made from Python numbers go around the dispatcher."""
 
@@ -86,6 +93,8 @@ class FromPython(TorchFunctionMode):
                 {"dtype": args[0].dtype, "device": args[0].device} | kwargs,
                 args[1:],
             )
+        if func is torch.Tensor.__getitem__ and isinstance(args[0], Remote):
+            args = args[0], without_lists(args[1])
         from_numbers = func in (torch.tensor, torch.as_tensor) and not torch.is_tensor(args[0])
         if from_numbers and torch.device(kwargs.get("device") or "cpu") == DEVICE:
             return func(*args, **kwargs | {"device": "cpu"}).to(DEVICE)

@@ -3,12 +3,15 @@
 import pickle
 from unittest import mock
 
+import pandas as pd
 import pyro.distributions as dist
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from typer.testing import CliRunner
 
 import pyro_pacbnn as pb
+from pyro_pacbnn.cli.app import app
 from pyro_pacbnn.training.loop import choose_device
 from tests import support
 from tests.pretend_gpu import pretend_gpu
@@ -26,6 +29,7 @@ def device(request):
 
 def test_the_device_refuses_a_misplaced_tensor(device):
     assert (torch.ones(2, device=device) + 1).tolist() == [2, 2]
+    assert torch.eye(2).to(device)[:, [1]].tolist() == [[0], [1]]
     with pytest.raises((AssertionError, RuntimeError), match="two devices"):
         torch.ones(2, device=device) + torch.ones(2)
 
@@ -137,6 +141,29 @@ def test_a_model_starts_where_its_prior_was_fitted(device, bayesian):
     bnn = pb.BNN(mlp(), prior)
     assert {tensor.device for tensor in bnn.state_dict().values()} == {device}
     assert pb.certify(bnn, blobs(12), passes=1).n == 6
+
+
+def test_an_estimator_stays_on_its_device(device):
+    x, y = (part.numpy() for part in blobs(60))
+    model = pb.BNNClassifier(epochs=1, net="linear", device=str(device)).fit(x, y)
+    assert model.bnn_.device == device
+    assert len(model.predict_proba(x)) == len(model.decide(x)) == 60
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["kind", "size"])
+@pytest.mark.parametrize("predictor", ["ensemble", "gibbs"])
+def test_a_run_on_the_gpu_verifies_and_predicts_on_the_cpu(
+    target, predictor, tmp_path, monkeypatch
+):
+    x, y = blobs(200)
+    table = pd.DataFrame({"size": x[:, 0], "weight": x[:, 1], "kind": [f"k{k}" for k in y]})
+    monkeypatch.chdir(tmp_path)
+    table.to_csv("table.csv", index=False)
+    run = f"run table.csv --target {target} --predictor {predictor} --prior-epochs 4 --epochs 3"
+    for line in (f"{run} --device cuda --out run", "verify run", "predict run table.csv"):
+        result = CliRunner().invoke(app, line.split())
+        assert result.exit_code == 0, result.output
 
 
 def test_a_pickled_prior_does_not_need_its_gpu():

@@ -32,8 +32,9 @@ def stand_ins_for_pretrained_models(folder, monkeypatch):
     return {"texts": texts, "labels": labels, "images": images, "classes": classes}
 
 
+@pytest.mark.parametrize("auto", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("page", PAGES)
-def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+def test_the_code_of_a_page_runs(page, auto, tmp_path, monkeypatch):
     matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}

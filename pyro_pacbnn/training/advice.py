@@ -33,21 +33,22 @@ class Adviser:
         self.x = x[::step] if feed.tensors else x
         weights = {name: w.requires_grad_() for name, w in bnn.mean_weights().items()}
         with torch.enable_grad(), seeded(0, "trial"):
-            self.first = bnn.as_built().observe(weights, feed.probe).prediction
+            first = bnn.as_built().observe(weights, feed.probe).prediction
+        self.squash = last_squash(first)
+        self.first = first.detach()  # A live autograd graph would stand in a CUDA graph's way.
         self.targets = bnn.output_likelihood.targets(self.first, y)
         self.has_warned_of_scale = False
 
     def before(self) -> None:
         """Warn of a final softmax, and of inputs or targets that are far from unit scale."""
-        is_plain = isinstance(self.bnn.likelihood, Classification)
-        if is_plain and (squash := last_squash(self.first)):
+        squash = self.squash
+        if squash and isinstance(self.bnn.likelihood, Classification):
             _warn(
                 f"the network ends in a {squash}, but the likelihood reads its outputs as logits, "
                 f"so the probabilities will be wrong. Remove the {squash}"
             )
         # Only where the first outputs show that the network does not scale them itself.
-        outputs = self.first.detach()
-        is_loud = _size(outputs) > _FAR / 4 and not running_norms(self.bnn.net)
+        is_loud = _size(self.first) > _FAR / 4 and not running_norms(self.bnn.net)
         causes = [*self._input_scale()] if is_loud and not self._predicts_far() else []
         if causes or not self._predicts_far():
             causes += self._target_scale()
@@ -77,7 +78,7 @@ class Adviser:
         """Whether the untrained network already answers on the scale of the targets."""
         if not isinstance(self.bnn.output_likelihood, Gaussian):
             return False
-        size = _size(self.bnn.output_likelihood.mean(self.first.detach()))
+        size = _size(self.bnn.output_likelihood.mean(self.first))
         wanted = _size(self.targets)
         return wanted / 30 < size < wanted * 4
 

@@ -13,6 +13,10 @@ T = TypeVar("T")
 # A graph keeps working memory of its own. A step that needs this share of what is free is too
 # large to be held up by its launches.
 _MOST_MEMORY_SHARE = 0.1
+# From torch's warnings of a wait for the device, and for a node of autograd on another stream.
+_SIGNS_OF_WAITING = ("synchronizing CUDA operation", "AccumulateGrad node's stream")
+# torch's allocator may go on referring to a graph whose capture broke.
+_BROKEN_GRAPHS: list[torch.cuda.CUDAGraph] = []
 
 
 class Captured(NamedTuple, Generic[T]):
@@ -61,7 +65,7 @@ def _runs_without_waiting(work: Callable[[], object]) -> bool:
             work()
         except torch.OutOfMemoryError:
             return False
-    return not any("synchronizing CUDA operation" in str(each.message) for each in caught or ())
+    return not any(sign in str(each.message) for each in caught or () for sign in _SIGNS_OF_WAITING)
 
 
 @contextmanager
@@ -75,20 +79,20 @@ def _warning_of_waits() -> Iterator[None]:
 
 
 def _recorded(work: Callable[[], T]) -> Captured[T] | None:
+    graph = torch.cuda.CUDAGraph()
     try:
-        return _in_a_graph(work)
+        return Captured(graph.replay, _run_into(graph, work))
     except RuntimeError:
+        _BROKEN_GRAPHS.append(graph)
         # A broken capture leaves the generator unusable until another capture has ended well.
-        _in_a_graph(lambda: torch.zeros(1, device="cuda"))
+        _run_into(torch.cuda.CUDAGraph(), lambda: torch.zeros(1, device="cuda"))
         return None
 
 
-def _in_a_graph(work: Callable[[], T]) -> Captured[T]:
-    graph = torch.cuda.CUDAGraph()
+def _run_into(graph: torch.cuda.CUDAGraph, work: Callable[[], T]) -> T:
     # Other threads, such as a loader's that pins memory, may go on using the device.
     graph.capture_begin(capture_error_mode="thread_local")
     try:
-        result = work()
+        return work()
     finally:
         graph.capture_end()
-    return Captured(graph.replay, result)

@@ -39,7 +39,7 @@ _KNOWN_LAYERS = ("torch.nn.modules.", "pyro_pacbnn.")
 
 def may_use_graphs(bnn: BNN, objective: Objective) -> bool:
     """Whether the model is on a GPU, and no code of the user's runs in its step."""
-    if bnn.device.type != "cuda" or os.environ.get("PACBNN_CUDA_GRAPHS", "0") == "0":
+    if bnn.device.type != "cuda" or os.environ.get("PACBNN_CUDA_GRAPHS") != "1":
         return False
     return runs_only_known_code(bnn, objective)
 

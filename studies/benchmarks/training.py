@@ -105,8 +105,8 @@ def time_fit(
     return history.seconds.iloc[-1] / problem.steps
 
 
-def without_graphs(work: Callable[[], T]) -> T:
-    with mock.patch.dict(os.environ, PACBNN_CUDA_GRAPHS="0"):
+def with_graphs(are_on: bool, work: Callable[[], T]) -> T:
+    with mock.patch.dict(os.environ, PACBNN_CUDA_GRAPHS="1" if are_on else "0"):
         return work()
 
 
@@ -133,8 +133,8 @@ def step_times(rounds: int) -> Iterator[Row]:
             ours, {}, estimator="weights", objective="certificate"
         )
         if DEVICE.type == "cuda":
-            eager = partial(without_graphs, timers["fit, all defaults"])
-            timers["fit, all defaults, no CUDA graph"] = eager
+            for label, are_on in {"CUDA graph": True, "eager": False}.items():
+                timers[f"fit, {label}"] = partial(with_graphs, are_on, partial(ours, {}))
         times = interleaved(timers, rounds)
         for label, time in times.items():
             ratio = time / times["deterministic"]
@@ -166,9 +166,9 @@ def final_elbos(rounds: int) -> Iterator[Row]:
 
     for seed in range(rounds):
         results = {
-            "CUDA graph": run(seed),
-            "eager": without_graphs(partial(run, seed)),
-            "CUDA graph, bfloat16": run(seed, "bfloat16"),
+            "CUDA graph": with_graphs(True, partial(run, seed)),
+            "eager": with_graphs(False, partial(run, seed)),
+            "CUDA graph, bfloat16": with_graphs(True, partial(run, seed, "bfloat16")),
         }
         for label, (loss, time) in results.items():
             yield {"seed": str(seed), "step": label, "last -ELBO/n": f"{loss:.5f}", "seconds": time}

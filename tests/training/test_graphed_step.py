@@ -213,11 +213,27 @@ def test_a_layer_that_reads_a_value_falls_back_unharmed(card):
 @pytest.mark.gpu
 def test_a_capture_that_breaks_falls_back_unharmed(monkeypatch):
     card = Card("cuda", monkeypatch)
-    expected = card.fit_without_replays(pb.BNN(support.normalised_mlp(momentum=None)), blobs())
-    monkeypatch.setattr(cuda_graphs, "_passes_trial", lambda work: True)
-    assert same_state(card.fit(pb.BNN(support.normalised_mlp(momentum=None)), blobs()), expected)
+    expected = card.fit_without_replays(pb.BNN(support.normalised_mlp()), blobs())
+
+    def out_of_memory(layer, x):
+        if torch.cuda.is_current_stream_capturing():
+            raise torch.OutOfMemoryError
+        return x.relu()
+
+    monkeypatch.setattr(nn.ReLU, "forward", out_of_memory)
+    assert same_state(card.fit(pb.BNN(support.normalised_mlp()), blobs()), expected)
+    assert card.replays == 0
     card.fit(pb.BNN(mlp()), blobs())
     assert card.replays > 50
+
+
+@pytest.mark.gpu
+def test_a_live_autograd_graph_of_the_users_does_no_harm(monkeypatch):
+    card = Card("cuda", monkeypatch)
+    bnn = pb.BNN(mlp(), None).cuda()
+    outputs = bnn(blobs()[0])
+    expected = card.fit_without_replays(pb.BNN(mlp(), None), blobs())
+    assert same_state(card.fit(bnn, blobs()), expected) and outputs.grad_fn
 
 
 @pytest.mark.gpu
