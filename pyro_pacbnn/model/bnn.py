@@ -9,8 +9,8 @@ from typing import Any
 import pyro
 import torch
 from pyro import poutine
+from pyro.distributions import Distribution
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from pyro_pacbnn._guard import with_global_lock
 from pyro_pacbnn._private_names import is_deterministic
@@ -138,7 +138,7 @@ class BNN(ModelParts):
             if name in self.sites and self.latents[name].is_real
         }
 
-    def fixed_priors(self, without: Collection[str] = ()) -> dict[str, Any] | None:
+    def fixed_priors(self, without: Collection[str] = ()) -> dict[str, Distribution] | None:
         """The prior of each latent not in `without`, or None if any depends on another latent."""
         with seeded(0, "structure"), torch.no_grad():
             return fixed_priors(self.program, self.latents, without)

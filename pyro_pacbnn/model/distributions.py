@@ -69,7 +69,7 @@ class _MixtureWithPlainSupport(dist.MixtureSameFamily):
     """Autoguides and NUTS have no bijection for a mixture's own constraint."""
 
     @property
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         return self.component_distribution.support
 
 
@@ -78,7 +78,7 @@ def is_family(distribution: Distribution, name: str) -> bool:
     return type(distribution) in (getattr(torch.distributions, name), getattr(dist, name))
 
 
-def elementwise(distribution: Any) -> Any:
+def elementwise(distribution: dist.Distribution) -> dist.Distribution:
     """The distribution under its `to_event` and `expand` wrappers."""
     while is_family(distribution, "Independent") or type(distribution) is ExpandedDistribution:
         distribution = distribution.base_dist
@@ -93,7 +93,7 @@ def element_support(distribution: Distribution) -> Any:
     return support
 
 
-def as_one_event(distribution: Any) -> Any:
+def as_one_event(distribution: dist.Distribution) -> dist.Distribution:
     """The same law with no batch axes, so that no one has to write `to_event` or a plate."""
     event_dims = len(distribution.batch_shape) + len(distribution.event_shape)
     while is_family(distribution, "Independent"):

@@ -148,9 +148,10 @@ class TextBackbone(Backbone):
         """How many tokens each text has before it is cut."""
         return [len(tokens) for tokens in self.uncut_tokens(texts)]
 
-    def forward(self, input_ids: Any, attention_mask: Any = None) -> Tensor:
+    def forward(self, input_ids: Any, attention_mask: Tensor | None = None) -> Tensor:
         if attention_mask is None:  # As the first layer of an `nn.Sequential` it gets the dict.
-            input_ids, attention_mask = input_ids["input_ids"], input_ids["attention_mask"]
+            attention_mask = input_ids["attention_mask"]
+            input_ids = input_ids["input_ids"]
         states = self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
         mask = attention_mask.unsqueeze(-1).to(states)
         return (states * mask).sum(1) / mask.sum(1).clamp_min(1)

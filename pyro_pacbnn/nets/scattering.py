@@ -60,7 +60,8 @@ class Scattering(nn.Module):
 
     def _summary(self, maps: Tensor) -> Tensor:
         """From `[N, C, *orientations, H, W]` to centred rows of norm 1."""
-        down, across = (_windows(side, self.grid) for side in maps.shape[-2:])
+        down = _windows(maps.shape[-2], self.grid)
+        across = _windows(maps.shape[-1], self.grid)
         pooled = maps.flatten(-2) @ torch.kron(down, across).T.to(maps)
         pooled = pooled.clamp_min(_TINY).sqrt()
         for axis in range(2, pooled.ndim):

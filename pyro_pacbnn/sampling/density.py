@@ -82,7 +82,7 @@ def _lacks_density(distribution: object) -> bool:
     return False
 
 
-def _log_density(name: str, distribution: Any, value: Tensor) -> float:
+def _log_density(name: str, distribution: dist.Distribution, value: Tensor) -> float:
     distribution = moved(distribution, _CPU, torch.float64)
     if distribution.shape() != value.shape or not distribution.support.check(value).all():
         raise CertificateError(

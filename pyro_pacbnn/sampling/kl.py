@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import pyro.distributions as dist
 import torch
@@ -132,7 +132,7 @@ def _weights_determine(bnn: BNN, names: list[str]) -> bool:
     return all((probe[name].data_ptr(), probe[name].numel()) in places for name in names)
 
 
-def _correlated_site(part: GaussianPart, prior: Any) -> float:
+def _correlated_site(part: GaussianPart, prior: dist.Distribution) -> float:
     """-E log p(z), less the entropy of the guide's marginals."""
     if is_family(prior, "MultivariateNormal"):
         root = unexpanded_cholesky(prior)
@@ -184,9 +184,9 @@ def scale_mixture_kl(
     Jensen's inequality puts E log p(w) above log p at the cell's root mean square.
     `log_density` gets those roots with the cells on a new first axis.
     """
-    mass, mean, variance = (
-        moment.to(loc).view(-1, *(1,) * loc.ndim) for moment in _cell_moments(cells)
-    )
+    on_first_axis = (-1,) + (1,) * loc.ndim
+    moments = [moment.to(loc).view(on_first_axis) for moment in _cell_moments(cells)]
+    mass, mean, variance = moments
     roots = torch.addcmul(loc, scale, mean).square_().addcmul_(scale.square(), variance).sqrt_()
     entropy = 0.5 * math.log(2 * math.pi * math.e) + scale.log()
     return -entropy - (mass * log_density(roots)).sum(0)
@@ -205,16 +205,16 @@ def _cell_moments(cells: int) -> tuple[Tensor, Tensor, Tensor]:
     return mass, mean, (1 - moment.diff() / mass - mean.square()).clamp_min(0)
 
 
-def _is_correlated_gaussian(prior: Any) -> bool:
+def _is_correlated_gaussian(prior: dist.Distribution) -> bool:
     return is_family(prior, "MultivariateNormal") or is_family(prior, "LowRankMultivariateNormal")
 
 
-def _is_gaussian_scale_mixture(prior: Any) -> bool:
+def _is_gaussian_scale_mixture(prior: dist.Distribution) -> bool:
     named = any(is_family(prior, name) for name in ("Laplace", "StudentT", "Cauchy"))
     return named or type(prior) is NormalScaleMixture
 
 
-def _scale_mixture_site(loc: Tensor, scale: Tensor, prior: Any) -> float:
+def _scale_mixture_site(loc: Tensor, scale: Tensor, prior: dist.Distribution) -> float:
     """The sum of `scale_mixture_kl` over a latent, in chunks: each weight takes `CELLS` numbers."""
     parameters = {
         name: getattr(prior, name).expand(loc.shape).flatten() for name in prior.arg_constraints

@@ -29,7 +29,7 @@ class _Lookout(Watching):
         return func(*args, **(kwargs or {}))
 
 
-def uses_checkpoints(run: Callable[[], Any]) -> bool:
+def uses_checkpoints(run: Callable[[], object]) -> bool:
     """Whether `run` passes through `torch.utils.checkpoint`, whether or not it then fails."""
     lookout = _Lookout()
     with suppress(Exception), warnings.catch_warnings(action="ignore"), lookout:

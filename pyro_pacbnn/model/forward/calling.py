@@ -41,6 +41,7 @@ def made_up_inputs(form: Form, count: int = 2, fill: float | None = None) -> Ten
 
 
 def forward_signature(net: nn.Module) -> inspect.Signature:
+    """The signature of the network's own `forward`, even if it is compiled."""
     return inspect.signature(uncompiled(net).forward)
 
 

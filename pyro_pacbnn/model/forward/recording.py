@@ -59,7 +59,7 @@ class Recording:
     def shape(self) -> torch.Size:
         return torch.Size([self.size])
 
-    def with_features(self, features: list[Tensor], size: int) -> Any:
+    def with_features(self, features: list[Tensor], size: int) -> "Recording":
         """The same calls, for a batch of `size` examples that has these features."""
         return replace(self, features=tuple(features), size=size)
 
@@ -98,7 +98,7 @@ def mapped(function: Callable[..., Any], value: Any, *others: Any) -> Any:
     return function(value, *others)
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def _tensors(value: object) -> list[Tensor]:
     entries = leaves(value) if isinstance(value, tuple | list) else [value]
     return [entry for entry in entries if isinstance(entry, Tensor)]
 

@@ -40,7 +40,7 @@ def run_at(
     layers: slice | None,
     x: Tensor,
     /,
-    **targets: Any,
+    **targets: Tensor | None,
 ) -> Any:
     """The result of the network, or of some of its `layers`, with `weights` in their slots.
 

@@ -1,7 +1,7 @@
 """What every guide offers: its draws, and its marginals where they are known."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import pyro.distributions as dist
 from pyro import poutine
@@ -13,7 +13,7 @@ from pyro_pacbnn.model.priors.latents import Latent
 # The location and scale of independent Gaussians, by name.
 Normals: TypeAlias = dict[str, tuple[Tensor, Tensor]]
 # From a Pyro model to a guide, as an autoguide's class is.
-GuideFactory: TypeAlias = Callable[[Any], Any]
+GuideFactory: TypeAlias = Callable[[Callable[..., object]], Callable[..., object]]
 
 
 class GaussianPart(NamedTuple):
@@ -51,7 +51,7 @@ class Guide(nn.Module):
             for name, (loc, scale) in normals.items()
         }
 
-    def marginals(self) -> dict[str, Any]:
+    def marginals(self) -> dict[str, dist.Distribution]:
         """The distribution of each latent, element by element."""
         normals = self.normals()
         assert normals is not None
@@ -86,7 +86,7 @@ class Guide(nn.Module):
             return poutine.trace(self).get_trace()
 
 
-def marginal(latent: Latent, loc: Tensor, scale: Tensor) -> Any:
+def marginal(latent: Latent, loc: Tensor, scale: Tensor) -> dist.Distribution:
     """The distribution of a latent that is N(loc, scale^2) in its unconstrained space."""
     if latent.is_real:
         return dist.Normal(loc, scale, validate_args=False)

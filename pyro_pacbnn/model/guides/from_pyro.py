@@ -45,7 +45,7 @@ class PyroGuide(Guide, private.FollowsMoves):
         self.shelf = ParamShelf()
         self._recipe = (factory, program, start)
         with module_local_params():
-            self.inner = factory(_StartingModel(program, start))
+            self.inner: autoguide.AutoGuide = factory(_StartingModel(program, start))
         if not callable(self.inner):
             raise TypeError("guide must be a function from a Pyro model to a guide")
         has_default_scale = private.init_scale_of(self.inner) == _PYROS_INIT_SCALE
@@ -152,7 +152,7 @@ class PyroGuide(Guide, private.FollowsMoves):
         scales = private.by_latent(self.inner, joint.stddev)
         return {name: (locs[name], scales[name]) for name in self.latents}
 
-    def marginals(self) -> dict[str, Any]:
+    def marginals(self) -> dict[str, dist.Distribution]:
         if self.normals() is not None:
             return super().marginals()
         if type(self.inner) is autoguide.AutoDelta:

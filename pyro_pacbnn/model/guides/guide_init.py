@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
+import pyro.distributions as dist
 import torch
 from pyro import poutine
 from torch import Tensor
@@ -50,7 +50,7 @@ class _AtTheMiddle(Handler):
             site["done"] = True
 
 
-def middle_of(prior: Any) -> Tensor:
+def middle_of(prior: dist.Distribution) -> Tensor:
     """A prior's location, median or mean, whichever is known first, or else a draw from it."""
     base = elementwise(prior)
     if base.support is torch.distributions.constraints.real and hasattr(base, "loc"):

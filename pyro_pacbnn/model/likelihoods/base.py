@@ -17,7 +17,7 @@ class Likelihood(nn.Module):
 
     task: ClassVar[str]
 
-    def distribution(self, outputs: Tensor) -> Any:
+    def distribution(self, outputs: Tensor) -> dist.Distribution:
         """The distribution of the targets, with the examples along its first axis."""
         raise NotImplementedError(f"{type(self).__name__} must define distribution(outputs)")
 
@@ -48,7 +48,9 @@ class Likelihood(nn.Module):
         if y is not None and self._is_reweighted():
             pyro.factor("obs_weight", self.log_prob(outputs, y) - distribution.log_prob(value))
 
-    def _observed(self, distribution: Any, targets: Tensor) -> tuple[Any, Tensor]:
+    def _observed(
+        self, distribution: dist.Distribution, targets: Tensor
+    ) -> tuple[dist.Distribution, Tensor]:
         return distribution, as_value_of(distribution, targets)
 
     def _is_reweighted(self) -> bool:
@@ -65,22 +67,22 @@ class Likelihood(nn.Module):
 class FromFunction(Likelihood):
     """A user's function from the outputs to a distribution."""
 
-    def __init__(self, function: Callable[[Tensor], Any]) -> None:
+    def __init__(self, function: Callable[[Tensor], dist.Distribution]) -> None:
         super().__init__()
         self.function = function
 
-    def distribution(self, outputs: Tensor) -> Any:
+    def distribution(self, outputs: Tensor) -> dist.Distribution:
         return self.function(outputs)
 
 
 class InModel(Likelihood):
     """Stands in where the network's `forward` observes the targets itself."""
 
-    def distribution(self, outputs: Tensor) -> Any:
+    def distribution(self, outputs: Tensor) -> dist.Distribution:
         raise TypeError("this model's likelihood is inside its forward: use predict or bnn.model")
 
 
-def by_example(distribution: Any, count: int) -> Any:
+def by_example(distribution: dist.Distribution, count: int) -> dist.Distribution:
     """The same law, with one batch axis over the examples."""
     if not hasattr(distribution, "batch_shape"):
         raise TypeError(
@@ -101,7 +103,7 @@ def by_example(distribution: Any, count: int) -> Any:
     return dist.Independent(distribution, len(distribution.batch_shape) - 1)
 
 
-def as_value_of(distribution: Any, targets: Tensor) -> Tensor:
+def as_value_of(distribution: dist.Distribution, targets: Tensor) -> Tensor:
     """The targets in the shape, type and device that this distribution scores."""
     like = next((t for t in tensors_in(distribution) if t.is_floating_point()), targets)
     value = shaped(targets, distribution.event_shape, like).to(like)

@@ -102,7 +102,9 @@ class Classification(Likelihood):
             picked = picked * picked.new_tensor(self.class_weights)[labels]
         return sum_per_example(picked if mask is None else picked * mask)
 
-    def _observed(self, distribution: Any, targets: Tensor) -> tuple[Any, Tensor]:
+    def _observed(
+        self, distribution: dist.Distribution, targets: Tensor
+    ) -> tuple[dist.Distribution, Tensor]:
         labels, mask = self.known(targets)
         value = as_value_of(distribution, labels)
         if mask is not None:
@@ -184,7 +186,7 @@ class Categorical(Classification):
             )
         return outputs
 
-    def distribution(self, outputs: Tensor) -> Any:
+    def distribution(self, outputs: Tensor) -> dist.Distribution:
         return dist.Categorical(logits=self.log_probs(outputs)).to_event(outputs.ndim - 2)
 
 
@@ -199,7 +201,7 @@ class Bernoulli(Classification):
         logit = without_single_column(outputs)
         return torch.stack([torch.zeros_like(logit), logit], -1)
 
-    def distribution(self, outputs: Tensor) -> Any:
+    def distribution(self, outputs: Tensor) -> dist.Distribution:
         zero, one = self.logits(outputs).unbind(-1)
         return dist.Bernoulli(logits=one - zero).to_event(one.ndim - 1)
 

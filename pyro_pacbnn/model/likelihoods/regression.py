@@ -65,7 +65,7 @@ class Gaussian(Likelihood):
             )
         return self.log_scale.to(mean).exp().expand_as(mean)
 
-    def distribution(self, outputs: Tensor) -> Any:
+    def distribution(self, outputs: Tensor) -> dist.Distribution:
         mean = self.mean(outputs)
         return dist.Normal(mean, self.noise(outputs)).to_event(mean.ndim - 1)
 
@@ -111,7 +111,7 @@ class StudentT(Gaussian):
     def settings(self) -> dict[str, Any]:
         return {"df": self.df, **super().settings()}
 
-    def distribution(self, outputs: Tensor) -> Any:
+    def distribution(self, outputs: Tensor) -> dist.Distribution:
         mean = self.mean(outputs)
         return dist.StudentT(float(self.df), mean, self.noise(outputs)).to_event(mean.ndim - 1)
 
@@ -121,6 +121,6 @@ class Poisson(Likelihood):
 
     task = "regression"
 
-    def distribution(self, outputs: Tensor) -> Any:
+    def distribution(self, outputs: Tensor) -> dist.Distribution:
         rate = without_single_column(outputs).exp()
         return dist.Poisson(rate).to_event(rate.ndim - 1)

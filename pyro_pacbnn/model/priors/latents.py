@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyro
+import pyro.distributions as dist
 import torch
 from pyro.poutine import Trace
 from torch import Tensor
@@ -80,7 +81,7 @@ def probe_values(latents: Mapping[str, Latent], like: Tensor) -> dict[str, Tenso
 
 def fixed_priors(
     program: PriorProgram, latents: Mapping[str, Latent], without: Collection[str] = ()
-) -> dict[str, Any] | None:
+) -> dict[str, dist.Distribution] | None:
     """The priors of the latents not in `without`, if none depends on any latent's value."""
     priors, follower = followed_priors(program, latents, latents)
     if priors is None:
@@ -91,7 +92,7 @@ def fixed_priors(
 
 def followed_priors(
     program: PriorProgram, latents: Mapping[str, Latent], followed: Iterable[str]
-) -> tuple[dict[str, Any] | None, Follower]:
+) -> tuple[dict[str, dist.Distribution] | None, Follower]:
     """Each latent's prior, and a follower that knows which of their tensors read `followed`.
 
     Comparing two runs would miss a dependence such as `if scale > 10`, so the values are marked

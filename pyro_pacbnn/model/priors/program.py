@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyro
+import pyro.distributions as dist
 import torch
 from pyro import poutine
 from pyro.nn import PyroModule, PyroSample
@@ -145,7 +146,7 @@ class _Sites(PyroModule):
             self.register_buffer(key, self.source.values(kind, name))
         return buffer_slots(self)[key]
 
-    def shared(self, name: str, distribution: Any) -> Tensor:
+    def shared(self, name: str, distribution: dist.Distribution) -> Tensor:
         if name not in self.shared_latents:
             self.shared_latents[name] = pyro.sample(
                 _scoped("shared", name), distribution, infer={"is_shared": True}
@@ -162,7 +163,7 @@ class _SiteModel:
         self.shape = shape
         self.fan_in = fan_in
 
-    def __call__(self, sites: _Sites) -> Any:
+    def __call__(self, sites: _Sites) -> dist.Distribution | Tensor:
         with _Scope(self.name):
             result = self.prior(
                 Site(self.name, self.shape, self.fan_in, sites.centre, sites.shared)

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
@@ -22,7 +23,7 @@ class Site:
     shape: torch.Size
     fan_in: int
     _centre: Callable[[str, str], Tensor] = field(repr=False)
-    _shared: Callable[[str, Any], Tensor] = field(repr=False)
+    _shared: Callable[[str, dist.Distribution], Tensor] = field(repr=False)
 
     @property
     def init(self) -> Tensor:
@@ -34,10 +35,10 @@ class Site:
         """The values in the user's network. A certificate lists their use as an assumption."""
         return self._centre("pretrained", self.name)
 
-    def shared(self, name: str, distribution: Any) -> Tensor:
+    def shared(self, name: str, distribution: dist.Distribution) -> Tensor:
         """One latent for the whole network: the first tensor to ask samples it."""
         return self._shared(name, distribution)
 
 
 # It returns a distribution of the weights, or the weights themselves.
-Prior: TypeAlias = Callable[[Site], Any]
+Prior: TypeAlias = Callable[[Site], dist.Distribution | Tensor]

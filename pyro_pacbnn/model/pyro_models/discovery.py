@@ -7,9 +7,9 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import pyro
+import pyro.distributions as dist
 import torch
 from torch import Tensor, distributions, nn
 
@@ -29,7 +29,7 @@ from pyro_pacbnn.model.pyro_models.observed_distribution import core_of
 from pyro_pacbnn.model.pyro_models.pyro_sandbox import Sandbox, is_unweighted, own_scale
 
 
-def usable_fill(run: Callable[[Tensor], Any], form: Form) -> float | None:
+def usable_fill(run: Callable[[Tensor], object], form: Form) -> float | None:
     """A constant for the made-up inputs, if the usual ones are no valid codes for this network."""
     for fill in (None, 1.0, 0.0):
         with suppress(Exception), pyro.validation_enabled(False), exploring():
@@ -176,7 +176,7 @@ def require_same_priors(first: Mapping[str, TraceSite], second: Mapping[str, Tra
             )
 
 
-def reader_for(distribution: Any, likelihood: Likelihood) -> Likelihood:
+def reader_for(distribution: dist.Distribution, likelihood: Likelihood) -> Likelihood:
     """The plain likelihood that can read the predictions of this distribution."""
     core = core_of(distribution)
     if isinstance(core, distributions.Categorical):

@@ -181,6 +181,6 @@ class WithFixedLatents(nn.Module):
         seen = self.observer(self._network, self.likelihood, values, pack_inputs(x, *more, **named))
         return seen.prediction if self.predicts else seen.outputs
 
-    def _network(self, x: Tensor, /, **targets: Any) -> Any:
+    def _network(self, x: Tensor, /, **targets: Tensor | None) -> Any:
         positional, named = arguments(self.net, x)
         return self.net(*positional, **named, **targets)

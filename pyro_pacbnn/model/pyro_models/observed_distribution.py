@@ -1,7 +1,6 @@
 """What a distribution over the targets predicts, and which targets it allows."""
 
 from contextlib import suppress
-from typing import Any
 
 import pyro.distributions as dist
 import torch
@@ -15,7 +14,7 @@ from pyro_pacbnn.model.likelihoods.base import as_value_of
 _POINTS_FOR_A_MEAN = 256
 
 
-def core_of(distribution: Any) -> Any:
+def core_of(distribution: dist.Distribution) -> dist.Distribution:
     """The distribution under its masks and its `to_event` and `expand` wrappers."""
     core = elementwise(distribution)
     while isinstance(core, dist.MaskedDistribution):
@@ -23,7 +22,7 @@ def core_of(distribution: Any) -> Any:
     return core
 
 
-def predicted(distribution: Any) -> Tensor:
+def predicted(distribution: dist.Distribution) -> Tensor:
     """The logits over classes; or else the mean, and where there may be none, the centre."""
     core = core_of(distribution)
     shape = distribution.shape()
@@ -43,7 +42,7 @@ def predicted(distribution: Any) -> Tensor:
         return distribution.sample((_POINTS_FOR_A_MEAN,)).mean(0)
 
 
-def require_in_support(distribution: Any, y: Tensor) -> None:
+def require_in_support(distribution: dist.Distribution, y: Tensor) -> None:
     """Refuse a target that no distribution of this class can give."""
     core = core_of(distribution)
     support = type(core).support  # That of the class, which is the same for every example.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from pyro.distributions.util import scale_and_mask
@@ -75,7 +74,7 @@ def is_evidence(site: TraceSite) -> bool:
     return site["is_observed"] and not is_deterministic(site)
 
 
-def own_scale(site: TraceSite) -> Any:
+def own_scale(site: TraceSite) -> float | Tensor:
     """A site's scale without that of subsampling plates, as `fit` scales the minibatches."""
     return site["scale"] * math.prod(
         plate.size / plate.full_size for plate in site["cond_indep_stack"]
@@ -85,7 +84,7 @@ def own_scale(site: TraceSite) -> Any:
 def is_unweighted(site: TraceSite) -> bool:
     """Whether the site has no mask and no scale of its own."""
     scale = own_scale(site)
-    return site["mask"] is None and not torch.is_tensor(scale) and math.isclose(scale, 1)
+    return site["mask"] is None and not isinstance(scale, Tensor) and math.isclose(scale, 1)
 
 
 def log_density(site: TraceSite, count: int) -> Tensor:
