@@ -17,10 +17,13 @@ Batch: TypeAlias = tuple[Tensor, Tensor]
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
-def as_batch(batch: Any, is_collated: bool = False) -> Batch:
-    """The last of several entries is the target, and in a dict the one of such a name."""
-    if isinstance(batch, Mapping) and (keys := [key for key in TARGET_KEYS if key in batch]):
-        batch = {name: part for name, part in batch.items() if name != keys[0]}, batch[keys[0]]
+def as_batch(batch: object, is_collated: bool = False) -> Batch:
+    """The inputs and the targets. The target is the last entry, or one of `TARGET_KEYS`."""
+    if isinstance(batch, Mapping):
+        key = next((key for key in TARGET_KEYS if key in batch), None)
+        if key is not None:
+            inputs = {name: part for name, part in batch.items() if name != key}
+            batch = (inputs, batch[key])
     if not isinstance(batch, tuple | list) or len(batch) < 2:
         raise DataError(
             'data must be a pair (inputs, targets), a dict of inputs with the key "labels", or a '
@@ -39,7 +42,7 @@ def as_batch(batch: Any, is_collated: bool = False) -> Batch:
     return x, y
 
 
-def is_several(values: Any, rows: int, is_collated: bool = False) -> bool:
+def is_several(values: object, rows: int, is_collated: bool = False) -> bool:
     """Whether a sequence lists a network's inputs, and not the `rows` rows of one."""
     if not (isinstance(values, tuple | list) and values and all(map(_is_part, values))):
         return False
@@ -47,30 +50,33 @@ def is_several(values: Any, rows: int, is_collated: bool = False) -> bool:
     return len(values) != rows or (is_ambiguous and (is_collated or isinstance(values, tuple)))
 
 
-def _is_part(value: Any) -> bool:
+def _is_part(value: object) -> bool:
     return len(getattr(value, "shape", ())) > 0
 
 
 def as_inputs(values: Any, are_several: bool) -> Tensor:
-    """A tensor, or a `Bundle` in its place."""
+    """The inputs as a tensor, or as a `Bundle` in its place if there are several."""
     if isinstance(values, Bundle):
-        values, are_several = values.as_given(), True
+        values = values.as_given()
+        are_several = True
+    names = None
     if isinstance(values, Mapping) and values:
         if not all(isinstance(name, str) for name in values):
             raise DataError("the keys of a dict of inputs must be the names of forward's arguments")
-        names, parts = [*values], [as_tensor(v, f"inputs {n!r}") for n, v in values.items()]
+        names = list(values)
+        parts = [as_tensor(part, f"inputs {name!r}") for name, part in values.items()]
     elif are_several:
-        names, parts = None, [as_tensor(part, "inputs") for part in values]
+        parts = [as_tensor(part, "inputs") for part in values]
     else:
         return as_tensor(values, "inputs")
-    if len({*map(len, parts)}) > 1:
-        raise DataError(
-            f"each input needs a row for each example, but they have {[*map(len, parts)]} rows"
-        )
+    lengths = [len(part) for part in parts]
+    if len(set(lengths)) > 1:
+        raise DataError(f"each input needs a row for each example, but they have {lengths} rows")
     return bundled(parts, names)
 
 
 def as_tensor(values: Any, what: str) -> Tensor:
+    """A dense tensor of finite numbers, with a row for each example. Refusals call it `what`."""
     if isinstance(values, pd.DataFrame):
         require_numbers(values, what)
     if hasattr(values, "toarray") or getattr(values, "layout", torch.strided) != torch.strided:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ class Bundle:
     def is_floating_point(self) -> bool:
         return False
 
-    def __getitem__(self, rows: Any) -> Tensor:
+    def __getitem__(self, rows: int | slice | Tensor | Sequence[int]) -> Tensor:
         return each(self, lambda part: part[rows])
 
     def index_select(self, axis: int, rows: Tensor) -> Tensor:
@@ -56,40 +56,53 @@ class Bundle:
         return [self[start : start + size] for start in range(0, len(self), size)]
 
     def as_given(self) -> dict[str, Tensor] | tuple[Tensor, ...]:
+        """The inputs as the network's `forward` takes them."""
         return self.parts if self.names is None else dict(zip(self.names, self.parts, strict=True))
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> "Bundle":
+        """Let `torch.cat` join bundles along the examples."""
         if func is not torch.cat or len(args) > 1 or kwargs:
             return NotImplemented
         columns = zip(*map(parts_of, args[0]), strict=True)
-        return Bundle((*map(torch.cat, columns),), args[0][0].names)
+        return Bundle(tuple(map(torch.cat, columns)), args[0][0].names)
 
 
 def bundled(parts: Iterable[Tensor], names: Iterable[str] | None = None) -> Tensor:
     """One tensor without a keyword stays as it is. Keywords are put in one order."""
-    parts = (*parts,)
-    if names is not None:
-        names, parts = zip(*sorted(zip(names, parts, strict=True)), strict=True)
-    inputs: Any = parts[0] if names is None and len(parts) == 1 else Bundle(parts, names)
-    return inputs
+    if names is None:
+        parts = tuple(parts)
+        return parts[0] if len(parts) == 1 else cast(Tensor, Bundle(parts))
+    by_name = dict(zip(names, parts, strict=True))
+    ordered = tuple(sorted(by_name))
+    return cast(Tensor, Bundle(tuple(by_name[name] for name in ordered), ordered))
 
 
 def parts_of(x: Any) -> Sequence[Tensor]:
+    """The tensors of a bundle, or the one tensor."""
     return x.parts if isinstance(x, Bundle) else (x,)
 
 
-def names_of(x: Any) -> tuple[str, ...] | None:
+def names_of(x: object) -> tuple[str, ...] | None:
+    """The keywords of a bundle, if it has any."""
     return x.names if isinstance(x, Bundle) else None
 
 
-def each(x: Any, function: Callable[[Tensor], Tensor]) -> Tensor:
-    changed: Any = Bundle((*map(function, x.parts),), x.names) if isinstance(x, Bundle) else None
-    return function(x) if changed is None else changed
+def each(x: Tensor | Bundle, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """The inputs, with `function` applied to each of their tensors."""
+    if isinstance(x, Bundle):
+        return cast(Tensor, Bundle(tuple(map(function, x.parts)), x.names))
+    return function(x)
 
 
-def token_parts(x: Any) -> dict[str, Tensor]:
-    """Those that transformers' names and an attention mask show to have an entry for each token."""
+def token_parts(x: Tensor | Bundle) -> dict[str, Tensor]:
+    """The inputs that have an entry for each token, by transformers' names and a mask's shape."""
     parts = dict(zip(names_of(x) or (), parts_of(x), strict=False))
     if MASK not in parts or parts[MASK].ndim != 2:
         return {}
@@ -103,8 +116,11 @@ def as_rows(x: Tensor) -> Tensor:
 
 
 def described(x: Tensor) -> str:
-    shapes = (", ".join(["N", *map(str, part.shape[1:])]) for part in parts_of(x))
-    texts = [f"shape [{s}] and type {p.dtype}" for s, p in zip(shapes, parts_of(x), strict=True)]
+    """The shape and type of each input, for a message."""
+    texts = []
+    for part in parts_of(x):
+        shape = ", ".join(["N", *map(str, part.shape[1:])])
+        texts.append(f"shape [{shape}] and type {part.dtype}")
     if names := names_of(x):
         texts = [f"{text} ({name})" for text, name in zip(texts, names, strict=True)]
     return ", and ".join(texts)

@@ -208,6 +208,8 @@ def _notmnist(folder: Path) -> Parts:
 
 @dataclass(frozen=True)
 class _Source:
+    """How to read a set, which `files` it needs, and what it holds. Inputs are over `divisor`."""
+
     read: Callable[[Path], Parts]
     files: str
     shape: tuple[int, ...]
@@ -219,20 +221,48 @@ class _Source:
 
 _NUMERALS = tuple("0123456789")
 _CLOTHES = (
-    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
-    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
 )
 _OBJECTS = (
-    *("airplane", "automobile", "bird", "cat", "deer"),
-    *("dog", "frog", "horse", "ship", "truck"),
+    "airplane",
+    "automobile",
+    "bird",
+    "cat",
+    "deer",
+    "dog",
+    "frog",
+    "horse",
+    "ship",
+    "truck",
 )
 _PIXELS = tuple(f"pixel_{row}_{column}" for row in range(8) for column in range(8))
 _DIABETES = ("age", "sex", "bmi", "bp", "s1", "s2", "s3", "s4", "s5", "s6")
 _BOSTON = (
-    *("CRIM", "ZN", "INDUS", "CHAS", "NOX", "RM", "AGE"),
-    *("DIS", "RAD", "TAX", "PTRATIO", "B", "LSTAT"),
+    "CRIM",
+    "ZN",
+    "INDUS",
+    "CHAS",
+    "NOX",
+    "RM",
+    "AGE",
+    "DIS",
+    "RAD",
+    "TAX",
+    "PTRATIO",
+    "B",
+    "LSTAT",
 )
-_GREY, _COLOUR = (1, 28, 28), (3, 32, 32)
+_GREY = (1, 28, 28)
+_COLOUR = (3, 32, 32)
 _IDX = "the four unpacked idx files under {}/raw/"
 
 _SOURCES = {

@@ -2,10 +2,9 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import starmap
 from statistics import median
-from typing import Any
 
 import numpy as np
 import scipy
@@ -36,18 +35,26 @@ class Seen:
 
     @classmethod
     def of(cls, examples: Examples) -> "Seen":
+        """The hashes of these examples."""
         if examples.keys is not None:
             return cls(packed(examples.keys[examples.rows]))
         batches = examples.batches(1 if examples.has_own_collate else 512)
-        rows, inputs = map(b"".join, zip(*starmap(_hashes, batches), strict=True))
-        first, again = (hash_rows(examples.take(slice(32))[0]) for _ in range(2))
+        hashes = [_hashes(x, y) for x, y in batches]
+        rows = b"".join(of_rows for of_rows, _ in hashes)
+        inputs = b"".join(of_inputs for _, of_inputs in hashes)
+        # Two readings of the same rows differ if the source augments them at random.
+        first = hash_rows(examples.take(slice(32))[0])
+        again = hash_rows(examples.take(slice(32))[0])
         return cls(rows, inputs, b"" if first == again else target_order(examples))
 
     def shared_with(self, other: "Seen") -> int:
         """How many of the other's examples are among these, or 0 if chance explains them."""
-        for kinds in ((self.rows, other.rows), (self.inputs, other.inputs)):
-            ours, theirs = map(unpacked, kinds)
-            if all(kinds) and (
+        for our_bytes, their_bytes in ((self.rows, other.rows), (self.inputs, other.inputs)):
+            if not (our_bytes and their_bytes):
+                continue
+            ours = unpacked(our_bytes)
+            theirs = unpacked(their_bytes)
+            if (
                 _is_same_sample(ours, theirs)
                 or _is_drawn_on(ours, theirs)
                 or _is_drawn_on(theirs, ours)
@@ -57,14 +64,19 @@ class Seen:
 
 
 def target_order(examples: Examples) -> bytes:
-    return hash_rows(unpacked(b"".join(hash_rows(y) for _, y in examples.batches(512)))[None])
+    """One hash of all the targets, in their order."""
+    hashes = b"".join(hash_rows(y) for _, y in examples.batches(512))
+    return hash_rows(unpacked(hashes)[None])
 
 
 def _hashes(x: Tensor, y: Tensor) -> tuple[bytes, bytes]:
-    """Those of the inputs leave out what padding adds: masked tokens, and zeros at the end."""
+    """The hashes of the examples, and those of their inputs alone.
+
+    The second leave out what padding adds: masked tokens, and zeros at the end.
+    """
     tokens = token_parts(x)
 
-    def unmasked(part: Tensor) -> Any:
+    def unmasked(part: Tensor) -> Iterable[np.ndarray]:
         if not any(part is other for other in tokens.values()):
             return as_stored(part)
         return map(np.extract, as_stored(tokens[MASK]), as_stored(part))
@@ -75,7 +87,7 @@ def _hashes(x: Tensor, y: Tensor) -> tuple[bytes, bytes]:
 
 
 def _is_same_sample(first: Tensor, second: Tensor) -> bool:
-    """With a few rows that do not repeat, that is no chance, however small the sample."""
+    """Whether both hold the same rows. With a few that do not repeat, that is no chance."""
     single_rows = int((first.unique(return_counts=True)[1] == 1).sum())
     return single_rows >= _FEWEST_SINGLE_ROWS and torch.equal(first.sort()[0], second.sort()[0])
 
@@ -87,7 +99,8 @@ def _is_drawn_on(sample: Tensor, other: Tensor) -> bool:
     count as no more than the sample's number, since the luck of that one sample decides them all.
     """
     counts = sample.unique(return_counts=True)[1]
-    repeats, tried = int(counts[counts > 1].sum()), min(len(sample), len(other))
+    repeats = int(counts[counts > 1].sum())
+    tried = min(len(sample), len(other))
     found = int(torch.isin(other, sample).sum()) * tried // len(other)
     return found > 0 and (
         scipy.stats.hypergeom.sf(found - 1, len(sample) + tried, found + repeats, tried) < _LEVEL
@@ -102,6 +115,7 @@ class Visits:
         self.last_sum: float | None = None
 
     def add(self, x: Tensor, y: Tensor) -> None:
+        """Count the examples of one batch."""
         total = float(sum(part.detach().sum() for part in (*parts_of(x), y)))
         # MCMC passes one batch for ever, and augmentation makes new rows for ever.
         if total != self.last_sum and len(self.counts) < _MOST_VISITED:
@@ -110,6 +124,8 @@ class Visits:
         self.last_sum = total
 
     def seen(self) -> Seen:
+        """The examples, each as often as one epoch holds it."""
         epochs = median(self.counts.values())
         copies = torch.tensor([max(1, round(count / epochs)) for count in self.counts.values()])
-        return Seen(*map(packed, torch.tensor([*self.counts]).repeat_interleave(copies, 0).T))
+        rows, inputs = torch.tensor(list(self.counts)).repeat_interleave(copies, 0).T
+        return Seen(packed(rows), packed(inputs))

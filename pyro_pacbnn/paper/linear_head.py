@@ -38,7 +38,8 @@ class LinearHead:
 
     def check_outputs(self, definition: ReferenceForward) -> None:
         """A hook could make the network compute something other than its layers suggest."""
-        rows, weights = definition.rows, self.bnn.mean_weights()
+        rows = definition.rows
+        weights = self.bnn.mean_weights()
         definition.require_separate_examples()
         outputs = (self.features(definition.x.clone()) @ self.mean.T)[:, -self.layer.out_features :]
         if not definition.agrees(outputs, None, rows, [weights] * len(rows)):
@@ -57,9 +58,10 @@ class LinearHead:
 
 
 def linear_head(bnn: BNN) -> LinearHead:
+    """The model's last layer. A model that is no logistic regression raises `CertificateError`."""
     children = child_slots(bnn.net) if type(bnn.net) is nn.Sequential else {"": bnn.net}
     *body, layer = children.values()
-    prefix = f"{[*children][-1]}.".lstrip(".")
+    prefix = f"{list(children)[-1]}.".lstrip(".")
     if type(layer) is not nn.Linear or not bnn.sites.keys() <= {f"{prefix}weight", f"{prefix}bias"}:
         raise CertificateError(
             "Corollary 1 is for logistic regression: an nn.Linear, or an nn.Sequential that ends "
@@ -77,10 +79,10 @@ def linear_head(bnn: BNN) -> LinearHead:
             "without latents of its own."
         )
     fixed = {prefix + name: (p, torch.zeros_like(p)) for name, p in layer.named_parameters()}
-    mean, scale = (
-        torch.column_stack(parts).detach().double()
-        for parts in zip(*(fixed | normals).values(), strict=True)
-    )
-    if is_binary:  # two classes, of which the first has logit 0
-        mean, scale = (nn.functional.pad(part, (0, 0, 1, 0)) for part in (mean, scale))
+    means, scales = zip(*(fixed | normals).values(), strict=True)
+    mean = torch.column_stack(means).detach().double()
+    scale = torch.column_stack(scales).detach().double()
+    if is_binary:  # Two classes, of which the first has the logit 0.
+        mean = nn.functional.pad(mean, (0, 0, 1, 0))
+        scale = nn.functional.pad(scale, (0, 0, 1, 0))
     return LinearHead(bnn, nn.Sequential(*body), layer, tuple(fixed), mean, scale.square())  # type: ignore[arg-type]

@@ -24,7 +24,7 @@ from pyro_pacbnn.model.dry_run import matched, prepare, require_untransformed
 from pyro_pacbnn.model.forward.modes import evaluating
 from pyro_pacbnn.model.likelihoods.classification import is_labelled
 from pyro_pacbnn.sampling.draws import Values, latent_draws
-from pyro_pacbnn.uncertainty._arrays import as_array, as_floats, shaped
+from pyro_pacbnn.uncertainty.arrays import as_array, as_floats, shaped
 from pyro_pacbnn.uncertainty.classification import class_labels
 from pyro_pacbnn.uncertainty.evaluation import Labelled
 from pyro_pacbnn.uncertainty.predicting import (
@@ -89,7 +89,8 @@ def to_arviz(
 
     if data is not None:
         rows, x, y = _chosen_examples(bnn, data, max_examples, seed)
-    recorder, groups = _Recorder(bnn, max_weights, seed), {}
+    recorder = _Recorder(bnn, max_weights, seed)
+    groups = {}
     name = _variable_name(bnn.observer.site) if bnn.observer and bnn.observer.argument else "y"
 
     def networks(source: str) -> Iterator[Values]:
@@ -106,11 +107,8 @@ def to_arviz(
             prediction = run_draws(bnn, x.split(BATCH_SIZE), partial(networks, source), seed=seed)
             groups = _data_groups(bnn, prediction, name, rows, y, chains, class_names, seed)
         else:
-            drawn = as_array(_prior_targets(bnn, x, networks(source), seed))[None]
-            like = groups["posterior_predictive"][name]
-            coords = {dim: like[dim].values for dim in like.dims} | _sample_coords(drawn)
-            values = drawn.reshape(1, -1, *like.shape[2:])
-            groups["prior_predictive"] = xarray.Dataset({name: (like.dims, values)}, coords)
+            drawn = _prior_targets(bnn, x, networks(source), seed)
+            groups["prior_predictive"] = _one_chain(drawn, groups["posterior_predictive"][name])
         groups[source] = recorder.dataset(count_of_chains)
     groups["posterior"].attrs["draws_from"] = "guide" if samples is None else "samples"
     for group in groups.values():
@@ -161,14 +159,16 @@ class _Recorder:
             yield weights
 
     def dataset(self, chains: int) -> xarray.Dataset:
+        """What was recorded, as an ArviZ group."""
         table = np.stack(self.rows).reshape(chains, len(self.rows) // chains, -1)
         *parts, summaries = np.split(
             table, np.cumsum([len(kept) for kept in self.positions.values()], dtype=int), axis=-1
         )
-        variables: dict[str, Any] = {}
-        coords: dict[str, Any] = {"layer": self.layers}
+        variables: dict[str, tuple[object, ...]] = {}
+        coords: dict[str, object] = {"layer": self.layers}
         for (name, kept), part in zip(self.positions.items(), parts, strict=True):
-            shape, key = self.shapes[name], _variable_name(name)
+            shape = self.shapes[name]
+            key = _variable_name(name)
             if len(kept) == shape.numel():
                 axes = {f"{key}_dim_{axis}": np.arange(size) for axis, size in enumerate(shape)}
             else:
@@ -187,6 +187,7 @@ def _mean_and_std(values: Tensor) -> Tensor:
 
 
 def _variable_name(name: str) -> str:
+    """A name that NetCDF can store, and that no dimension has."""
     return f"{name}_" if name in _RESERVED else name.replace("/", "_")
 
 
@@ -204,6 +205,7 @@ def _even_shares(sizes: Mapping[str, int], total: int) -> dict[str, int]:
 
 
 def _subset(size: int, count: int, seed: int, *purpose: str) -> Tensor:
+    """`count` seeded positions below `size`, in rising order."""
     return torch.randperm(size, generator=generator(seed, *purpose))[:count].sort().values
 
 
@@ -213,6 +215,7 @@ def _exhaust(draws: Iterable[Values]) -> None:
 
 
 def _chosen_examples(bnn: BNN, data: Data, most: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The positions, inputs and targets of a seeded subset, less those without a known label."""
     examples = as_examples(matched(bnn, data))
     rows = _subset(len(examples), most, seed, "export examples")
     x, y = examples.take(rows)
@@ -220,17 +223,18 @@ def _chosen_examples(bnn: BNN, data: Data, most: int, seed: int) -> tuple[Tensor
     require_untransformed(bnn, examples)
     if getattr(bnn.output_likelihood, "skipped_labels", ()):
         known = is_labelled(bnn.output_likelihood, y).cpu()
-        if (unknown_label := bnn.output_likelihood.unknown_label) is not None:
+        unknown_label = bnn.output_likelihood.unknown_label
+        if unknown_label is not None:
             known &= (y != unknown_label).reshape(len(y), -1).all(1).cpu()
         if not known.any():
             raise DataError("no example has a known label: export the model without data")
-        rows, x, y = rows[known], x[known], y[known]
+        return rows[known], x[known], y[known]
     return rows, x, y
 
 
 @torch.no_grad()
 def _prior_targets(bnn: BNN, x: Tensor, networks: Iterable[Values], seed: int) -> Tensor:
-    """A wide prior can overflow. Those targets are NaN, since the check should show that."""
+    """Targets drawn from each network. Where a wide prior overflows they are NaN, to show it."""
 
     def targets(weights: Values, batch: Tensor) -> Tensor:
         seen = bnn.observe(weights, batch)
@@ -246,6 +250,14 @@ def _prior_targets(bnn: BNN, x: Tensor, networks: Iterable[Values], seed: int) -
         return torch.stack([torch.cat([targets(w, b).cpu() for b in batches]) for w in networks])
 
 
+def _one_chain(drawn: Tensor, like: xarray.DataArray) -> xarray.Dataset:
+    """The draws as one chain, with the name and the other axes of `like`."""
+    chain = as_array(drawn)[None]
+    coords = {dim: like[dim].values for dim in like.dims} | _sample_coords(chain)
+    values = chain.reshape(1, -1, *like.shape[2:])
+    return xarray.Dataset({like.name: (like.dims, values)}, coords)
+
+
 def _data_groups(
     bnn: BNN,
     prediction: Prediction,
@@ -256,12 +268,15 @@ def _data_groups(
     class_names: Sequence[str] | None,
     seed: int,
 ) -> dict[str, xarray.Dataset]:
+    """The groups that hold the examples' targets, and the posterior's predictions of them."""
     groups = {}
     if isinstance(prediction, RegressionPrediction):
-        drawn, scores = prediction.sample(seed), prediction.log_likelihood(y)
+        drawn = prediction.sample(seed)
+        scores = prediction.log_likelihood(y)
     else:
         scores = Labelled.of(bnn, prediction, y).log_likelihood()
-        probs, noise = prediction.draw_probs, generator(seed, "export targets")
+        probs = prediction.draw_probs
+        noise = generator(seed, "export targets")
         drawn = probs.flatten(0, -2).multinomial(1, generator=noise).view(probs.shape[:-1])
         if class_names is not None:
             # NetCDF cannot hold a NUL in a string.

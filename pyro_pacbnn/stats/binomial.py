@@ -41,7 +41,10 @@ def rate_upper(count: int, n: int, log_level: float) -> float:
 
 def proves(count: int, n: int, rate: float, log_level: float) -> bool:
     """Whether `rate_upper` would be at most `rate`."""
-    return count < n and (tail := _LogTail(count, n))(rate) + 10 * tail.rounding < log_level
+    if count >= n:
+        return False
+    tail = _LogTail(count, n)
+    return tail(rate) + 10 * tail.rounding < log_level
 
 
 def allowed_count(n: int, rate: float, log_level: float) -> int | None:
@@ -59,10 +62,12 @@ class _LogTail:
     """log P(Binomial(n, p) <= count), as a function of p."""
 
     def __init__(self, count: int, n: int) -> None:
-        self.n, self.counts = n, np.arange(count + 1.0)
-        self.ways = gammaln(n + 1) - gammaln(self.counts + 1) - gammaln(n - self.counts + 1)
+        self.n = n
+        self.counts = np.arange(count + 1.0)
+        self.log_ways = gammaln(n + 1) - gammaln(self.counts + 1) - gammaln(n - self.counts + 1)
+        # A bound on the rounding error of a result, which callers add to stay on the safe side.
         self.rounding = 1e-14 * (100 + float(gammaln(n + 1)))
 
     def __call__(self, p: float) -> float:
-        terms = self.ways + self.counts * math.log(p) + (self.n - self.counts) * math.log1p(-p)
+        terms = self.log_ways + self.counts * math.log(p) + (self.n - self.counts) * math.log1p(-p)
         return float(terms.max() + np.log(np.exp(terms - terms.max()).sum()))

@@ -37,7 +37,8 @@ def kl_inverse(r: float, c: float) -> float:
 
     Here kl(r || p) = r log(r/p) + (1 - r) log((1 - r)/(1 - p)).
     """
-    r, c = scalars.unit_interval("r", r), scalars.non_negative("c", c)
+    r = scalars.unit_interval("r", r)
+    c = scalars.non_negative("c", c)
     if c == 0:
         return r
     return scalars.upper_root(lambda p: _bernoulli_kl(r, p) > c, r)
@@ -100,7 +101,8 @@ def risk_bound(
 
 def lambda_bound(r: float, c: float, b: float) -> float:
     """(r + c/b) / (1 - b/2). It holds for every b in (0, 2) at once, so b may be tuned."""
-    r, c = scalars.unit_interval("r", r), scalars.non_negative("c", c)
+    r = scalars.unit_interval("r", r)
+    c = scalars.non_negative("c", c)
     if not 0 < b < 2:
         raise CertificateError(f"b must lie strictly between 0 and 2, not {b!r}.")
     return scalars.round_up((r + c / b) / (1 - b / 2))
@@ -116,8 +118,9 @@ def catoni_bound(r: float, kl: float, n: int, delta: float, choices: int = 1, *,
 
     C > 0 must be fixed before the data is seen, or be counted in `choices`.
     """
-    r, C = scalars.unit_interval("r", r), scalars.positive("C", C)
-    complexity(kl, n, delta, choices)  # refuses the same arguments as the other inequalities
+    r = scalars.unit_interval("r", r)
+    C = scalars.positive("C", C)
+    complexity(kl, n, delta, choices)  # It refuses the same arguments as the other inequalities.
     cost = max(0.0, kl + scalars.confidence_cost(delta, choices)) / n
     return scalars.round_up(math.expm1(-C * r - cost) / math.expm1(-C))
 
@@ -141,7 +144,8 @@ def binomial_upper(errors: int, n: int, delta: float) -> float:
 
     It is for one fixed classifier that has seen none of the n examples.
     """
-    errors, n = scalars.count("errors", errors, least=0), scalars.count("n", n)
+    errors = scalars.count("errors", errors, least=0)
+    n = scalars.count("n", n)
     delta = scalars.probability("delta", delta)
     if errors > n:
         raise CertificateError(f"There cannot be {errors} errors among {n} examples.")

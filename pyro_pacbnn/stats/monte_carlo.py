@@ -45,7 +45,8 @@ def betting_upper(values: ArrayLike, counts: ArrayLike, delta_mc: float) -> floa
 
 
 def _checked(values: ArrayLike, counts: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    losses, repeats = np.asarray(values, dtype=np.float64), np.asarray(counts, dtype=np.float64)
+    losses = np.asarray(values, dtype=np.float64)
+    repeats = np.asarray(counts, dtype=np.float64)
     if losses.ndim != 1 or losses.shape != repeats.shape:
         raise CertificateError(
             f"values and counts must be two lists of one length, not of shapes {losses.shape} "

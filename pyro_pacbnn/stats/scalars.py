@@ -18,15 +18,18 @@ def round_up(value: float) -> float:
 def upper_root(is_excluded: Callable[[float], bool], low: float) -> float:
     """Where a monotone test turns true in [low, 1]: the upper end, never the midpoint."""
     high = 1.0
-    while low < (middle := (low + high) / 2) < high:
+    middle = (low + high) / 2
+    while low < middle < high:
         if is_excluded(middle):
             high = middle
         else:
             low = middle
+        middle = (low + high) / 2
     return min(1.0, round_up(high))
 
 
 def unit_interval(name: str, value: float) -> float:
+    """The argument as a float, if it lies in [0, 1]."""
     if not 0 <= value <= 1:
         raise CertificateError(
             f"{name} must lie in [0, 1], not {value!r}. Rescale a bounded loss to that range."
@@ -35,24 +38,28 @@ def unit_interval(name: str, value: float) -> float:
 
 
 def probability(name: str, value: float) -> float:
+    """The argument as a float, if it lies strictly between 0 and 1."""
     if not 0 < value < 1:
         raise CertificateError(f"{name} must lie strictly between 0 and 1, not {value!r}.")
     return float(value)
 
 
 def positive(name: str, value: float) -> float:
+    """The argument as a float, if it is positive and finite."""
     if not 0 < value < math.inf:
         raise CertificateError(f"{name} must be positive and finite, not {value!r}.")
     return float(value)
 
 
 def non_negative(name: str, value: float) -> float:
+    """The argument as a float, if it is at least 0. It may be infinite."""
     if not value >= 0:
         raise CertificateError(f"{name} must be at least 0, not {value!r}.")
     return float(value)
 
 
 def count(name: str, value: int, *, least: int = 1) -> int:
+    """The argument as an int, if it is a whole number of at least `least` and no bool."""
     try:
         whole = operator.index(value)
     except TypeError:

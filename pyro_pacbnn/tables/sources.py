@@ -41,7 +41,8 @@ def read_labelled(path: str | Path, options: ReadOptions | None = None) -> Sourc
     Raises:
         DataError: The file cannot be read, or not in one way only.
     """
-    path, options = Path(path).expanduser(), options or ReadOptions()
+    path = Path(path).expanduser()
+    options = options or ReadOptions()
     with _reading(path):
         kind = _format(path)
         names_columns = options.drop or options.categorical or options.numeric or options.text
@@ -81,20 +82,23 @@ def read_unlabelled(
     Raises:
         DataError: The file cannot be read, or not in one way only.
     """
-    (source,) = _unlabelled(Path(path).expanduser(), encoder, options or ReadOptions(), False)
+    (source,) = _unlabelled(
+        Path(path).expanduser(), encoder, options or ReadOptions(), in_parts=False
+    )
     return source
 
 
 def read_in_parts(path: str | Path, encoder: Encoder, options: ReadOptions) -> Iterator[Source]:
     """`read_unlabelled`, with a text or Parquet file in parts of bounded size."""
-    return _unlabelled(Path(path).expanduser(), encoder, options, True)
+    return _unlabelled(Path(path).expanduser(), encoder, options, in_parts=True)
 
 
 def _unlabelled(
     path: Path, encoder: Encoder, options: ReadOptions, in_parts: bool
 ) -> Iterator[Source]:
     with _reading(path):
-        kind, inputs = _format(path, in_parts), encoder.inputs
+        kind = _format(path, in_parts)
+        inputs = encoder.inputs
         if kind in ("folder", "image"):
             yield images.read_unlabelled_images(path, options)
         elif kind == "npz":
@@ -107,7 +111,8 @@ def _unlabelled(
                 f"an .npz file with an array x{', or images' if inputs.eight_bit else ''}."
             )
         else:
-            options, names = inputs.with_spellings(options), [c.name for c in inputs.columns]
+            options = inputs.with_spellings(options)
+            names = [column.name for column in inputs.columns]
             notations: dict[str, str] = {}
             for table in _tables(path, kind, names, options, in_parts):
                 if in_parts:
@@ -132,6 +137,7 @@ def _require_one_notation(
 
 
 def new_examples(table: Table, inputs: TableInputs, options: ReadOptions) -> Source:
+    """A table as examples to predict, with the columns that identify its rows set apart."""
     used = {id(cells) for cells in inputs.match(table)}
     unused = [cells for cells in table.columns if id(cells) not in used]
     known = {id(cells) for name in inputs.identifiers for cells in table.named(name)}
@@ -154,6 +160,7 @@ def new_examples(table: Table, inputs: TableInputs, options: ReadOptions) -> Sou
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Turn the system's errors into `DataError`."""
     try:
         yield
     except FileNotFoundError as error:
@@ -163,10 +170,11 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _format(path: Path, in_parts: bool = False) -> str:
-    """Go by the first bytes where they tell, as exports often carry the wrong suffix."""
+    """The kind of file. It goes by the first bytes where they tell, as a suffix is often wrong."""
     if path.is_dir():
         return "folder"
-    size, suffix = path.stat().st_size, path.suffix.lower()
+    size = path.stat().st_size
+    suffix = path.suffix.lower()
     if not path.is_file():
         raise DataError(f"{path} is a pipe or a device. Save the data to a file first.")
     if not in_parts or suffix == ".npz":
@@ -214,7 +222,8 @@ def _labelled_table(path: Path, kind: str, options: ReadOptions) -> Source:
     if not options.target:
         columns = table.headless_hint() or f"The columns are {listed(table.names, 30)}."
         raise DataError(f"Name the column to predict with {setting('target')}. {columns}")
-    if options.header is None and kind != "parquet" and (hint := table.headless_hint(True)):
+    hint = table.headless_hint(beyond_doubt=True) if options.header is None else ""
+    if hint and kind != "parquet":
         raise DataError(f"{hint} If these are the names, pass {setting('header')} with their line.")
     return Source(
         inputs=table,
@@ -226,6 +235,7 @@ def _labelled_table(path: Path, kind: str, options: ReadOptions) -> Source:
 
 
 def _with_targets(source: Source) -> Source:
+    """The source without the rows that lack a target, and with a note on them."""
     target = source.target
     assert target is not None
     absent = _absent_targets(target)

@@ -5,21 +5,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import pyro
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.distributions import Distribution
 
 from pyro_pacbnn._checks import require_probability
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model.distributions import element_support
 from pyro_pacbnn.model.likelihoods.base import as_value_of
 from pyro_pacbnn.model.pyro_models.observed_distribution import core_of
-from pyro_pacbnn.uncertainty._arrays import as_floats, shaped
+from pyro_pacbnn.uncertainty.arrays import as_floats, shaped
 from pyro_pacbnn.uncertainty.regression import RegressionPrediction, bisect
 
-_SAMPLES, _SAMPLES_FOR_A_BRACKET = 4000, 100
+_SAMPLES = 4000
+_SAMPLES_FOR_A_BRACKET = 100
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,13 +35,13 @@ class MixturePrediction(RegressionPrediction):
         scale: With `shift`, what `rescaled` has done to their values.
     """
 
-    batches: Sequence[Sequence[Any]]
+    batches: Sequence[Sequence[Distribution]]
     scale: Tensor
     shift: Tensor
 
-    def cdf(self, y: Any) -> Tensor:
+    def cdf(self, y: ArrayLike) -> Tensor:
         below = []
-        for laws, part in self._with(self._original(y)):
+        for laws, part in self._by_batch(self._original(y)):
             if _has_cdf(laws[0]):
                 below.append(_cdf(laws, part))
             else:
@@ -56,15 +58,14 @@ class MixturePrediction(RegressionPrediction):
         low, high = self._quantiles((1 - level) / 2, (1 + level) / 2)
         return low, high
 
-    def log_likelihood(self, y: Any) -> Tensor:
+    def log_likelihood(self, y: ArrayLike) -> Tensor:
         with pyro.validation_enabled(False):
             parts = [
                 torch.stack([_log_prob(law, part) for law in laws])
-                for laws, part in self._with(self._original(y))
+                for laws, part in self._by_batch(self._original(y))
             ]
-        is_discrete = core_of(self.batches[0][0]).support.is_discrete
         stretch = self.scale.abs().log().expand_as(self.mean).reshape(len(self), -1).sum(1)
-        return torch.cat(parts, 1) - (0 if is_discrete else stretch)
+        return torch.cat(parts, 1) - (0 if self._is_discrete else stretch)
 
     def sample(self, seed: int) -> Tensor:
         with seeded(seed, "targets"), pyro.validation_enabled(False):
@@ -72,49 +73,63 @@ class MixturePrediction(RegressionPrediction):
         values = torch.cat(parts, 1).view_as(self.draw_means)
         return (values * self.scale + self.shift).to(self.draw_means)
 
+    @property
+    def _is_discrete(self) -> bool:
+        return core_of(self.batches[0][0]).support.is_discrete
+
     def _rescaled(self, scale: Tensor, shift: Tensor) -> "MixturePrediction":
-        moments = vars(super()._rescaled(scale, shift))
-        return replace(self, **moments, scale=self.scale * scale, shift=self.shift * scale + shift)
+        moments = super()._rescaled(scale, shift)
+        return replace(
+            self,
+            draw_means=moments.draw_means,
+            draw_noise=moments.draw_noise,
+            scale=self.scale * scale,
+            shift=self.shift * scale + shift,
+        )
 
     def _quantiles(self, *levels: float) -> Tensor:
-        both = [*levels, *(1 - q for q in levels if (self.scale < 0).any())]
+        both = list(levels)
+        if (self.scale < 0).any():  # A negative scale swaps the tails.
+            both += [1 - q for q in levels]
         found = torch.cat([_quantiles(laws, both) for laws in self.batches], 1)
         found = found.view(len(both), *self.mean.shape)
         found = found[: len(levels)].where(self.scale > 0, found[-len(levels) :])
         return (found * self.scale + self.shift).to(self.draw_means)
 
-    def _original(self, y: Any) -> Tensor:
+    def _original(self, y: ArrayLike) -> Tensor:
+        """The targets in the distributions' own unit, which undoes `rescaled`."""
         targets = torch.tensor(shaped(as_floats(y, "y"), tuple(self.mean.shape), "y"))
         values = (targets - self.shift) / self.scale
-        is_whole = core_of(self.batches[0][0]).support.is_discrete & (
-            (values - values.round()).abs() < 1e-6
-        )
+        if not self._is_discrete:
+            return values
+        is_whole = (values - values.round()).abs() < 1e-6
         return values.where(~is_whole, values.round())
 
-    def _with(self, y: Tensor) -> Iterator[tuple[Sequence[Any], Tensor]]:
+    def _by_batch(self, y: Tensor) -> Iterator[tuple[Sequence[Distribution], Tensor]]:
+        """Each batch's distributions, with its share of the targets."""
         parts = y.split([laws[0].batch_shape[0] for laws in self.batches])
         for laws, part in zip(self.batches, parts, strict=True):
             yield laws, as_value_of(laws[0], part)
 
 
-def spread_of(law: Any) -> Tensor:
-    """Its standard deviation, which is infinite where it has none."""
+def spread_of(law: Distribution) -> Tensor:
+    """The distribution's standard deviation, which is infinite where it has none."""
     with suppress(NotImplementedError):
         return law.stddev.nan_to_num(math.inf, math.inf)
     return _samples([law], _SAMPLES_FOR_A_BRACKET).std(0)
 
 
-def _log_prob(law: Any, y: Tensor) -> Tensor:
+def _log_prob(law: Distribution, y: Tensor) -> Tensor:
     inside = core_of(law).support.check(y).reshape(len(y), -1).all(1)
     return law.log_prob(y).where(inside, -math.inf)
 
 
-def _samples(laws: Sequence[Any], count: int) -> Tensor:
+def _samples(laws: Sequence[Distribution], count: int) -> Tensor:
     with seeded(0, "quantiles"), pyro.validation_enabled(False):
         return torch.cat([law.sample((math.ceil(count / len(laws)),)) for law in laws])
 
 
-def _has_cdf(law: Any) -> bool:
+def _has_cdf(law: Distribution) -> bool:
     core = core_of(law)
     with suppress(NotImplementedError), pyro.validation_enabled(False):
         core.cdf(_samples([law], 1)[0])
@@ -122,21 +137,26 @@ def _has_cdf(law: Any) -> bool:
     return False
 
 
-def _cdf(laws: Sequence[Any], y: Tensor, inside: Sequence[Tensor] | None = None) -> Tensor:
-    """`inside` holds a point of each one's support, which tells on what side any other lies."""
+def _cdf(laws: Sequence[Distribution], y: Tensor, inside: Sequence[Tensor] | None = None) -> Tensor:
+    """The mixture's probability of at most y, also outside a distribution's support.
+
+    `inside` holds a point of each support, which tells on what side of it such a y lies.
+    """
     total = torch.zeros_like(y)
     with pyro.validation_enabled(False):
         for law, point in zip(laws, inside or _samples(laws, 1), strict=True):
-            is_valid = element_support(core := core_of(law)).check(y)
+            core = core_of(law)
+            is_valid = element_support(core).check(y)
             total += core.cdf(y.where(is_valid, point)).where(is_valid, y > point)
     return total / len(laws)
 
 
-def _quantiles(laws: Sequence[Any], levels: Sequence[float]) -> Tensor:
+def _quantiles(laws: Sequence[Distribution], levels: Sequence[float]) -> Tensor:
     if not _has_cdf(laws[0]):
         samples = _samples(laws, _SAMPLES)
         return torch.stack([samples.kthvalue(math.ceil(q * len(samples)), 0)[0] for q in levels])
     low, high = _samples(laws, _SAMPLES_FOR_A_BRACKET).aminmax(dim=0)
-    reach, inside = 1000 * (high - low), [*_samples(laws, 1)]
+    reach = 1000 * (high - low)
+    inside = list(_samples(laws, 1))
     cdf = partial(_cdf, laws, inside=inside)
     return torch.stack([bisect(cdf, q, low - reach, high + reach) for q in levels])

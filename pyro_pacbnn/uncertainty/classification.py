@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from pyro_pacbnn.uncertainty import _display
-from pyro_pacbnn.uncertainty._arrays import as_array, as_labels
+from pyro_pacbnn.uncertainty import display
+from pyro_pacbnn.uncertainty.arrays import as_array, as_labels
 
 __all__ = ["ClassificationPrediction"]
 
@@ -33,7 +33,7 @@ class ClassificationPrediction:
 
     @property
     def draws(self) -> int:
-        """S."""
+        """The number of draws, S."""
         return len(self.draw_log_probs)
 
     @cached_property
@@ -96,7 +96,7 @@ class ClassificationPrediction:
             raise ValueError(f"threshold is a probability, from 0 to 1, not {threshold!r}")
         return self.median_confidence < threshold
 
-    def log_likelihood(self, y: Any) -> Tensor:
+    def log_likelihood(self, y: ArrayLike) -> Tensor:
         """log p(y | x, w_s) in float64, [S, N]. Several labels of one example are summed."""
         draws, *shape, classes = self.draw_log_probs.shape
         labels = torch.from_numpy(as_labels(y, tuple(shape), classes)).unsqueeze(-1)
@@ -111,7 +111,7 @@ class ClassificationPrediction:
 
     def to_frame(self, class_names: Sequence[str] | None = None) -> pd.DataFrame:
         """A row an example: `label`, `confidence`, `entropy` and `mutual_information`."""
-        frame = _display.example_frame(
+        frame = display.example_frame(
             {
                 "label": self.labels,
                 "confidence": self.confidence,
@@ -129,14 +129,14 @@ class ClassificationPrediction:
         return f"Prediction of {classes} classes for {len(self):,} examples, {self.draws:,} draws"
 
     def __repr__(self) -> str:
-        return _display.as_text(self._heading(), self.to_frame())
+        return display.as_text(self._heading(), self.to_frame())
 
     def _repr_html_(self) -> str:
-        return _display.as_html(self._heading(), self.to_frame())
+        return display.as_html(self._heading(), self.to_frame())
 
 
 def default_threshold(classes: int) -> float:
-    """For `abstain`. Of two classes one median always reaches 0.5, so that would never decline."""
+    """A threshold for `abstain`. Of two classes one median always reaches 0.5, so it is higher."""
     return 0.75 if classes == 2 else 0.5
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -17,7 +18,7 @@ from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.dry_run import require_bnn
 from pyro_pacbnn.uncertainty import metrics
-from pyro_pacbnn.uncertainty._arrays import as_floats, as_labels, shaped
+from pyro_pacbnn.uncertainty.arrays import as_floats, as_labels, shaped
 from pyro_pacbnn.uncertainty.classification import ClassificationPrediction
 from pyro_pacbnn.uncertainty.predicting import (
     BATCH_SIZE,
@@ -39,7 +40,7 @@ def evaluate(
     data: Data,
     *,
     train: Data | None = None,
-    ood: Any = None,
+    ood: object = None,
     draws: int | None = None,
     smoothing: float = 0.0,
     samples: Samples | None = None,
@@ -76,8 +77,7 @@ def evaluate(
     require_bnn(bnn)
     require_probability("level", level)
     require_count("bins", bins)
-    is_named = isinstance(ood, Mapping) and not _is_the_inputs(bnn, ood)
-    unfamiliar = {} if ood is None else ood if is_named else {"ood": ood}
+    unfamiliar = _named_sets(bnn, ood)
     if taken := sorted({"test", "train", "gap"} & set(unfamiliar)):
         raise ValueError(f"{taken[0]!r} names other rows of the table: rename that ood set")
     drawing: dict[str, Any] = {
@@ -87,18 +87,18 @@ def evaluate(
         "batch_size": batch_size,
         "seed": seed,
     }
-    scoring: dict[str, Any] = {"bins": bins, "level": level, "threshold": threshold}
+    scored = partial(score, bnn, bins=bins, level=level, threshold=threshold)
 
     familiar, y = predict_labelled(bnn, data, **drawing)
     if threshold is not None and bnn.output_likelihood.task != "classification":
         raise ValueError("threshold applies to class probabilities, and this is a regression")
-    tables = {"test": score(bnn, familiar, y, **scoring)}
+    tables = {"test": scored(familiar, y)}
     if train is not None:
-        tables["train"] = score(bnn, *predict_labelled(bnn, train, **drawing), **scoring)
+        tables["train"] = scored(*predict_labelled(bnn, train, **drawing))
         tables["gap"] = {
-            key: value - tables["train"][key]
-            for key, value in tables["test"].items()
-            if key[1] in _LOSSES
+            (predictor, metric): value - tables["train"][predictor, metric]
+            for (predictor, metric), value in tables["test"].items()
+            if metric in _LOSSES
         }
     for name, x in unfamiliar.items():
         tables[name] = _ood_scores(familiar, predict(bnn, x, **drawing), threshold)
@@ -108,10 +108,16 @@ def evaluate(
     )
 
 
-def _is_the_inputs(bnn: BNN, ood: Mapping[str, Any]) -> bool:
+def _named_sets(bnn: BNN, ood: object) -> Mapping[str, object]:
+    if ood is None:
+        return {}
+    return ood if isinstance(ood, Mapping) and not _is_the_inputs(bnn, ood) else {"ood": ood}
+
+
+def _is_the_inputs(bnn: BNN, ood: Mapping[str, object]) -> bool:
     """Whether its keys are the network's keywords, and not the names of several sets."""
     names = bnn.input_form and bnn.input_form[1]
-    return isinstance(names, list | tuple) and {*names} <= {*ood}
+    return isinstance(names, list | tuple) and set(names) <= set(ood)
 
 
 def score(
@@ -142,34 +148,41 @@ class Labelled:
 
     @classmethod
     def of(cls, bnn: BNN, prediction: ClassificationPrediction, y: Tensor) -> "Labelled":
+        """Check the labels `y`, and set the likelihood's ignored and unknown ones apart."""
         *shape, classes = prediction.probs.shape
-        values, owners = torch.tensor(shaped(as_floats(y, "y"), tuple(shape), "y")), None
-        log_probs, reader = prediction.draw_log_probs, bnn.output_likelihood
-        if reader.ignore_label is not None and not (counted := values != reader.ignore_label).all():
-            if not counted.any():
-                raise DataError("every label is the ignored one")
-            values, log_probs = values[counted], log_probs[:, counted]
+        values = torch.tensor(shaped(as_floats(y, "y"), tuple(shape), "y"))
+        log_probs = prediction.draw_log_probs
+        owners = torch.arange(len(values))
+        counted = ~_equal_to(values, bnn.output_likelihood.ignore_label)
+        if not counted.any():
+            raise DataError("every label is the ignored one")
+        if not counted.all():
+            values = values[counted]
+            log_probs = log_probs[:, counted]
             owners = counted.nonzero()[:, 0].unique(return_inverse=True)[1]
-        unknown = values == (math.nan if reader.unknown_label is None else reader.unknown_label)
+        unknown = _equal_to(values, bnn.output_likelihood.unknown_label)
         labels = torch.from_numpy(as_labels(values.masked_fill(unknown, 0), values.shape, classes))
         if unknown.any():
             log_probs = pad(log_probs, (0, 1), value=-math.inf)
         if log_probs is not prediction.draw_log_probs:
             prediction = ClassificationPrediction(log_probs)
-        owners = torch.arange(len(values)) if owners is None else owners
         known = owners.bincount(unknown.reshape(len(values), -1).any(1).double()) == 0
         return cls(prediction, labels.masked_fill(unknown, classes), owners, known)
 
     def log_likelihood(self) -> Tensor:
-        """[draws, examples], of the known ones."""
+        """The log-likelihood of each example that is `known`, [draws, examples]."""
         rows = self.prediction.log_likelihood(self.y)
         sums = rows.new_zeros(len(rows), len(self.known)).index_add_(1, self.owners, rows)
         return sums[:, self.known]
 
     def share(self, marked: Tensor) -> float:
-        """Of each example's labels, and then over the examples and the draws on the first axis."""
+        """The marked share of each example's labels, averaged over examples and draws (axis 0)."""
         rows = marked.reshape(len(marked), len(self.y), -1).double().mean((0, 2))
         return _mean(self.owners.bincount(rows) / self.owners.bincount())
+
+
+def _equal_to(values: Tensor, label: int | None) -> Tensor:
+    return torch.zeros_like(values, dtype=torch.bool) if label is None else values == label
 
 
 def _nll_scores(log_likelihood: Tensor) -> MetricValues:
@@ -185,7 +198,8 @@ def _mean(values: Tensor) -> float:
 
 
 def _classification_scores(labelled: Labelled, bins: int, threshold: float | None) -> MetricValues:
-    prediction, y, known = labelled.prediction, labelled.y, labelled.known
+    prediction = labelled.prediction
+    y = labelled.y
     probs = prediction.probs
     choices = {
         "gibbs": prediction.draw_log_probs.argmax(-1),
@@ -207,8 +221,8 @@ def _classification_scores(labelled: Labelled, bins: int, threshold: float | Non
         groups = metrics.selective_accuracy(probs, y, prediction.abstain(threshold))
         for group, accuracy in groups["accuracy"].items():
             scores["average", f"accuracy_{group}"] = accuracy
-    if not known.all():
-        scores["average", "unknown_label"] = _mean(~known)
+    if not labelled.known.all():
+        scores["average", "unknown_label"] = _mean(~labelled.known)
     return scores
 
 
@@ -240,7 +254,7 @@ def _uncertainty_scores(prediction: Prediction, threshold: float | None) -> Metr
 
 
 def _doubts(prediction: Prediction) -> dict[str, Tensor]:
-    """MetricValues that rise with uncertainty, one for each example."""
+    """Scores that rise with uncertainty, one for each example."""
     if isinstance(prediction, RegressionPrediction):
         doubts = {
             "epistemic_variance": prediction.epistemic_variance,

@@ -6,15 +6,15 @@ of each example counts as one decision. Logarithms are natural, and a tie goes t
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy.special import entr
 
 from pyro_pacbnn._checks import require_count
 from pyro_pacbnn.errors import DataError
-from pyro_pacbnn.uncertainty._arrays import (
+from pyro_pacbnn.uncertainty.arrays import (
     Floats,
     as_array,
     as_floats,
@@ -41,26 +41,26 @@ __all__ = [
 ]
 
 
-def accuracy(probs: Any, y: Any) -> float:
+def accuracy(probs: ArrayLike, y: ArrayLike) -> float:
     """The share of examples whose most probable class is the true one."""
     probs, y = labelled(probs, y)
     return float((probs.argmax(1) == y).mean())
 
 
-def nll(probs: Any, y: Any) -> float:
+def nll(probs: ArrayLike, y: ArrayLike) -> float:
     """The mean of -log p(y), in nats. It is infinite if a true class has probability 0."""
     probs, y = labelled(probs, y)
     with np.errstate(divide="ignore"):
         return float(0.0 - np.log(probs[np.arange(len(y)), y]).mean())
 
 
-def brier(probs: Any, y: Any) -> float:
+def brier(probs: ArrayLike, y: ArrayLike) -> float:
     """The mean of sum_c (p_c - [y = c])^2, from 0 to 2. It sums over both of two classes too."""
     probs, y = labelled(probs, y)
     return float((np.square(probs).sum(1) - 2 * probs[np.arange(len(y)), y] + 1).mean())
 
 
-def reliability(probs: Any, y: Any, bins: int = 15) -> pd.DataFrame:
+def reliability(probs: ArrayLike, y: ArrayLike, bins: int = 15) -> pd.DataFrame:
     """Top-label confidence against accuracy, in bins of equal width.
 
     Bin b holds the confidences in (b/bins, (b + 1)/bins]: one on an edge goes to the lower bin.
@@ -75,7 +75,8 @@ def reliability(probs: Any, y: Any, bins: int = 15) -> pd.DataFrame:
     if as_array(probs).dtype == np.float32:
         inner = inner.astype(np.float32)  # So that a float32 0.6, just above 0.6, is on its edge.
     probs, y = labelled(probs, y)
-    confidence, correct = probs.max(1), probs.argmax(1) == y
+    confidence = probs.max(1)
+    correct = probs.argmax(1) == y
     which = np.searchsorted(inner, confidence, side="left")
     count = np.bincount(which, minlength=bins)
     divisor = np.where(count > 0, count, np.nan)
@@ -90,7 +91,7 @@ def reliability(probs: Any, y: Any, bins: int = 15) -> pd.DataFrame:
     )
 
 
-def ece(probs: Any, y: Any, bins: int = 15) -> float:
+def ece(probs: ArrayLike, y: ArrayLike, bins: int = 15) -> float:
     """Expected calibration error: sum_b (n_b/N) |accuracy_b - confidence_b|.
 
     The bins are those of `reliability`.
@@ -99,7 +100,7 @@ def ece(probs: Any, y: Any, bins: int = 15) -> float:
     return float(np.average((table.accuracy - table.confidence).abs(), weights=table["count"]))
 
 
-def mce(probs: Any, y: Any, bins: int = 15) -> float:
+def mce(probs: ArrayLike, y: ArrayLike, bins: int = 15) -> float:
     """Maximum calibration error: max_b |accuracy_b - confidence_b| over the occupied bins.
 
     The bins are those of `reliability`. One that holds a single example can decide it.
@@ -108,12 +109,12 @@ def mce(probs: Any, y: Any, bins: int = 15) -> float:
     return float((table.accuracy - table.confidence).abs().max())
 
 
-def entropy(probs: Any) -> Floats:
+def entropy(probs: ArrayLike) -> Floats:
     """-sum_c p_c log p_c for each example."""
     return entr(as_probabilities(probs)).sum(-1)
 
 
-def mutual_information(draw_probs: Any) -> Floats:
+def mutual_information(draw_probs: ArrayLike) -> Floats:
     """The entropy of the mean prediction less the mean entropy, from [draws, N, k].
 
     It is the part of the uncertainty that is about the weights, and 0 where all draws agree.
@@ -124,7 +125,7 @@ def mutual_information(draw_probs: Any) -> Floats:
     return np.maximum(entr(probs.mean(0)).sum(-1) - entr(probs).sum(-1).mean(0), 0.0)
 
 
-def selective_accuracy(probs: Any, y: Any, declined: Any) -> pd.DataFrame:
+def selective_accuracy(probs: ArrayLike, y: ArrayLike, declined: ArrayLike) -> pd.DataFrame:
     """`count`, `share` and `accuracy` of the rows "answered" and "declined".
 
     `declined` is a mask such as `prediction.abstain(0.2)`. An empty group's accuracy is nan.
@@ -144,7 +145,9 @@ def selective_accuracy(probs: Any, y: Any, declined: Any) -> pd.DataFrame:
     )
 
 
-def risk_coverage(probs: Any, y: Any, confidence: Any = None) -> pd.DataFrame:
+def risk_coverage(
+    probs: ArrayLike, y: ArrayLike, confidence: ArrayLike | None = None
+) -> pd.DataFrame:
     """The error left when only the examples with a confidence of at least `threshold` are answered.
 
     Args:
@@ -169,7 +172,7 @@ def risk_coverage(probs: Any, y: Any, confidence: Any = None) -> pd.DataFrame:
     )
 
 
-def auroc(scores_in: Any, scores_out: Any) -> float:
+def auroc(scores_in: ArrayLike, scores_out: ArrayLike) -> float:
     """The probability that an out-of-distribution example scores above a familiar one.
 
     Scores rise with uncertainty, as entropy does, and a tie counts half. 0.5 is chance.
@@ -180,7 +183,7 @@ def auroc(scores_in: Any, scores_out: Any) -> float:
     return float(below.mean() / (2 * len(inside)))
 
 
-def fpr_at_tpr(scores_in: Any, scores_out: Any, tpr: float = 0.95) -> float:
+def fpr_at_tpr(scores_in: ArrayLike, scores_out: ArrayLike, tpr: float = 0.95) -> float:
     """The share of out-of-distribution examples let through while `tpr` of familiar ones are.
 
     Familiar examples are the positives. Scores rise with uncertainty, and an example passes if
@@ -194,13 +197,13 @@ def fpr_at_tpr(scores_in: Any, scores_out: Any, tpr: float = 0.95) -> float:
     return float((as_floats(scores_out, "scores_out") <= threshold).mean())
 
 
-def rmse(mean: Any, y: Any) -> float:
+def rmse(mean: ArrayLike, y: ArrayLike) -> float:
     """The root of the mean squared error, over examples and outputs."""
     mean = as_floats(mean, "mean")
     return math.sqrt(np.square(mean - shaped(as_floats(y, "y"), mean.shape, "y")).mean())
 
 
-def coverage(low: Any, high: Any, y: Any) -> float:
+def coverage(low: ArrayLike, high: ArrayLike, y: ArrayLike) -> float:
     """The share of targets with low <= y <= high."""
     low = as_floats(low, "low")
     high = shaped(as_floats(high, "high"), low.shape, "high")

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from pyro_pacbnn._checks import require_count
 from pyro_pacbnn._guard import in_full_precision
@@ -44,7 +45,7 @@ _BLOCK_BYTES = 2**28
 @in_full_precision()
 def predict(
     bnn: BNN,
-    x: Any,
+    x: object,
     *,
     draws: int | None = None,
     smoothing: float = 0.0,
@@ -120,7 +121,8 @@ def run_labelled(
 ) -> tuple[Any, Tensor]:
     """`run_draws`, and the targets of the same reading of the data."""
     require_count("batch_size", batch_size)
-    examples, targets = as_examples(matched(bnn, data)), []
+    examples = as_examples(matched(bnn, data))
+    targets = []
     require_untransformed(bnn, examples)
 
     def inputs() -> Iterator[Tensor]:
@@ -152,17 +154,19 @@ def run_draws(
             by_block.append([_summary(bnn, weights, inputs, smoothing) for weights in networks()])
     if not by_block:
         raise DataError("there are no examples to predict")
-    stacks = (
-        [*map(torch.stack, zip(*(s.fields for s in block), strict=True))] for block in by_block
-    )
-    fields = [_joined(field) for field in zip(*stacks, strict=True)]
     if bnn.output_likelihood.task == "classification":
-        return ClassificationPrediction(*fields)
-    laws = [part for block in by_block for part in zip(*(s.laws for s in block), strict=True)]
+        return ClassificationPrediction(_gathered(by_block, 0))
+    means = _gathered(by_block, 0)
+    noise = _gathered(by_block, 1)
+    laws = [
+        laws_of_a_batch
+        for summaries in by_block
+        for laws_of_a_batch in zip(*(summary.laws for summary in summaries), strict=True)
+    ]
     if not laws:
-        return RegressionPrediction(*fields)
+        return RegressionPrediction(means, noise)
     one = torch.ones((), dtype=torch.float64)
-    return MixturePrediction(fields[0], fields[1], laws, one, 0 * one)
+    return MixturePrediction(means, noise, laws, scale=one, shift=torch.zeros_like(one))
 
 
 def draw_count(bnn: BNN, draws: int | None, samples: Samples | None, default: int) -> int:
@@ -175,36 +179,41 @@ def draw_count(bnn: BNN, draws: int | None, samples: Samples | None, default: in
 
 
 def _blocks(batches: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    block, size = [], 0
+    block = []
+    size = 0
     for x in batches:
         block.append(x)
         size += x.nbytes
         if size >= _BLOCK_BYTES:
             yield block
-            block, size = [], 0
+            block = []
+            size = 0
     if block:
         yield block
 
 
 def _with_fixed_work_done(bnn: BNN, block: list[Tensor]) -> list[Any]:
-    """As far as the results fit in memory. Without random weights there is no work to share."""
+    """The batches, with what no draw changes recorded in as many as fit in memory."""
     done: list[Any] = []
-    room = frozen.MOST_BYTES if bnn.sites else 0
+    room = frozen.MOST_BYTES if bnn.sites else 0  # Without random weights, no work is shared.
     while room > 0 and len(done) < len(block):
-        done.append(frozen.recorded(bnn, block[len(done)]))
-        room -= (
-            sum(f.nbytes for f in done[-1].features) if isinstance(done[-1], Recording) else room
-        )
+        recording = frozen.recorded(bnn, block[len(done)])
+        done.append(recording)
+        if not isinstance(recording, Recording):
+            break
+        room -= sum(feature.nbytes for feature in recording.features)
     return done + block[len(done) :]
 
 
-def _joined(blocks: tuple[Tensor, ...]) -> Tensor:
-    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
-
-
 class _Summary(NamedTuple):
-    fields: list[Tensor]
-    laws: list[Any]  # Each batch's distribution, unless the fields say it all.
+    fields: list[Tensor]  # The log-probabilities, or else the means and the noise.
+    laws: list[Distribution]  # Each batch's distribution, unless the fields say it all.
+
+
+def _gathered(by_block: list[list[_Summary]], field: int) -> Tensor:
+    """One field of every draw on every block, [draws, examples, ...]."""
+    blocks = [torch.stack([summary.fields[field] for summary in block]) for block in by_block]
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
 
 
 def _summary(bnn: BNN, weights: Weights, block: list[Tensor], smoothing: float) -> _Summary:
@@ -219,17 +228,20 @@ def _summary(bnn: BNN, weights: Weights, block: list[Tensor], smoothing: float) 
         raise DataError(
             "the outputs differ in length between batches: pad all inputs to one length"
         )
-    reader, outputs, laws = bnn.output_likelihood, torch.cat([run.prediction for run in runs]), []
-    if reader.task == "classification":
-        fields = [_smoothed(reader.log_probs(outputs), smoothing)]
+    likelihood = bnn.output_likelihood
+    outputs = torch.cat([run.prediction for run in runs])
+    laws = []
+    if likelihood.task == "classification":
+        fields = [_smoothed(likelihood.log_probs(outputs), smoothing)]
         sound = not fields[0].isnan().any()  # -inf is a class ruled out.
     elif bnn.observer is None:
-        fields = list(torch.broadcast_tensors(reader.mean(outputs), reader.noise(outputs)))
+        fields = list(torch.broadcast_tensors(likelihood.mean(outputs), likelihood.noise(outputs)))
         sound = all(field.isfinite().all() for field in fields)
     else:
         laws = [moved(run.distribution, torch.device("cpu"), torch.float64) for run in runs]
-        means, sound = reader.mean(outputs), bool(outputs.isfinite().all())
-        fields = [means, torch.cat([*map(spread_of, laws)]).to(means).view_as(means)]
+        means = likelihood.mean(outputs)
+        sound = bool(outputs.isfinite().all())
+        fields = [means, torch.cat([spread_of(law) for law in laws]).to(means).view_as(means)]
         laws = [] if is_family(core_of(laws[0]), "Normal") else laws
     if not sound:
         raise DataError(

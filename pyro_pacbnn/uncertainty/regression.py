@@ -4,17 +4,17 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import pandas as pd
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.special import ndtr, ndtri
 
 from pyro_pacbnn._checks import require_probability
 from pyro_pacbnn._random import generator
-from pyro_pacbnn.uncertainty import _display
-from pyro_pacbnn.uncertainty._arrays import as_floats, shaped
+from pyro_pacbnn.uncertainty import display
+from pyro_pacbnn.uncertainty.arrays import as_floats, shaped
 
 __all__ = ["RegressionPrediction"]
 
@@ -22,10 +22,12 @@ _BISECTIONS = 50  # Shrinks the bracket to about the resolution of float64.
 
 
 def bisect(cdf: Callable[[Tensor], Tensor], q: float, low: Tensor, high: Tensor) -> Tensor:
+    """Where the rising function `cdf` reaches q, for each element between its `low` and `high`."""
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
         too_low = cdf(middle) < q
-        low, high = middle.where(too_low, low), high.where(too_low, middle)
+        low = middle.where(too_low, low)
+        high = high.where(too_low, middle)
     return (low + high) / 2
 
 
@@ -51,7 +53,7 @@ class RegressionPrediction:
 
     @property
     def draws(self) -> int:
-        """S."""
+        """The number of draws, S."""
         return len(self.draw_means)
 
     @cached_property
@@ -79,14 +81,15 @@ class RegressionPrediction:
         """The root of `variance`, [N]."""
         return self.variance.sqrt()
 
-    def cdf(self, y: Any) -> Tensor:
+    def cdf(self, y: ArrayLike) -> Tensor:
         """The mixture's probability of a target of at most y, in float64, [N]."""
         return ndtr(self._standardised(y)).mean(0)
 
     def quantile(self, q: float) -> Tensor:
         """The y that solves (1/S) sum_s Phi((y - m_s)/sigma_s) = q, by bisection. [N]."""
         require_probability("q", q)
-        means, noise = self.draw_means.double(), self.draw_noise.double()
+        means = self.draw_means.double()
+        noise = self.draw_noise.double()
         # The mixture's quantile lies between the least and the greatest of its components'.
         low, high = (means + noise * ndtri(means.new_tensor(q))).aminmax(dim=0)
         found = bisect(lambda y: ndtr((y - means) / noise).mean(0), q, low, high)
@@ -97,24 +100,25 @@ class RegressionPrediction:
         require_probability("level", level)
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
 
-    def log_likelihood(self, y: Any) -> Tensor:
+    def log_likelihood(self, y: ArrayLike) -> Tensor:
         """log p(y | x, w_s) in float64, [S, N]. Several outputs of one example are summed."""
         log_scale = self.draw_noise.double().log() + 0.5 * math.log(2 * math.pi)
         each = -0.5 * self._standardised(y).square() - log_scale
         return each.reshape(self.draws, len(self), -1).sum(-1)
 
     def sample(self, seed: int) -> Tensor:
-        # A target for each draw and example.
+        """A target for each draw and example, [S, N]."""
         noise = generator(seed, "export targets")
         return torch.normal(self.draw_means, self.draw_noise, generator=noise)
 
-    def _standardised(self, y: Any) -> Tensor:
+    def _standardised(self, y: ArrayLike) -> Tensor:
         targets = torch.tensor(shaped(as_floats(y, "y"), tuple(self.mean.shape), "y"))
         return (targets - self.draw_means) / self.draw_noise
 
-    def rescaled(self, *, scale: Any = 1.0, shift: Any = 0.0) -> "RegressionPrediction":
+    def rescaled(self, *, scale: ArrayLike = 1.0, shift: ArrayLike = 0.0) -> "RegressionPrediction":
         """The prediction of y * scale + shift, in float64: it undoes a standardised target."""
-        scale, shift = (torch.tensor(as_floats(v, "scale or shift")) for v in (scale, shift))
+        scale = torch.tensor(as_floats(scale, "scale or shift"))
+        shift = torch.tensor(as_floats(shift, "scale or shift"))
         if (scale == 0).any():
             raise ValueError("scale must not be 0")
         return self._rescaled(scale, shift)
@@ -127,7 +131,7 @@ class RegressionPrediction:
     def to_frame(self, level: float = 0.9) -> pd.DataFrame:
         """A row an example: `mean`, `low`, `high`, `epistemic_std` and `aleatoric_std`."""
         low, high = self.interval(level)
-        return _display.example_frame(
+        return display.example_frame(
             {
                 "mean": self.mean,
                 "low": low,
@@ -141,7 +145,7 @@ class RegressionPrediction:
         return f"Prediction with 90% intervals for {len(self):,} examples, {self.draws:,} draws"
 
     def __repr__(self) -> str:
-        return _display.as_text(self._heading(), self.to_frame())
+        return display.as_text(self._heading(), self.to_frame())
 
     def _repr_html_(self) -> str:
-        return _display.as_html(self._heading(), self.to_frame())
+        return display.as_html(self._heading(), self.to_frame())

@@ -7,10 +7,11 @@ a Laplace or heavier tail loses at D = 1. A squared error doubles the power, and
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.distributions import Distribution, MultivariateNormal, Normal, constraints
 
 from pyro_pacbnn.model.bnn import BNN
@@ -45,14 +46,17 @@ def random_depth(bnn: BNN, weights: Mapping[str, Tensor], x: Tensor) -> int:
         return 0
     origins = {id(leaf): _Origin(None, leaf.ndim) for leaf in leaves.values()}
     origins[id(x)] = _Origin(0, None)
-    known: dict[Any, _Origin] = {}
-    stack: list[Any] = [root]  # no recursion: an unrolled sequence is a very deep graph
+    known: dict[Node, _Origin] = {}
+    stack = [root]  # No recursion, as an unrolled sequence is a very deep graph.
     while stack:
         node = stack[-1]
         inputs = [child for child, _ in node.next_functions if child is not None]
-        if waiting := [child for child in inputs if child not in known]:
+        waiting = [child for child in inputs if child not in known]
+        if waiting:
             stack.extend(waiting)
-        elif hasattr(stack.pop(), "variable"):
+            continue
+        stack.pop()
+        if hasattr(node, "variable"):  # A leaf of the graph.
             known[node] = origins.get(id(node.variable), _Origin(None, None))
         else:
             known[node] = _combine(node.name(), (known[child] for child in inputs))
@@ -60,11 +64,14 @@ def random_depth(bnn: BNN, weights: Mapping[str, Tensor], x: Tensor) -> int:
 
 
 class _Origin(NamedTuple):
-    depth: int | None  # of a value that depends on the input
-    weight_ndim: int | None  # of a value that depends on random weights and not on the input
+    """What a value in the graph depends on."""
+
+    depth: int | None  # Set if it depends on the input.
+    weight_ndim: int | None  # Set if it depends on random weights, and not on the input.
 
 
 def _combine(operation: str, operands: Iterable[_Origin]) -> _Origin:
+    """The origin of an operation's result, from those of its operands."""
     operands = list(operands)
     depths = [operand.depth for operand in operands if operand.depth is not None]
     ndims = [operand.weight_ndim for operand in operands if operand.weight_ndim is not None]
@@ -73,9 +80,9 @@ def _combine(operation: str, operands: Iterable[_Origin]) -> _Origin:
     if operation.startswith(_ADDITIVE):
         factors = 0
     elif any(word in operation for word in ("Mul", "Div", "Norm", "Prelu", "Mv")):
-        factors = min(1, len(ndims))  # here a vector is a gain, not a bias
+        factors = min(1, len(ndims))  # Here a vector is a gain, not a bias.
     else:
-        factors = sum(ndim >= 2 for ndim in ndims)  # a fused recurrent layer holds several
+        factors = sum(ndim >= 2 for ndim in ndims)  # A fused recurrent layer holds several.
     return _Origin(max(depths) + factors, None)
 
 

@@ -75,7 +75,8 @@ def gradient_bound(
     """
     if form not in ("paper", "corrected"):
         raise CertificateError(f'form must be "paper" or "corrected", not {form!r}.')
-    draws, delta = scalars.count("draws", draws), scalars.probability("delta", delta)
+    draws = scalars.count("draws", draws)
+    delta = scalars.probability("delta", delta)
     data = as_examples(matched(bnn, data))
     prepare(bnn, data.take(slice(8))[0])
     kl, model_caveats = estimate_kl(bnn, seed)
@@ -119,9 +120,10 @@ def _differentiable(bnn: BNN) -> Iterator[None]:
 
 
 def _lambdas(lams: Sequence[float] | None, form: str, m: int) -> np.ndarray:
+    """The values of lambda to try, in rising order."""
     if lams is None:
-        low, high = (math.sqrt(m), m) if form == "paper" else (1.0, 100 * m)
-        return np.unique(np.geomspace(low, high, 100))
+        ends = (math.sqrt(m), m) if form == "paper" else (1.0, 100 * m)
+        return np.unique(np.geomspace(*ends, 100))
     grid = np.unique(np.asarray(lams, dtype=np.float64))
     if not len(grid) or not np.all((grid > 0) & np.isfinite(grid)):
         raise CertificateError("lams must hold at least one value, each positive and finite.")
@@ -129,6 +131,7 @@ def _lambdas(lams: Sequence[float] | None, form: str, m: int) -> np.ndarray:
 
 
 def _measurements(bnn: BNN, sample: Sample, form: str, draws: int, seed: int) -> Iterator[Measured]:
+    """Each draw's losses and gradients: from the prior for the paper's form, else the posterior."""
     source = "prior" if form == "paper" else "posterior"
     networks = weight_draws(bnn, draws, seed, "gradient bound", source=source)
     numbers = sum(shape.numel() for shape in bnn.sites.values()) + 4 * len(sample.examples)
@@ -140,6 +143,7 @@ def _measurements(bnn: BNN, sample: Sample, form: str, draws: int, seed: int) ->
 def _printed(
     measured: Iterator[Measured], m: int, lams: np.ndarray, cost: float, cause: str | None
 ) -> tuple[dict[str, Any], list[str]]:
+    """The fields of an `Estimate` for the theorem as printed, and its caveats."""
     tilted, norms = np.array(
         [(tilted_gradient(draw.losses, draw.squares), draw.mean_square_norm) for draw in measured]
     ).T
@@ -161,18 +165,21 @@ def _printed(
         )
     if tail > 0.7:
         caveats.append("Pareto k is above 0.7: a few prior draws decide the gradient term.")
-    return parts | {
+    parts |= {
         "diverges": cause is not None,
         "gradient_norm": float(norms.mean()),
         "pareto_k": float(tail) if math.isfinite(tail) else None,
         "ess": float(1 / np.square(softmax(exponents)).sum()),
-    }, caveats
+    }
+    return parts, caveats
 
 
 def _corrected(
     measured: Iterator[Measured], sample: Sample, lams: np.ndarray, cost: float
 ) -> dict[str, Any]:
-    total, norms = np.zeros_like(lams), []
+    """The fields of an `Estimate` for the corrected theorem."""
+    total = np.zeros_like(lams)
+    norms = []
     for draw in measured:
         variance = variance_bound(draw.losses, draw.squares, sample.classes)
         total += bennett_term(float(draw.losses.mean()), variance, lams, sample.m)

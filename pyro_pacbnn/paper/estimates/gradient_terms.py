@@ -3,7 +3,7 @@
 import numpy as np
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(32)
-_BLOCK = 4096  # examples tilted at once, which keeps the work in cache
+_BLOCK = 4096  # The examples that are tilted at once, which keeps the work in cache.
 
 
 def tilted_gradient(losses: np.ndarray, squares: np.ndarray) -> float:
@@ -11,16 +11,17 @@ def tilted_gradient(losses: np.ndarray, squares: np.ndarray) -> float:
 
     The paper's exponent T(w) is 2 lam^2 / m times this, so one value serves every lam.
     """
-    excess = losses - losses.min()  # the ratio ignores a shift, and nothing can overflow
+    excess = losses - losses.min()  # The ratio ignores a shift, and nothing can overflow.
     # The integrand turns near a = 1/spread, so the nodes are spaced evenly in log(1 + a spread).
     spread = max(float(excess.max()), 1.0)
     length = np.log1p(spread)
     nodes = np.expm1(length * (_NODES + 1) / 2) / spread
     weights = _WEIGHTS * length / 2 * (nodes + 1 / spread)
-    mass, moment = np.zeros_like(nodes), np.zeros_like(nodes)
+    mass = np.zeros_like(nodes)
+    moment = np.zeros_like(nodes)
     for start in range(0, len(excess), _BLOCK):
         block = slice(start, start + _BLOCK)
-        tilt = np.exp(np.maximum(-nodes[:, None] * excess[block], -600))  # no slow denormals
+        tilt = np.exp(np.maximum(-nodes[:, None] * excess[block], -600))  # No slow denormals.
         mass += tilt.sum(1)
         moment += tilt @ squares[block]
     return float(weights @ (moment / mass))
@@ -45,6 +46,8 @@ def bennett_term(risk: float, variance: float, lams: np.ndarray, m: int) -> np.n
         return np.zeros_like(lams)
     t = lams / m
     log_odds = np.log(variance) - 2 * np.log(risk)
-    at_zero, at_far_point = -np.logaddexp(0, -log_odds), -np.logaddexp(0, log_odds)
+    # The worst such loss takes two values. These are the logarithms of their probabilities.
+    at_zero = -np.logaddexp(0, -log_odds)
+    at_far_point = -np.logaddexp(0, log_odds)
     term = m * np.logaddexp(at_zero + t * risk, at_far_point - t * variance / risk)
     return np.maximum(term, 0)

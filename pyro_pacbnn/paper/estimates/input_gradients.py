@@ -16,14 +16,14 @@ from pyro_pacbnn.model.forward.modes import recurrent_gradients
 from pyro_pacbnn.model.likelihoods import Gaussian
 from pyro_pacbnn.paper.estimates.sample import Sample
 
-_EXACT_WIDTH = 64  # up to this many inputs a class's covariance is used whole
-_PARTNERS = 16  # beyond it, each gradient meets this many examples of its class per draw
+_EXACT_WIDTH = 64  # Up to this many inputs, a class's covariance is used whole.
+_PARTNERS = 16  # Beyond it, each gradient meets this many examples of its class in a draw.
 
 
 class Measured(NamedTuple):
     """One weight draw on all examples."""
 
-    losses: np.ndarray  # the NLL, shifted to be at least 0
+    losses: np.ndarray  # The NLL, shifted to be at least 0.
     squares: np.ndarray  # |grad_x|^2, or grad' Sigma_y grad if whitened
     mean_square_norm: float
 
@@ -33,14 +33,18 @@ def measure(
 ) -> list[Measured]:
     """Each draw on every example. Draws come several at a time, so data is read less often."""
     total = len(sample.examples)
-    losses, squares = np.empty((2, len(draws), total))
-    norms, floors = np.zeros(len(draws)), np.full(len(draws), np.inf)
+    losses = np.empty((len(draws), total))
+    squares = np.empty((len(draws), total))
+    norms = np.zeros(len(draws))
+    floors = np.full(len(draws), np.inf)
     joint = whiten and bnn.output_likelihood.task == "regression"
-    start, copy = 0, _writes_to_its_input(bnn, sample, draws[0])
+    copy = _writes_to_its_input(bnn, sample, draws[0])
+    start = 0
     for batch in _class_batches(sample):
         sizes = [len(group) for group in batch]
         x, y = map(bnn.place, sample.examples.take(torch.cat(batch)))
-        span = slice(start, start := start + len(x))
+        span = slice(start, start + len(x))
+        start = span.stop
         if whiten:
             points = _rows(x, y.to(x.dtype)) if joint else _rows(x)
             factors = [_covariance_factors(group) for group in points.split(sizes)]
@@ -51,7 +55,8 @@ def measure(
             if whiten:
                 groups = zip(_rows(*gradients).split(sizes), factors, strict=True)
                 square = torch.cat([_whitened(*pair) for pair in groups])
-            losses[index, span], squares[index, span] = loss.cpu().numpy(), square.cpu().numpy()
+            losses[index, span] = loss.cpu().numpy()
+            squares[index, span] = square.cpu().numpy()
             floors[index] = min(floors[index], floor)
     if not (np.isfinite(losses).all() and np.isfinite(squares).all()):
         raise CertificateError(
@@ -70,7 +75,8 @@ def _class_batches(sample: Sample) -> Iterator[list[Tensor]]:
         for group in rows.tensor_split(math.ceil(len(rows) / sample.batch_size)):
             if len(group) > room:
                 yield batch
-                batch, room = [], sample.batch_size
+                batch = []
+                room = sample.batch_size
             batch.append(group)
             room -= len(group)
     yield batch
@@ -98,7 +104,7 @@ def _differentiate(
         # Examples do not interact, so the gradient of the sum holds each one's own.
         gradients: list[Any] = [None]
         if loss.requires_grad:
-            gradients = [*torch.autograd.grad(loss.sum(), variables, allow_unused=True)]
+            gradients = list(torch.autograd.grad(loss.sum(), variables, allow_unused=True))
     if gradients[0] is None:
         if not (outputs == outputs[:1]).all():
             raise CertificateError(
@@ -129,6 +135,7 @@ def _covariance_factors(points: Tensor) -> Sequence[Tensor]:
 
 
 def _whitened(gradients: Tensor, factors: Sequence[Tensor]) -> Tensor:
+    """grad' Sigma grad for each row, with one of the `factors`, drawn at random, for Sigma."""
     factor = factors[int(torch.randint(len(factors), ()))]
     return (gradients @ factor.T).double().square().sum(1)
 

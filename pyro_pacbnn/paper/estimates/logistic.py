@@ -65,7 +65,8 @@ def logistic_bound(
         f"It assumes Gaussian classes, and their constant c0 = {c0:.4g} is measured on a sample. "
         "certify_logistic gives a proven bound."
     ]
-    weights, m = sum(part.numel() for part in head.layer.parameters()), sample.m
+    weights = sum(part.numel() for part in head.layer.parameters())
+    m = sample.m
     if form == "paper":
         lams = math.sqrt(m) / (4 * _prior_scale(head)) * np.geomspace(0.01, 1, 50)
         term = np.full_like(lams, weights * math.log(2))
@@ -102,11 +103,13 @@ def gaussian_prior_term(
 
 
 def _class_constant(head: LinearHead, sample: Sample) -> float:
-    """One class at a time, as each takes a d x d matrix."""
-    top_variance = mean_norm = 0.0
+    """c0 on the sample. It goes one class at a time, as each takes a d x d matrix."""
+    top_variance = 0.0
+    mean_norm = 0.0
     width = head.mean.shape[1]
     for rows in sample.class_rows():
-        total, products = head.mean.new_zeros(width), head.mean.new_zeros(width, width)
+        total = head.mean.new_zeros(width)
+        products = head.mean.new_zeros(width, width)
         for x, _ in sample.examples.subset(rows).batches(sample.batch_size):
             features = head.features(x)
             total += features.sum(0)

@@ -25,12 +25,13 @@ class Sample:
     """Examples sorted by class, and shuffled within each. A regression has one class."""
 
     examples: Examples
-    classes: np.ndarray  # numbered from 0, with no gaps
+    classes: np.ndarray  # Numbered from 0, with no gaps.
     m: int
     batch_size: int
     caveats: tuple[str, ...]
 
     def class_rows(self) -> tuple[Tensor, ...]:
+        """The positions of each class's examples."""
         return torch.arange(len(self.classes)).split(np.bincount(self.classes).tolist())
 
 
@@ -58,6 +59,7 @@ def estimate_kl(bnn: BNN, seed: int) -> tuple[float, list[str]]:
 
 
 def estimate_sample(bnn: BNN, data: Data, train_size: int | None, seed: int) -> Sample:
+    """The examples that an estimate is measured on, without those that a fitted prior saw."""
     examples = as_examples(matched(bnn, data))
     x, _ = examples.take(slice(1))
     if isinstance(x, Bundle):
@@ -89,11 +91,13 @@ def estimate_sample(bnn: BNN, data: Data, train_size: int | None, seed: int) -> 
 
     labels = _labels(examples, batch_size)
     unknown_label = getattr(bnn.output_likelihood, "unknown_label", None)
-    if unknown_label is not None and (unknown := (labels == unknown_label).any(1)).any():
+    if unknown_label is not None and (labels == unknown_label).any():
+        unknown = (labels == unknown_label).any(1)
         if unknown.all():
             raise DataError("every label is the unknown one, so there is no NLL to measure")
         caveats.append(f"{int(unknown.sum()):,} examples of unknown classes were left out.")
-        examples, labels = examples.subset(~unknown), labels[~unknown]
+        examples = examples.subset(~unknown)
+        labels = labels[~unknown]
     axis = 0 if labels.shape[1] > 1 else None
     classes = np.unique(labels.numpy(), axis=axis, return_inverse=True)[1].reshape(-1)
     order = np.argsort(classes, kind="stable")
@@ -102,7 +106,7 @@ def estimate_sample(bnn: BNN, data: Data, train_size: int | None, seed: int) -> 
 
 
 def _labels(examples: Examples, batch_size: int) -> Tensor:
-    """Into one buffer: small tensors kept between the batches stop their memory being reused."""
+    """All labels, in one buffer: small tensors between batches would stop memory being reused."""
     first = examples.take(slice(1))[1]
     labels = torch.empty(len(examples), first.numel(), dtype=first.dtype)
     for rows, (_, y) in zip(labels.split(batch_size), examples.batches(batch_size), strict=True):

@@ -5,18 +5,18 @@ None changes matplotlib's settings, and names from the user's data are always dr
 
 from pyro_pacbnn.report.plots._bounds import bound_curve, certificate_parts, training_curves
 from pyro_pacbnn.report.plots._claims import claims
-from pyro_pacbnn.report.plots._classification import (
+from pyro_pacbnn.report.plots.classification import (
     declined_examples,
     entropy,
     reliability,
     risk_coverage,
 )
-from pyro_pacbnn.report.plots._regression import (
+from pyro_pacbnn.report.plots.regression import (
     interval_coverage,
     predicted_against_observed,
     regression_bands,
 )
-from pyro_pacbnn.report.plots._weights import layers, prior_posterior
+from pyro_pacbnn.report.plots.weights import layers, prior_posterior
 
 __all__ = [
     "bound_curve",

@@ -1,7 +1,5 @@
 """What the plots share: axes, colours, and text that stays text."""
 
-from typing import Any
-
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -13,6 +11,7 @@ GREY = "0.45"
 
 
 def axes_or_new(ax: Axes | None) -> Axes:
+    """The given axes or those of a new figure, without their top and right lines."""
     if ax is None:
         from matplotlib import pyplot
 
@@ -21,7 +20,7 @@ def axes_or_new(ax: Axes | None) -> Axes:
     return ax
 
 
-def plain(name: Any, limit: int = 40) -> str:
+def plain(name: object, limit: int = 40) -> str:
     """`name` as matplotlib must get it to draw it as it is, cut in the middle to `limit`."""
     text = "".join(character if character.isprintable() else " " for character in str(name))
     if len(text) > limit:
@@ -31,6 +30,7 @@ def plain(name: Any, limit: int = 40) -> str:
 
 
 def percent() -> FuncFormatter:
+    """A formatter that shows a share as a percentage."""
     return FuncFormatter(lambda share, _: f"{round(100 * share, 8):g}%")
 
 

@@ -26,10 +26,11 @@ class ArrayInputs:
     eight_bit: bool
 
     def encode(self, source: Source) -> tuple[np.ndarray, list[str]]:
+        """The inputs of every example, and notes on what was resized or filled in."""
         x, notes = self._values(source, np.arange(len(source)))
-        axes = (-1, *[1] * (len(self.shape) - 1))
+        axes = (-1,) + (1,) * (len(self.shape) - 1)
         missing = np.isnan(x)
-        with np.errstate(over="ignore"):  # the encoder checks the whole result
+        with np.errstate(over="ignore"):  # The encoder checks the whole result.
             x -= np.reshape(self.mean, axes)
             x /= np.reshape(self.scale, axes)
             x = x.astype(np.float32, copy=False)
@@ -39,8 +40,10 @@ class ArrayInputs:
         return x, notes
 
     def _values(self, source: Source, rows: np.ndarray) -> tuple[np.ndarray, list[str]]:
+        """The rows' values before scaling, checked and in the model's shape."""
         limits.check_encoded(len(source), math.prod(self.shape), _how_to_shrink())
-        inputs, notes = source.features.get(IMAGES, source.inputs), []
+        inputs = source.features.get(IMAGES, source.inputs)
+        notes = []
         if isinstance(inputs, np.ndarray):
             raw = self._shaped(inputs[rows])
         elif isinstance(inputs, Table) or not self.eight_bit or self.shape[0] not in (1, 3):
@@ -52,7 +55,9 @@ class ArrayInputs:
                 notes.append(f"Resized {counted(resized, 'image')} to {size}.")
         # Wide types stay wide until they are centred, or a large offset would swallow the digits.
         x = raw.astype(np.promote_types(raw.dtype, np.float32), order="C")
-        top = limits.MAX_MAGNITUDE if not self.eight_bit else 1 if raw.dtype.kind in "bf" else 255
+        top = limits.MAX_MAGNITUDE
+        if self.eight_bit:
+            top = 1 if raw.dtype.kind in "bf" else 255
         outside = (x > top) | (x < (0 if self.eight_bit else -top))
         if outside.any():
             row = int(outside.reshape(len(x), -1).any(axis=1).argmax())
@@ -88,12 +93,15 @@ def _how_to_shrink() -> str:
 
 
 def fit_arrays(source: Source, rows: np.ndarray) -> ArrayInputs:
-    if (features := source.features.get(IMAGES)) is not None:
+    """The shape and the scaling, from `rows` alone."""
+    features = source.features.get(IMAGES)
+    if features is not None:
         return ArrayInputs(features.shape[1:], *feature_moments(features[rows]), False)
     inputs = source.inputs
     assert not isinstance(inputs, Table)
     if isinstance(inputs, np.ndarray):
-        shape, eight_bit = inputs.shape[1:], inputs.ndim == 4 and inputs.dtype == np.uint8
+        shape = inputs.shape[1:]
+        eight_bit = inputs.ndim == 4 and inputs.dtype == np.uint8
     else:
         shape = common_shape([inputs[row] for row in rows], source.options.image_size)
         eight_bit = True

@@ -12,7 +12,7 @@ IMAGES = ""  # Their key in `Source.features`, where each column of text has its
 
 @dataclass(frozen=True)
 class BackboneRecord:
-    """Which network that was.
+    """Which pretrained network gave the features.
 
     Attributes:
         name: That of a model on the Hub, or the path of a folder.
@@ -31,6 +31,7 @@ class BackboneRecord:
 
     @property
     def assumption(self) -> str:
+        """What a certificate takes on trust about it."""
         name = self.name.replace("\\", "/").rpartition("/")[2] if self.is_folder else self.name
         return (
             f"The backbone {name} was not trained on the bound's examples, nor picked by its "
@@ -55,6 +56,7 @@ class TextColumn:
         return len(self.means)
 
     def fill(self, out: np.ndarray, source: Source) -> None:
+        """Write the inputs of every row into `out`, of shape [rows, width]."""
         out[:] = (_features(self.name, source) - self.means) / self.scales
 
 
@@ -62,7 +64,8 @@ def feature_moments(features: np.ndarray) -> tuple[tuple[float, ...], tuple[floa
     """Means and scales. Some features hold only rounding errors, which must not be magnified."""
     spreads = features.std(0, dtype=np.float64)
     scales = np.maximum(spreads, 0.1 * spreads.mean() or 1.0)
-    return (*features.mean(0, dtype=np.float64).tolist(),), (*scales.tolist(),)
+    means = features.mean(0, dtype=np.float64)
+    return tuple(means.tolist()), tuple(scales.tolist())
 
 
 def _features(name: str, source: Source) -> np.ndarray:

@@ -22,9 +22,10 @@ class Labels:
 
     @classmethod
     def fit(cls, cells: Cells, *, exact: bool) -> "Labels":
+        """The labels in the cells. Unless `exact`, spellings with one `label_key` are one."""
         spellings = _spellings(cells, exact)
         keys = tuple(sorted(spellings, key=_numbers_in_order))
-        names = (min(spellings[key].items(), key=lambda s: (-s[1], s[0]))[0] for key in keys)
+        names = (_commonest(spellings[key]) for key in keys)
         return cls(tuple(names), keys, exact)
 
     def codes(self, cells: Cells) -> np.ndarray:
@@ -46,22 +47,28 @@ class Labels:
         ]
 
 
+def _commonest(spellings: Counter[str]) -> str:
+    """In a tie it is the first in sorted order, so that the order of the rows does not matter."""
+    return min(spellings, key=lambda text: (-spellings[text], text))
+
+
 def _keys(cells: Cells, rows: np.ndarray, exact: bool) -> list[str]:
-    """The key of a missing value is empty."""
-    columns = cells.strings(rows), cells.numbers[rows].tolist(), cells.missing[rows]
-    return [
-        "" if missing else text if exact else label_key(text, number)
-        for text, number, missing in zip(*columns, strict=True)
-    ]
+    """Each row's key. That of a missing value is empty."""
+    keys = cells.strings(rows)
+    if not exact:
+        keys = list(map(label_key, keys, cells.numbers[rows].tolist()))
+    return ["" if missing else key for key, missing in zip(keys, cells.missing[rows], strict=True)]
 
 
 def label_key(text: str, number: float) -> str:
-    if abs(number) < 1e15:  # longer codes lose digits as floats; NaN fails the test too
+    """What a label is matched by: its number, or its text without case or a final full stop."""
+    if abs(number) < 1e15:  # Longer codes lose digits as floats. NaN fails the test too.
         return f"{number + 0.0:.15g}"
     return text.casefold().removesuffix(".") or text
 
 
 def _spellings(cells: Cells, exact: bool) -> dict[str, Counter[str]]:
+    """For each key, how often each of its spellings occurs."""
     _, rows, counts = np.unique(cells.codes, return_index=True, return_counts=True)
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for key, text, count in zip(
@@ -72,6 +79,7 @@ def _spellings(cells: Cells, exact: bool) -> dict[str, Counter[str]]:
 
 
 def _numbers_in_order(key: str) -> tuple[float, str]:
+    """A sort key that puts numbers first, by size, and then words."""
     try:
         return float(np.nan_to_num(float(key), nan=np.inf)), key
     except ValueError:

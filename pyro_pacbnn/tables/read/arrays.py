@@ -23,21 +23,25 @@ _HOW = "Save it with numpy.savez(file, x=inputs, y=targets)"
 
 
 def read_labelled_arrays(path: Path, options: ReadOptions) -> Source:
+    """The archive's inputs and targets, and its test set if it has one."""
     names = _names(path)
-    x, y = _pick(names, _INPUTS), _pick(names, [options.target] if options.target else _TARGETS)
+    x = _pick(names, _INPUTS)
+    y = _pick(names, [options.target] if options.target else _TARGETS)
     if options.target and y is None:
         hint = nearest(options.target, names) or f"It holds {listed(names)}."
         raise DataError(f"{path.name} has no array {shown(options.target)}. {hint}")
     if x is None or y is None or x == y:
         raise DataError(f"{path.name} holds {listed(names) or 'nothing'}, not x and y. {_HOW}.")
     source = _labelled(path, x, y, options)
-    x_test, y_test = _pick(names, _TEST_INPUTS), _pick(names, _TEST_TARGETS)
+    x_test = _pick(names, _TEST_INPUTS)
+    y_test = _pick(names, _TEST_TARGETS)
     if x_test and y_test and y.lower() in _TARGETS:
         return replace(source, test=_labelled(path, x_test, y_test, options))
     return source
 
 
 def read_unlabelled_arrays(path: Path, options: ReadOptions) -> Source:
+    """The archive's inputs, to predict on."""
     names = _names(path)
     name = names[0] if len(names) == 1 else _pick(names, ("x", *_TEST_INPUTS, *_INPUTS))
     if name is None:
@@ -48,6 +52,7 @@ def read_unlabelled_arrays(path: Path, options: ReadOptions) -> Source:
 
 
 def _pick(names: Sequence[str], candidates: Sequence[str]) -> str | None:
+    """The first of the candidates that is among the names, in any letter case."""
     lower = {name.lower(): name for name in names}
     return next((lower[name.lower()] for name in candidates if name.lower() in lower), None)
 
@@ -59,7 +64,7 @@ def _names(path: Path) -> list[str]:
             return list(archive.files)
     except DataError:
         raise
-    except Exception as error:  # zipfile and NumPy raise many types on a damaged archive
+    except Exception as error:  # zipfile and NumPy raise many types on a damaged archive.
         raise DataError(f"{path.name} is damaged or not an .npz archive. {_HOW}.") from error
 
 
@@ -98,7 +103,8 @@ def as_inputs(x: np.ndarray, name: str) -> np.ndarray:
 
 
 def _labelled(path: Path, x_name: str, y_name: str, options: ReadOptions) -> Source:
-    x, y = _inputs(path, x_name), _load(path, y_name)
+    x = _inputs(path, x_name)
+    y = _load(path, y_name)
     if y.ndim == 0 or len(y) != len(x):
         raise DataError(
             f"Array {shown(x_name)} has {len(x):,} rows, but {shown(y_name)} has shape {y.shape}. "

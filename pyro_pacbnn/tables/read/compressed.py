@@ -36,6 +36,7 @@ OPENERS: dict[str, Callable[[Path], Any]] = {
 
 @contextmanager
 def unpacking(path: Path) -> Iterator[IO[bytes]]:
+    """The file's bytes, unpacked if its suffix says that it is compressed."""
     opener = OPENERS.get(path.suffix.lower())
     try:
         with opener(path) if opener else path.open("rb") as file:

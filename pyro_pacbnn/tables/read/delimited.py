@@ -27,11 +27,13 @@ _DELIMITERS = "\t;|, "
 # With more candidates, short German and French tables are taken for other languages.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _BLOCK = 2**22
+_EXCELS_HINT = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*[\r\n]+')
 
 
 def read_delimited(
     path: Path, wanted: Collection[str], options: ReadOptions, in_parts: bool
 ) -> Iterator[Table]:
+    """The file as one table, or as several of bounded size. Its header should hold `wanted`."""
     with unpacking(path) as file:
         if path.suffix.lower() in OPENERS and not in_parts:
             limits.check_bytes(path, file.seek(limits.MAX_BYTES + 1), " or more unpacked")
@@ -41,9 +43,11 @@ def read_delimited(
             way_out = f"{setting('encoding')} changes that"
             notes = (Caution(f"The file is not UTF-8: read it as Windows-1252 ({way_out})."),)
         lines = _lines(file, encoding)
-        head, delimiter = [next(lines, "").removeprefix("\ufeff")], options.delimiter
-        if declared := re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*[\r\n]+', head[0]):  # Excel's hint
-            head, delimiter = ["\n"], delimiter or declared[1]
+        head = [next(lines, "").removeprefix("\ufeff")]
+        delimiter = options.delimiter
+        if declared := _EXCELS_HINT.fullmatch(head[0]):
+            head = ["\n"]  # A blank line keeps the numbers of the others.
+            delimiter = delimiter or declared[1]
         head += islice(lines, 10 * HEAD)
         delimiter = delimiter or max(_DELIMITERS, key=lambda d: _fitness(head, d, wanted))
         rows = _rows(chain(head, lines), delimiter)
@@ -102,6 +106,7 @@ def _fitness(head: list[str], delimiter: str, wanted: Collection[str]) -> tuple[
     """How well the delimiter explains the first rows; tuples compare in order of importance."""
     rows: list[list[str]] = []
     with suppress(DataError):
+        # The rows before a fault still count, so they are kept one at a time.
         filled = (fields for _, fields in _rows(head, delimiter) if not is_blank(fields))
         for fields in islice(filled, HEAD):
             rows.append(fields)

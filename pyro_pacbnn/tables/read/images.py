@@ -26,6 +26,7 @@ _ORIENTATION = 0x0112
 
 
 def read_labelled_images(folder: Path, options: ReadOptions) -> Source:
+    """The images with their subfolders' names as labels, and a test folder's if there is one."""
     parts = {part.name.lower(): part for part in folder.iterdir() if _visible(part.name)}
     parts = {name: part for name, part in parts.items() if part.is_dir()}
     train = parts.pop("train", None) or parts.pop("training", None)
@@ -40,11 +41,14 @@ def read_labelled_images(folder: Path, options: ReadOptions) -> Source:
 
 
 def read_unlabelled_images(path: Path, options: ReadOptions) -> Source:
+    """One image, or all the images under a folder, to predict on."""
     paths, notes = _list(path) if path.is_dir() else ([path], [])
     if not paths:
         raise DataError(f"{path} holds no images ({', '.join(sorted(SUFFIXES))}).")
     lines = [_relative(image, path if path.is_dir() else path.parent) for image in paths]
-    return Source(inputs=tuple(paths), target=None, options=options, lines=lines, notes=(*notes,))
+    return Source(
+        inputs=tuple(paths), target=None, options=options, lines=lines, notes=tuple(notes)
+    )
 
 
 def _visible(name: str) -> bool:
@@ -61,12 +65,16 @@ def _relative(path: Path, root: Path) -> str:
 
 
 def _list(folder: Path) -> tuple[list[Path], list[str]]:
+    """The images under the folder, in a fixed order, and a note on any other files."""
+
     def refuse(error: OSError) -> None:
         raise error
 
-    files, seen = [], set()
+    files = []
+    seen = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:  # a link back into the tree
+        real = Path(parent).resolve()
+        if real in seen:  # A link leads back into the tree.
             folders.clear()
             continue
         seen.add(real)
@@ -93,7 +101,9 @@ def _classes(root: Path, folder: Path, options: ReadOptions) -> Source:
     literal = ReadOptions(not_missing=tuple(set(labels)), decimal=".")
     (target,) = parse_columns(["class"], [pa.array(labels)], np.array(lines), "file", literal)
     options = replace(options, exact_labels=True)
-    return Source(inputs=tuple(paths), target=target, options=options, lines=lines, notes=(*notes,))
+    return Source(
+        inputs=tuple(paths), target=target, options=options, lines=lines, notes=tuple(notes)
+    )
 
 
 @contextmanager
@@ -108,13 +118,18 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def common_shape(paths: Sequence[Path], side: int | None) -> tuple[int, int, int]:
-    """Grey if all the images are. Without `side`, their median size, shrunk to `DEFAULT_SIDE`."""
-    sizes, channels = [], 1
+    """The channels, height and width to load the images at. They are grey if all of them are.
+
+    Without `side`, it is their median size, shrunk to `DEFAULT_SIDE`.
+    """
+    sizes = []
+    channels = 1
     for path in paths:
         with _opened(path) as image:
             turned = image.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8)
             sizes.append(image.size[::-1] if turned else image.size)
-            channels = 3 if image.mode == "P" or Image.getmodebase(image.mode) != "L" else channels
+            if image.mode == "P" or Image.getmodebase(image.mode) != "L":
+                channels = 3
     if side is not None:
         return channels, side, side
     size = np.median(sizes, axis=0)
@@ -125,7 +140,8 @@ def common_shape(paths: Sequence[Path], side: int | None) -> tuple[int, int, int
 def load_images(paths: Sequence[Path], shape: Sequence[int]) -> tuple[np.ndarray, int]:
     """The images as bytes [N, *shape], and how many had to be resized."""
     channels, height, width = shape
-    pixels, resized = np.empty((len(paths), *shape), np.uint8), 0
+    pixels = np.empty((len(paths), *shape), np.uint8)
+    resized = 0
     for index, path in enumerate(paths):
         with _opened(path) as stored:
             image = _eight_bit(ImageOps.exif_transpose(stored))

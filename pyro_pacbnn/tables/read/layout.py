@@ -16,9 +16,9 @@ from pyro_pacbnn.tables.read.table import UNNAMED_INDEX, Table
 from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import counted, shown
 
-Row = tuple[int, list[str]]  # the line it starts on, and its fields
+Row = tuple[int, list[str]]  # The line that it starts on, and its fields.
 
-HEAD = 100
+HEAD = 100  # The rows among which the header is looked for.
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|summe|gesamt|average|mean", re.IGNORECASE)
 _NUMERAL = re.compile(r"[-+]?[\d.,]+")
 
@@ -28,6 +28,7 @@ def is_blank(fields: list[str]) -> bool:
 
 
 def holds_name(fields: list[str], wanted: Collection[str]) -> bool:
+    """Whether one of the fields is one of the `wanted` names."""
     return not set(map(name_key, wanted)).isdisjoint(map(name_key, filter(None, fields)))
 
 
@@ -50,10 +51,12 @@ def build_tables(
     if not head:
         raise DataError("The file is empty. It needs a header and one row for each example.")
     if options.header == 0:
-        header, body = [f"column{i + 1}" for i in range(len(head[0][1]))], head
+        header = [f"column{i + 1}" for i in range(len(head[0][1]))]
+        body = head
     else:
         at = _header_index(head, wanted, options.header)
-        header, body = head[at][1], head[at + 1 :]
+        header = head[at][1]
+        body = head[at + 1 :]
         skipped["above the header"] = [line for line, _ in head[:at]]
     if sheet:
         header = header + [""] * (max(len(fields) for _, fields in head) - len(header))
@@ -64,24 +67,26 @@ def build_tables(
     names = [name or (f"column{i + 1}" if i else UNNAMED_INDEX) for i, name in enumerate(names)]
     is_named = [bool(tidy(own)) or name in wanted for own, name in zip(header, names, strict=True)]
     further = limits.rows_in_a_part(len(header)) - 1 if in_parts else None
-    if (first := next(data, None)) is None:
+    first = next(data, None)
+    if first is None:
         raise DataError("The file has a header but no rows below it.")
     while first is not None:
         lines, columns = _transpose(chain([first], islice(data, further)), len(header))
         first = next(data, None)
         parsed = parse_columns(names, columns, lines, unit, options, delimiter)
         kept = (c for c, named in zip(parsed, is_named, strict=True) if named or c.filled.any())
-        notes = [
-            f"Skipped {counted(len(at), unit)} {why} ({'first: ' * (len(at) > 1)}{unit} {at[0]})."
-            for why, at in skipped.items()
-            if at
-        ]
+        notes = [_skip_note(why, at, unit) for why, at in skipped.items() if at]
         skipped.clear()
         yield Table(tuple(kept), lines, len(lines), tuple(notes))
 
 
+def _skip_note(why: str, lines: list[int], unit: str) -> str:
+    place = f"first: {unit} {lines[0]}" if len(lines) > 1 else f"{unit} {lines[0]}"
+    return f"Skipped {counted(len(lines), unit)} {why} ({place})."
+
+
 def _without_blanks(rows: Iterable[Row], skipped: dict[str, list[int]]) -> Iterator[Row]:
-    pending: list[int] = []  # blank rows at the end are not worth a note
+    pending: list[int] = []  # Blank rows at the end are not worth a note.
     for line, fields in rows:
         if is_blank(fields):
             pending.append(line)
@@ -93,6 +98,7 @@ def _without_blanks(rows: Iterable[Row], skipped: dict[str, list[int]]) -> Itera
 
 
 def _header_index(head: list[Row], wanted: Collection[str], given: int | None) -> int:
+    """Which row is the header: the given line, the first with a wanted name, or the first wide."""
     if given is not None:
         lines = [line for line, _ in head]
         if given not in lines:
@@ -109,13 +115,14 @@ def _header_index(head: list[Row], wanted: Collection[str], given: int | None) -
         if holds_name(fields, wanted):
             return index
         if filled[index] >= usual and any(_NUMERAL.fullmatch(field.strip()) for field in fields):
-            break  # the data has begun, so a later match would be a value
+            break  # The data has begun, so a later match would be a value.
     return wide[0]
 
 
 def _data_rows(
     rows: Iterable[Row], header: list[str], skipped: dict[str, list[int]], sheet: bool
 ) -> Iterator[Row]:
+    """The rows at the header's width, without repeated headers, comments and a footer."""
     width = len(header)
     named = max((i + 1 for i, name in enumerate(header) if name.strip()), default=width)
     remarks: list[Row] = []
@@ -157,11 +164,14 @@ def _without_total(rows: Iterable[Row], skipped: dict[str, list[int]]) -> Iterat
 
     A few rows cannot show that "average" is not one of the first column's categories.
     """
-    last, totals, count = None, 0, 0
+    last = None
+    totals = 0
+    count = 0
     for row in rows:
         if last is not None:
             yield last
-        last, count = row, count + 1
+        last = row
+        count += 1
         totals += _is_total(row[1])
     if last is not None and count > limits.MIN_ROWS and totals == 1 and _is_total(last[1]):
         skipped["of totals"].append(last[0])

@@ -17,10 +17,12 @@ CELLS_IN_A_PART = 500_000
 
 
 def rows_in_a_part(columns: int) -> int:
+    """How many rows of a table are read at a time."""
     return max(1, CELLS_IN_A_PART // max(columns, 10))
 
 
 def check_bytes(path: Path, size: int, state: str = "") -> None:
+    """Refuse too large a file. `state` follows its size in the message, as in " unpacked"."""
     if size > MAX_BYTES:
         raise DataError(
             f"{path.name} takes {size / 1e9:.1f} GB{state}, and the limit is "
@@ -29,11 +31,13 @@ def check_bytes(path: Path, size: int, state: str = "") -> None:
 
 
 def check_unpacked(path: Path) -> None:
+    """Refuse a zip archive whose contents are too large."""
     with zipfile.ZipFile(path) as archive:
         check_bytes(path, sum(part.file_size for part in archive.infolist()), " unpacked")
 
 
 def check_table(rows: int, columns: int) -> None:
+    """Refuse a table with too many columns or cells."""
     if columns > MAX_COLUMNS:
         raise DataError(
             f"The table has {columns:,} columns, and the limit is {MAX_COLUMNS:,}. "
@@ -47,6 +51,7 @@ def check_table(rows: int, columns: int) -> None:
 
 
 def check_encoded(rows: int, width: int, way_out: str) -> None:
+    """Refuse data that would be too many numbers once it is encoded."""
     if width > MAX_WIDTH:
         raise DataError(
             f"One example would be {width:,} numbers, and the limit is {MAX_WIDTH:,}. {way_out}"

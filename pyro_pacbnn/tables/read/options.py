@@ -43,7 +43,7 @@ def either(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """How to read a file. Each field is the command's flag of that name; see `OPTION_HELP`."""
+    """How to read a file. `OPTION_HELP` describes each field, and the command has a flag for it."""
 
     target: str | None = None
     task: Task | None = None

@@ -19,7 +19,8 @@ _INNER_FORMULA = re.compile(r"(?<=[;\t\r\n])(?=[-+=@])")
 def _defused(value: object) -> object:
     if not isinstance(value, str) or _NUMBER.fullmatch(value):
         return value
-    return "'" * bool(_FORMULA.match(value)) + _INNER_FORMULA.sub("'", value)
+    safe = _INNER_FORMULA.sub("'", value)
+    return f"'{safe}" if _FORMULA.match(value) else safe
 
 
 def csv_text(frame: "pd.DataFrame", header: bool = True) -> str:
@@ -32,6 +33,7 @@ def csv_text(frame: "pd.DataFrame", header: bool = True) -> str:
 
 
 def csv_parts(frames: Iterable["pd.DataFrame"]) -> Iterator[str]:
+    """The CSV text of each frame in turn. Only the first has a header."""
     return (csv_text(frame, header=index == 0) for index, frame in enumerate(frames))
 
 
@@ -41,5 +43,9 @@ def write_csv(path: str | Path, frame: "pd.DataFrame") -> None:
 
 
 def write_csv_parts(path: str | Path, frames: Iterable["pd.DataFrame"]) -> None:
-    with atomic_path(path) as temporary, temporary.open("w", -1, "utf-8-sig", newline="") as file:
+    """`write_csv` for a table that comes in parts, of which one is held at a time."""
+    with (
+        atomic_path(path) as temporary,
+        temporary.open("w", encoding="utf-8-sig", newline="") as file,
+    ):
         file.writelines(csv_parts(frames))

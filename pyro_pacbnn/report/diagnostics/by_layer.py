@@ -1,10 +1,10 @@
 """What the posterior looks like, one weight tensor at a time."""
 
 import math
-from typing import Any
 
 import pandas as pd
 import torch
+from torch.distributions import Distribution
 
 from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn.errors import CertificateError
@@ -44,7 +44,7 @@ def layers(
     priors = bnn.fixed_priors() or {}
     shares = _kl_by_layer(bnn, count, seed) if samples is None else {}
 
-    rows: list[dict[str, Any]] = []
+    rows: list[dict[str, str | float]] = []
     for name in bnn.sites or moments:
         mean, scale = moments[name]
         ratio = (mean.abs() / scale).mean().item()
@@ -67,7 +67,7 @@ def layers(
     return table.assign(kl_share=table["kl"] / total if total > 0 else math.nan)
 
 
-def _mean_scale(prior: Any) -> float:
+def _mean_scale(prior: Distribution) -> float:
     try:
         return prior.stddev.mean().item()
     except NotImplementedError:
@@ -75,6 +75,7 @@ def _mean_scale(prior: Any) -> float:
 
 
 def _kl_by_layer(bnn: BNN, draws: int, seed: int) -> dict[str, float]:
+    """Each weight tensor's part of the KL, with its prior's own latents, if the KL divides so."""
     if bnn.variational.normals() is None:
         return {}
     try:

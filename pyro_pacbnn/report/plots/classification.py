@@ -3,20 +3,20 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import cycle
-from typing import Any
 
 import numpy as np
 import seaborn as sns
 from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
 
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.report.plots._axes import BLUE, GREY, PALETTE, axes_or_new, percent, plain, say
 from pyro_pacbnn.uncertainty import metrics
-from pyro_pacbnn.uncertainty._arrays import as_array, shaped
+from pyro_pacbnn.uncertainty.arrays import as_array, shaped
 from pyro_pacbnn.uncertainty.classification import ClassificationPrediction, class_labels
 
 
-def reliability(probs: Any, y: Any, *, bins: int = 15, ax: Axes | None = None) -> Axes:
+def reliability(probs: ArrayLike, y: ArrayLike, *, bins: int = 15, ax: Axes | None = None) -> Axes:
     """Accuracy against confidence in the bins of `metrics.reliability`; larger dots hold more."""
     ax = axes_or_new(ax)
     table = metrics.reliability(probs, y, bins).dropna()
@@ -38,7 +38,9 @@ def reliability(probs: Any, y: Any, *, bins: int = 15, ax: Axes | None = None) -
     return ax
 
 
-def risk_coverage(prediction: ClassificationPrediction, y: Any, *, ax: Axes | None = None) -> Axes:
+def risk_coverage(
+    prediction: ClassificationPrediction, y: ArrayLike, *, ax: Axes | None = None
+) -> Axes:
     """The error on the answered against the share answered, over all thresholds of `abstain`."""
     ax = axes_or_new(ax)
     curve = metrics.risk_coverage(prediction.probs, y, prediction.median_confidence)
@@ -77,11 +79,11 @@ def entropy(predictions: Mapping[str, ClassificationPrediction], *, ax: Axes | N
 
 
 def declined_examples(
-    images: Any,
+    images: ArrayLike,
     prediction: ClassificationPrediction,
     *,
     threshold: float = 0.2,
-    y: Any = None,
+    y: ArrayLike | None = None,
     class_names: Sequence[str] | None = None,
     limit: int = 12,
     ax: Axes | None = None,
@@ -110,10 +112,12 @@ def declined_examples(
     shown = order[prediction.abstain(threshold)[order]][:limit].tolist()
     if not shown:
         return say(ax, f"No example is declined at a threshold of {threshold:g}.")
-    guesses, columns = prediction.labels, max(3, math.ceil(math.sqrt(2.2 * len(shown))))
+    guesses = prediction.labels
+    columns = max(3, math.ceil(math.sqrt(2.2 * len(shown))))
     for position, example in enumerate(shown):
         row, column = divmod(position, columns)
-        left, top = 1.25 * column, 1.6 * row
+        left = 1.25 * column
+        top = 1.6 * row
         ax.imshow(
             _displayable(pixels[example]),
             extent=(left, left + 1, top + 1, top),

@@ -3,7 +3,8 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 
 from pyro_pacbnn.errors import DataError
 
@@ -11,9 +12,9 @@ Floats = NDArray[np.float64]
 Labels = NDArray[np.int64]
 
 
-def as_array(values: Any) -> NDArray[Any]:
+def as_array(values: ArrayLike) -> NDArray[Any]:
     """A NumPy view of a tensor on any device, or of anything array-like."""
-    if hasattr(values, "detach"):
+    if isinstance(values, Tensor):
         values = values.detach().cpu()
         if values.is_floating_point() and values.element_size() < 4:
             values = values.float()  # NumPy has no bfloat16.
@@ -21,7 +22,8 @@ def as_array(values: Any) -> NDArray[Any]:
     return np.asarray(values)
 
 
-def as_floats(values: Any, name: str) -> Floats:
+def as_floats(values: ArrayLike, name: str) -> Floats:
+    """The values in float64, if there are any and none is nan."""
     try:
         array = as_array(values).astype(np.float64, copy=False)
     except (TypeError, ValueError):
@@ -33,7 +35,8 @@ def as_floats(values: Any, name: str) -> Floats:
     return array
 
 
-def as_probabilities(values: Any, name: str = "probs") -> Floats:
+def as_probabilities(values: ArrayLike, name: str = "probs") -> Floats:
+    """The values in float64, if they sum to 1 along the last axis."""
     probs = as_floats(values, name)
     if probs.ndim < 2 or probs.shape[-1] < 2:
         raise DataError(
@@ -54,7 +57,8 @@ def shaped(array: NDArray[Any], shape: tuple[int, ...], name: str) -> NDArray[An
     return array.reshape(shape)
 
 
-def as_labels(y: Any, shape: tuple[int, ...], classes: int) -> Labels:
+def as_labels(y: ArrayLike, shape: tuple[int, ...], classes: int) -> Labels:
+    """The class indices, in `shape`, if each is one of the `classes`."""
     values = shaped(as_floats(y, "y"), shape, "y")
     wrong = (values != np.round(values)) | (values < 0) | (values >= classes)
     if wrong.any():
@@ -64,7 +68,7 @@ def as_labels(y: Any, shape: tuple[int, ...], classes: int) -> Labels:
     return values.astype(np.int64)
 
 
-def labelled(probs: Any, y: Any) -> tuple[Floats, Labels]:
+def labelled(probs: ArrayLike, y: ArrayLike) -> tuple[Floats, Labels]:
     """Checked probabilities [decisions, k] and labels [decisions]."""
     checked = as_probabilities(probs)
     classes = checked.shape[-1]

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +18,10 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.dry_run import matched, prepare
 from pyro_pacbnn.sampling.density import scored_draws
 from pyro_pacbnn.sampling.draws import Values, weight_draws
-from pyro_pacbnn.uncertainty._arrays import as_array
+from pyro_pacbnn.uncertainty.arrays import as_array
 from pyro_pacbnn.uncertainty.evaluation import Labelled
-from pyro_pacbnn.uncertainty.predicting import Samples, draw_count, run_labelled
+from pyro_pacbnn.uncertainty.predicting import Prediction, Samples, draw_count, run_labelled
+from pyro_pacbnn.uncertainty.regression import RegressionPrediction
 
 DRAWS = 400
 
@@ -100,7 +100,8 @@ class LeaveOneOut:
 
     def _objections(self) -> list[str]:
         objections = []
-        if high := int((~(self.k <= self.limit)).sum()):
+        high = int((~(self.k <= self.limit)).sum())  # A k of nan counts as high.
+        if high:
             objections.append(f"{high:,} of {len(self.k):,} examples have k above {self.limit:.2f}")
         # A guide that is too narrow has small k on every example, and gives the training fit.
         if self.guide is not None and not self.guide.reliable:
@@ -146,9 +147,11 @@ def loo(
     if samples is None:
         guide, log_likelihood = _checked_guide(bnn, train, count, seed)
     else:
-        guide, log_likelihood = None, _log_likelihood(bnn, train, count, samples, seed)
+        guide = None
+        log_likelihood = _log_likelihood(bnn, train, count, samples, seed)
     limit = _limit(len(log_likelihood))
-    scores, shapes = np.empty((2, log_likelihood.shape[1]))
+    scores = np.empty(log_likelihood.shape[1])
+    shapes = np.empty_like(scores)
     for example, values in enumerate(log_likelihood.T):
         log_weights, shapes[example] = psis(-values)
         scores[example] = logsumexp(log_weights + values)
@@ -158,11 +161,13 @@ def loo(
 
 
 def _limit(draws: int) -> float:
+    """The largest Pareto k at which this many draws give a reliable estimate."""
     require_count("the number of draws", draws, least=FEWEST_DRAWS)
     return min(0.7, 1 - 1 / math.log10(draws))
 
 
 def _checked_guide(bnn: BNN, train: Data, count: int, seed: int) -> tuple[GuideCheck, np.ndarray]:
+    """The guide's check, and the log-likelihoods of the draws that it used."""
     prepare(bnn, as_examples(matched(bnn, train)).take(slice(8))[0])
     limit = _limit(count)
     log_ratios = np.empty(count)
@@ -192,9 +197,9 @@ def _log_likelihood(
     return _known(bnn, *run_labelled(bnn, train, networks, seed=seed))
 
 
-def _known(bnn: BNN, prediction: Any, y: Tensor) -> np.ndarray:
+def _known(bnn: BNN, prediction: Prediction, y: Tensor) -> np.ndarray:
     """The log-likelihoods, [draws, examples], of the examples that training does not skip."""
-    if bnn.output_likelihood.task != "classification":
+    if isinstance(prediction, RegressionPrediction):
         return as_array(prediction.log_likelihood(y))
     labelled = Labelled.of(bnn, prediction, y)
     if not labelled.known.any():

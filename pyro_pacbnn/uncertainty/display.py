@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import pandas as pd
 from torch import Tensor
 
-from pyro_pacbnn.uncertainty._arrays import as_array
+from pyro_pacbnn.uncertainty.arrays import as_array
 
 
 def example_frame(columns: Mapping[str, Tensor]) -> pd.DataFrame:

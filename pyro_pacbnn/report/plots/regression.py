@@ -5,19 +5,21 @@ from typing import Any
 import numpy as np
 import seaborn as sns
 from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 from pyro_pacbnn.report.plots._axes import BLUE, GREY, RED, axes_or_new, percent, plain
-from pyro_pacbnn.uncertainty._arrays import as_array, as_floats, shaped
+from pyro_pacbnn.uncertainty.arrays import as_array, as_floats, shaped
 from pyro_pacbnn.uncertainty.regression import RegressionPrediction
 
 _MOST_POINTS = 400
 
 
 def regression_bands(
-    x: Any,
+    x: ArrayLike,
     prediction: RegressionPrediction,
     *,
-    data: tuple[Any, Any] | None = None,
+    data: tuple[ArrayLike, ArrayLike] | None = None,
     level: float = 0.9,
     output: int = 0,
     input_name: str = "x",
@@ -38,7 +40,8 @@ def regression_bands(
     """
     position = shaped(as_floats(x, "x"), (len(prediction),), "x")
     order = position.argsort()
-    position, (mean, low, high, by_draw) = position[order], _parts(prediction, level, order, output)
+    position = position[order]
+    mean, low, high, by_draw = _parts(prediction, level, order, output)
     tails = [(1 - level) / 2, (1 + level) / 2]
     function_low, function_high = np.quantile(by_draw, tails, axis=1)
 
@@ -61,7 +64,7 @@ def regression_bands(
 
 def predicted_against_observed(
     prediction: RegressionPrediction,
-    y: Any,
+    y: ArrayLike,
     *,
     level: float = 0.9,
     output: int = 0,
@@ -71,7 +74,8 @@ def predicted_against_observed(
     """Each example's mean and interval against its target; of more than 400, an even selection."""
     observed = _column(shaped(as_floats(y, "y"), tuple(prediction.mean.shape), "y"), output)
     shown = np.linspace(0, len(observed) - 1, min(len(observed), _MOST_POINTS)).round().astype(int)
-    observed, (mean, low, high, _) = observed[shown], _parts(prediction, level, shown, output)
+    observed = observed[shown]
+    mean, low, high, _ = _parts(prediction, level, shown, output)
     inside = (low <= observed) & (observed <= high)
 
     ax = axes_or_new(ax)
@@ -91,7 +95,9 @@ def predicted_against_observed(
     return ax
 
 
-def interval_coverage(prediction: RegressionPrediction, y: Any, *, ax: Axes | None = None) -> Axes:
+def interval_coverage(
+    prediction: RegressionPrediction, y: ArrayLike, *, ax: Axes | None = None
+) -> Axes:
     """The share of targets inside their central interval, against the interval's level."""
     levels = np.linspace(0, 1, 21)
     # A target is inside the central interval of every level from this one up.
@@ -106,20 +112,22 @@ def interval_coverage(prediction: RegressionPrediction, y: Any, *, ax: Axes | No
     return ax
 
 
-def _column(y: Any, output: int) -> np.ndarray:
+def _column(y: ArrayLike, output: int) -> np.ndarray:
     targets = as_floats(y, "y")
     return targets.reshape(len(targets), -1)[:, output]
 
 
 def _parts(
     prediction: RegressionPrediction, level: float, rows: np.ndarray, output: int
-) -> list[np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """For one output and some examples: the mean, the interval's ends, and each draw's mean."""
     outputs = prediction.mean[0].numel()
     if not 0 <= output < outputs:
         raise ValueError(f"output must be from 0 to {outputs - 1}, not {output}")
-    fields = (prediction.mean, *prediction.interval(level), prediction.draw_means.movedim(0, -1))
-    return [
-        *(as_array(field).reshape(len(prediction), outputs)[rows, output] for field in fields[:3]),
-        as_array(fields[3]).reshape(len(prediction), outputs, -1)[rows, output],
-    ]
+
+    def chosen(values: Tensor) -> np.ndarray:
+        return as_array(values).reshape(len(prediction), outputs, -1)[rows, output]
+
+    low, high = prediction.interval(level)
+    by_draw = chosen(prediction.draw_means.movedim(0, -1))
+    return chosen(prediction.mean)[:, 0], chosen(low)[:, 0], chosen(high)[:, 0], by_draw
