@@ -268,6 +268,17 @@ def test_durations_for_a_users_code_and_as_a_target(source_of):
     assert "a second has 1,000." in unit_note(source_of(table, "parquet").target)
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_truth_values_for_a_users_code(form, source_of):
+    table = pd.DataFrame({"x": [True, False, None] * 10, TARGET: ["a", "b"] * 15})
+    assert source_of(table, form).inputs.to_frame()["x"][:3].tolist() == ["True", "False", None]
+
+
+def test_a_frames_cells_keep_the_users_spelling():
+    table = frame_table(pd.DataFrame({"a": [True], "b": [b"red"]}), files.ReadOptions())
+    assert [cells.strings() for cells in table.columns] == [["True"], ["red"]]
+
+
 WORDS = ["None", "Minor", None]  # The inputs are in the order blank, Minor, None.
 
 

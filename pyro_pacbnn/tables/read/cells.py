@@ -100,6 +100,12 @@ class Cells:
         positions = np.arange(len(self.texts))
         return replace(self, codes=positions, lines=positions)
 
+    def with_python_booleans(self) -> "Cells":
+        """The cells, with stored truth values spelled True and False, and not as Arrow has them."""
+        if self.stored_type != "booleans":
+            return self
+        return replace(self, texts=pc.utf8_capitalize(self.texts))
+
     @property
     def numbers(self) -> np.ndarray:
         """Each row's number, or NaN."""
@@ -132,7 +138,7 @@ class Cells:
         """Each row's number if `is_all_numbers`, and otherwise its text, or None if missing."""
         if self.is_all_numbers:
             return self.numbers
-        texts = np.array(self.texts.to_pylist(), dtype=object)
+        texts = np.array(self.with_python_booleans().texts.to_pylist(), dtype=object)
         texts[self.is_missing] = None
         return texts[self.codes]
 

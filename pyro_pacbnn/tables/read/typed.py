@@ -116,14 +116,14 @@ def _to_arrow(column: "pd.Series", decimal: str | None) -> pa.Array:
         if contents in _TYPED_OBJECTS:
             with suppress(pa.ArrowException, OverflowError, TypeError):  # Text holds any value.
                 return pa.array(column, from_pandas=True)
-        if contents != "string":
+        if contents.startswith("mixed"):
             column = column.map(lambda value: cell_text(value, decimal), na_action="ignore")
     return pa.array(column.astype("string"), from_pandas=True)
 
 
 def _as_frame_cells(cells: Cells, column: "pd.Series") -> Cells:
     """The cells, with what only the DataFrame can tell about them."""
-    cells = replace(cells, from_frame=True)
+    cells = replace(cells.with_python_booleans(), from_frame=True)
     if cells.stored_type == "durations":
         cells = in_seconds(cells)
     if not column.isna().any():
