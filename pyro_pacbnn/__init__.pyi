@@ -3,8 +3,9 @@ from pyro_pacbnn import nets as nets
 from pyro_pacbnn.certificates import claims as claims
 from pyro_pacbnn.certificates import losses as losses
 from pyro_pacbnn.certificates.certificate import Certificate as Certificate
-from pyro_pacbnn.certificates.certification import certify as certify
-from pyro_pacbnn.certificates.verification import verify as verify
+from pyro_pacbnn.certificates.certify import certify as certify
+from pyro_pacbnn.certificates.verify import verify as verify
+from pyro_pacbnn.data.named import DataSet as DataSet
 from pyro_pacbnn.data.named import load_dataset as load_dataset
 from pyro_pacbnn.data.split import split_indices as split_indices
 from pyro_pacbnn.errors import CertificateError as CertificateError
@@ -15,6 +16,7 @@ from pyro_pacbnn.errors import TrainingWarning as TrainingWarning
 from pyro_pacbnn.model import likelihoods as likelihoods
 from pyro_pacbnn.model import priors as priors
 from pyro_pacbnn.model.bnn import BNN as BNN
+from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior as FittedPrior
 from pyro_pacbnn.nets.norm_clip import NormClip as NormClip
 from pyro_pacbnn.paper.estimates.estimate import Estimate as Estimate
 from pyro_pacbnn.paper.estimates.gradient import gradient_bound as gradient_bound
@@ -25,9 +27,12 @@ from pyro_pacbnn.report import diagnostics as diagnostics
 from pyro_pacbnn.report import plots as plots
 from pyro_pacbnn.report.export import to_arviz as to_arviz
 from pyro_pacbnn.runs.stored import load_run as load_run
+from pyro_pacbnn.sampling.kl import KL as KL
 from pyro_pacbnn.sampling.kl import kl as kl
-from pyro_pacbnn.scikit import BNNClassifier as BNNClassifier
-from pyro_pacbnn.scikit import BNNRegressor as BNNRegressor
+from pyro_pacbnn.scikit.any_model import CertifiedClassifier as CertifiedClassifier
+from pyro_pacbnn.scikit.any_model import CertifiedRegressor as CertifiedRegressor
+from pyro_pacbnn.scikit.networks import BNNClassifier as BNNClassifier
+from pyro_pacbnn.scikit.networks import BNNRegressor as BNNRegressor
 from pyro_pacbnn.stats import inequalities as inequalities
 from pyro_pacbnn.storage import load as load
 from pyro_pacbnn.storage import save as save
@@ -37,7 +42,11 @@ from pyro_pacbnn.training.last_layer import laplace as laplace
 from pyro_pacbnn.training.loop import fit as fit
 from pyro_pacbnn.training.prior_fitting import fit_prior as fit_prior
 from pyro_pacbnn.uncertainty import metrics as metrics
+from pyro_pacbnn.uncertainty.classification import (
+    ClassificationPrediction as ClassificationPrediction,
+)
 from pyro_pacbnn.uncertainty.evaluation import evaluate as evaluate
 from pyro_pacbnn.uncertainty.predicting import predict as predict
+from pyro_pacbnn.uncertainty.regression import RegressionPrediction as RegressionPrediction
 
 __version__: str

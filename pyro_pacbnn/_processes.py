@@ -71,6 +71,11 @@ class Team:
         """Added to a seed's purpose, it gives each member noise of its own."""
         return ("process", self.rank) if self.size > 1 else ()
 
+    @property
+    def description(self) -> str:
+        """What a certificate adds to its platform, as the draws depend on the team's size."""
+        return f", {self.size} processes" if self.size > 1 else ""
+
     def share(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]
 

@@ -11,6 +11,18 @@ class DataError(ValueError):
     """The data cannot be read, or does not fit the network or the likelihood."""
 
 
+class UnusableDataError(CertificateError, DataError):
+    """Data on which no certificate can be given. Callers may catch either parent."""
+
+
+class NoisyNetworkError(CertificateError):
+    """Only a certificate that draws anew for each prediction fits this network."""
+
+
+class UsageError(ValueError):
+    """A setting is out of range, or does not go with the data or with another setting."""
+
+
 class StorageError(ValueError):
     """A stored model or checkpoint is missing, damaged, or belongs to something else."""
 

@@ -1,6 +1,5 @@
 """Pieces of messages. Text from a file is quoted, shortened and kept on one line."""
 
-import shlex
 from collections.abc import Sequence
 
 
@@ -30,11 +29,6 @@ def listed(texts: Sequence[object], limit: int = 6) -> str:
 def counted(count: int, noun: str) -> str:
     """The count with its noun, as in "1 row" and "1,200 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def flag(name: str, value: str) -> str:
-    """An option as it can be pasted into a shell."""
-    return f"--{name} {shlex.quote(value) if len(value) <= 60 and value.isprintable() else '...'}"
 
 
 def first_line(error: BaseException) -> str:

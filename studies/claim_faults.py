@@ -14,8 +14,10 @@ from scipy import stats
 import pyro_pacbnn as pb
 from pyro_pacbnn import claims
 from pyro_pacbnn.certificates.claims.rates import Scope
-from pyro_pacbnn.certificates.claims.thresholds import Sample, Search
-from pyro_pacbnn.predictors.ensemble import Reading
+from pyro_pacbnn.certificates.claims.thresholds import ScoredRows, Search
+from pyro_pacbnn.data.examples import as_examples
+from pyro_pacbnn.data.split import Split
+from pyro_pacbnn.predictors.base import Scores
 from pyro_pacbnn.predictors.rule import Rule
 from studies.claim_problems import IDENTITY, SMOOTH, failure_bounds, held_out, visits
 from studies.coverage_faults import LIKELIHOOD, coin_flips
@@ -73,8 +75,8 @@ def count_left_by_ties(seed: int) -> Trial:
     steps = np.array([0.0, 0.015, 0.09, 0.096, 1.0])
     y = torch.from_numpy(np.searchsorted(-steps[::-1], -rng.random(size))).double()
     zeros = torch.zeros(size, dtype=torch.float64)
-    sample = Sample(Reading(zeros, zeros + 1, zeros, zeros), y)
-    rates = claims.Coverage(0.9).rates(Scope((), False, size, zeros, zeros))
+    sample = ScoredRows(Scores(zeros, zeros + 1, zeros), y)
+    rates = claims.Coverage(0.9).rates(Scope((), False, Split.undivided(as_examples((zeros, y)))))
     search = Search(rates, sample, Rule(), math.log(DELTA))
     (proven,), limit = search.claims(), int(search.rule.limit or 0)
     truth = float(steps[::-1][limit])

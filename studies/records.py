@@ -102,7 +102,9 @@ def _cells(row: str, result: Mapping[str, Any] | None) -> list[str]:
     (data, recipe, *_), published = row.split("/"), PUBLISHED.get(row, "-")
     if result is None:
         return [data, f"`{recipe}`", "not run", published, *["-"] * (len(COLUMNS) - 4)]
-    certificate, holdout = result["certificate"], result["certificate"]["holdout_bound"]
+    certificate = result["certificate"]
+    holdout = certificate.get("holdout_bound")
+    kl = certificate.get("kl", 0.0)
     return [
         data,
         f"`{recipe}`",
@@ -110,7 +112,7 @@ def _cells(row: str, result: Mapping[str, Any] | None) -> list[str]:
         published,
         f"{result['test']['risk']:.4f}",
         "-" if holdout is None else _upward(holdout),
-        f"{certificate['kl']:,.{0 if certificate['kl'] >= 100 else 2}f}",
+        f"{kl:,.{0 if kl >= 100 else 2}f}",
         f"{certificate['n']:,}",
         f"2^{math.log2(certificate['choices']):g}",
         str(certificate["seed"]),

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 from pyro_pacbnn.nets import tables as table_network
 from pyro_pacbnn.workflow.defaults import choose_settings
-from pyro_pacbnn.workflow.inputs import take
+from pyro_pacbnn.workflow.inputs import prepare, take
 from pyro_pacbnn.workflow.job import Job
 from studies import tables
 from studies.runner import Cell, Preset, Result, Table, cell, measured
@@ -24,8 +24,8 @@ def candidate(*, name: str, height: float, pace: float, smoke: bool, seed: int) 
     options = {"seed": seed, "fraction": 0.7, "test_fraction": 0.0}
     settings = choose_settings(source, None, options | ({"prior_epochs": 2} if smoke else {}))
     with patch.multiple(table_network, RAMP_HEIGHT=height, GAIN_PACE=pace):
-        job = Job.set_up(source, settings)
-        x, y = take(job.inputs.train, job.inputs.bound_rows)
+        job = Job.set_up(prepare(source, settings), settings)
+        x, y = take(job.inputs.train, job.inputs.split.held_rows)
         return tables.scores(job, tables.predictions(tables.trained(job), x), y)
 
 

@@ -19,10 +19,11 @@ import pyro_pacbnn as pb
 from pyro_pacbnn.data.files import ReadOptions, Source, read_labelled
 from pyro_pacbnn.data.named import data_folder
 from pyro_pacbnn.tables.read.typed import frame_table
+from pyro_pacbnn.training.loop import choose_device
 from pyro_pacbnn.workflow.defaults import choose_settings
-from pyro_pacbnn.workflow.inputs import Inputs, first_part, take
+from pyro_pacbnn.workflow.inputs import Inputs, prepare, take
 from pyro_pacbnn.workflow.job import Job
-from pyro_pacbnn.workflow.settings import Settings
+from pyro_pacbnn.workflow.training import Trainer
 from studies.runner import Cell, Preset, Result, Table, cell, measured, repeated
 
 TUNED_ON = ("letter", "pendigits", "spambase", "adult", "concrete", "diabetes")
@@ -54,16 +55,20 @@ def trained(job: Job) -> pb.Certificate:
     """For the error alone at the whole delta: without the claims that a rare class gets."""
     with warnings.catch_warnings(action="ignore"):
         job = replace(job, settings=replace(job.settings, claims=()))
-        return job.run(None, lambda sentence: None, progress=False)[0].certificates[None]
+        trainer = Trainer(job.settings, job.inputs.encoder, choose_device("auto"))
+        return job.run(trainer)[0].proven[None]
 
 
-def default_settings(source: Source, seed: int, smoke: bool) -> Settings:
-    return choose_settings(source, None, {"seed": seed} | ({"prior_epochs": 2} if smoke else {}))
+def default_job(source: Source, seed: int, smoke: bool) -> Job:
+    """A fifth of the rows is set aside, on which the models are also compared."""
+    options = {"seed": seed, "test_fraction": 0.2} | ({"epochs": 2} if smoke else {})
+    settings = choose_settings(source, None, options)
+    return Job.set_up(prepare(source, settings), settings)
 
 
 def ours(*, name: str, smoke: bool, seed: int) -> Result:
     source, began = opened(name), time.process_time()
-    job = Job.set_up(source, default_settings(source, seed, smoke))
+    job = default_job(source, seed, smoke)
     certificate, seconds = trained(job), time.process_time() - began
     assert job.inputs.test is not None
     found = scores(job, predictions(certificate, job.inputs.test[0]), job.inputs.test[1])
@@ -73,21 +78,23 @@ def ours(*, name: str, smoke: bool, seed: int) -> Result:
 def predictions(certificate: pb.Certificate, x: torch.Tensor) -> np.ndarray:
     """Probabilities, or the mean of a quantity."""
     assert certificate.network is not None
-    outputs = certificate.network(x).detach().double()
+    outputs = (
+        certificate.network(x.to(next(certificate.network.parameters()))).detach().double().cpu()
+    )
     return (outputs.exp() if certificate.classes else outputs.flatten()).numpy()
 
 
 def baseline(*, name: str, method: str, smoke: bool, seed: int) -> Result:
     source = opened(name)
-    job = Job.set_up(source, default_settings(source, seed, smoke))
+    job = default_job(source, seed, smoke)
     inputs: Inputs = job.inputs
     model, began = (
         BASELINES[method][not inputs.encoder.classes](random_state=seed),
         time.process_time(),
     )
-    model.fit(*(part.numpy() for part in first_part(inputs, job.settings).train))
+    model.fit(*(part.numpy() for part in take(inputs.train, inputs.split.first_rows)))
     predict = getattr(model, "predict_proba", model.predict)
-    x, y = take(inputs.train, inputs.bound_rows)
+    x, y = take(inputs.train, inputs.split.held_rows)
     errors = round(len(y) * scores(job, predict(x.numpy()), y)["error %"] / 100)
     bound = stats.binomtest(errors, len(y), alternative="less").proportion_ci(0.95).high
     assert inputs.test is not None
@@ -98,7 +105,7 @@ def baseline(*, name: str, method: str, smoke: bool, seed: int) -> Result:
 def scores(job: Job, predicted: np.ndarray, y: torch.Tensor) -> Result:
     p = torch.tensor(predicted)
     if p.ndim == 1:
-        misses = ((p - y).abs() > job.losses[None].tolerance).double()
+        misses = ((p - y).abs() > job.losses[None].settings()["tolerance"]).double()
         return {
             "error %": 100 * float(misses.mean()),
             "RMSE": float((p - y).square().mean().sqrt()),

@@ -31,7 +31,7 @@ def shown_others(folder: Path, name: str) -> Result:
     shown = {"its own test images": own} | {other: test_images(other) for other in OTHERS[name]}
     shown |= {"uniform noise": noise, "its own, times 10": 10 * own[:1000]}
     shown["its own, inverted"] = 1 - own[:1000]
-    certificate, settings, result = run.certificates[None], run.settings, {}
+    certificate, settings, result = run.proven[None], run.settings, {}
     tables = {
         label: certificate.decide((x - settings.input_mean) / settings.input_scale)
         for label, x in shown.items()

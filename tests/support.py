@@ -1,6 +1,6 @@
 """Small problems, networks and priors that many tests share."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 
 import pyro
@@ -12,7 +12,6 @@ from scipy import stats
 from torch import nn
 
 import pyro_pacbnn as pb
-from pyro_pacbnn.certificates.predictors import PREDICTORS
 
 fit = partial(pb.fit, progress=False, device="cpu")
 fit_prior = partial(pb.fit_prior, progress=False, device="cpu")
@@ -46,10 +45,19 @@ def normalised_mlp(**norm):
     return built(build)
 
 
+def edited(certificate, **changes):
+    """The certificate with other values, wherever they are kept: in it, or in its proof."""
+    own = {field.name for field in fields(certificate)}
+    proof = replace(certificate.proof, **{n: v for n, v in changes.items() if n not in own})
+    return replace(certificate, proof=proof, **{n: v for n, v in changes.items() if n in own})
+
+
 def with_bound(parts):
     """A certificate whose bounds follow from its other fields, as a forger would make it."""
-    risk, bound = PREDICTORS[parts.predictor].bounds(parts, parts)
-    return replace(parts, empirical_risk_bound=risk, bound=bound)
+    proof = parts.proof
+    if hasattr(proof, "with_monte_carlo_bound"):
+        proof = proof.with_monte_carlo_bound(parts)
+    return replace(parts, proof=proof, bound=proof.bound(parts))
 
 
 def state_of(module):

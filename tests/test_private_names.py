@@ -21,8 +21,6 @@ from torch.overrides import TorchFunctionMode
 from pyro_pacbnn import _private_names as private
 
 PACKAGE = Path(private.__file__).parent
-# Folders that may still use private names.
-EXEMPT = ("certificates", "predictors", "workflow", "runs", "scikit", "cli")
 # Python's own, which only look private.
 DOCUMENTED = {"_getframe", "_asdict", "_fields", "_replace"}
 
@@ -85,10 +83,7 @@ def sources():
 def test_no_other_file_uses_a_private_name(sources):
     ours = {name for tree in sources.values() for name in names_defined_in(tree)}
     found = {
-        f"{path}: {name}"
-        for path, tree in sources.items()
-        if path.parts[0] not in EXEMPT
-        for name in foreign_names(tree, ours)
+        f"{path}: {name}" for path, tree in sources.items() for name in foreign_names(tree, ours)
     }
     assert not found, "put these behind a function in pyro_pacbnn/_private_names.py"
 
@@ -97,7 +92,7 @@ def test_no_other_file_overrides_a_private_method(sources):
     found = set()
     for path, tree in sources.items():
         classes = [node.name for node in tree.body if isinstance(node, ast.ClassDef) and node.bases]
-        if path.parts[0] in EXEMPT or not classes:
+        if not classes:
             continue
         dotted = ".".join(("pyro_pacbnn", *path.with_suffix("").parts)).removesuffix(".__init__")
         module = importlib.import_module(dotted)

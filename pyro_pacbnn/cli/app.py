@@ -42,11 +42,16 @@ _BACKBONE = (
     "A frozen pretrained network that reads the images or the text: a model on the Hugging Face "
     "Hub such as facebook/dinov2-small, one of timm, or a folder. --text has a default."
 )
+_METHOD = (
+    "holdout (the default) trains on one part of the rows and counts errors on the other. "
+    "pac-bayes learns from the counted rows too, and pays for that."
+)
+_TEST_FRACTION = "A share to set aside for testing. Default: none, or 0.2 under pac-bayes."
 _PREDICTOR = "ensemble (the default), gibbs for fresh weights each time, or draw for one network."
 _SETTINGS = (
     *("net", "prior", "fraction", "test_fraction", "epochs", "prior_epochs", "batch_size", "lr"),
     *("objective", "predictor", "delta", "passes", "choices", "smoothing", "tolerance", "cap"),
-    *("target_range", "seed", "group", "backbone", "precision"),
+    *("target_range", "seed", "group", "backbone", "precision", "method"),
 )
 
 
@@ -75,21 +80,25 @@ def run(
     resume: Annotated[bool, option("Continue an unfinished run.", None, "--resume")] = False,
     claim: Annotated[Columns, option(_CLAIM, "SPEC")] = None,
     group: Annotated[Text, option("The subject's id, if rows share subjects.", "COLUMN")] = None,
+    method: Annotated[Text, option(_METHOD, "NAME")] = None,
     recipe: Annotated[Text, option("Named settings for a named data set.", "NAME")] = None,
     net: Annotated[
-        Text, option("linear, mlp:100,100, cnn, bn-cnn:32 or file.py:factory.", "SPEC")
+        Text,
+        option(
+            "table (for a table), linear, mlp:100,100, cnn, bn-cnn:32 or file.py:factory.", "SPEC"
+        ),
     ] = None,
     backbone: Annotated[Text, option(_BACKBONE, "NAME")] = None,
     text: Annotated[Columns, option("Read as sentences. Repeatable.", "COLUMN")] = None,
     prior: Annotated[Text, option(_PRIOR, "SPEC")] = None,
-    fraction: Annotated[Number, option("The share of rows for the prior.", "SHARE")] = None,
-    test_fraction: Annotated[
-        Number, option("The share for testing. Default: 0.2.", "SHARE")
+    fraction: Annotated[Number, option("The first part's share of the rows.", "SHARE")] = None,
+    test_fraction: Annotated[Number, option(_TEST_FRACTION, "SHARE")] = None,
+    epochs: Annotated[
+        Count, option("Epochs of training; under pac-bayes, of the update.", "N")
     ] = None,
-    epochs: Annotated[Count, option("Epochs of an update on all the rows.", "N")] = None,
     prior_epochs: Annotated[Count, option("Epochs on the first part of the rows.", "N")] = None,
-    batch_size: Annotated[Count, option("That update's batch size.", "N")] = None,
-    lr: Annotated[Number, option("That update's learning rate.", "RATE")] = None,
+    batch_size: Annotated[Count, option("That training's batch size.", "N")] = None,
+    lr: Annotated[Number, option("That training's learning rate.", "RATE")] = None,
     objective: Annotated[Text, option("certificate (the default) or elbo.", "NAME")] = None,
     predictor: Annotated[Text, option(_PREDICTOR, "NAME")] = None,
     delta: Annotated[Number, option("The chance that the bound fails. Default: 0.05.", "P")] = None,
@@ -169,8 +178,8 @@ def predict(
     threshold: Annotated[
         Number,
         option(
-            'Flag "I don\'t know" below this probability, or for a regression above this standard '
-            "deviation. It does not change the certified column answered.",
+            "Add the column dont_know, which also flags a top probability below T, or a standard "
+            "deviation above it. It does not change the certified column answered.",
             "T",
         ),
     ] = None,
@@ -250,6 +259,8 @@ def verify(
             say(sentence)
         for statement in verified.statements:
             say(f"Verified. {statement}")
+        for caution in verified.cautions:
+            say(f"Caution: {caution}")
 
 
 def _read_options(parameters: dict[str, Any]) -> Any:

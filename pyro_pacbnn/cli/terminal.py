@@ -82,7 +82,10 @@ def _test_lines(test: dict[str, Any], certificate: dict[str, Any]) -> list[str]:
         rows = certified | rows
     if certificate.get("grid", 1) > 1:  # The draws' own figures are not of the moved thresholds.
         rows = {label: text for label, text in rows.items() if label not in _PREDICTORS.values()}
-    heading = f"Measured on {test['examples']:,} test examples, with {test['draws']} draws:"
+    examples = f"{test['examples']:,} test examples"
+    if test.get("rows") == "counted":
+        examples = f"the {test['examples']:,} rows that the certificate counts"
+    heading = f"Measured on {examples}, with {test['draws']} draws:"
     return [heading, *(f"  {label:<33}{figures}" for label, figures in rows.items())]
 
 

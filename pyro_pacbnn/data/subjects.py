@@ -63,7 +63,11 @@ class Subjects:
         return cls(names, torch.from_numpy(pd.factorize(names, sort=True)[0]))
 
     def __len__(self) -> int:
-        return int(self.codes.max()) + 1
+        return len(self.codes.unique())
+
+    def of_rows(self, rows: Tensor) -> "Subjects":
+        """Those of some of the rows, under the numbers that they have among all."""
+        return Subjects(self.names[rows.numpy()], self.codes[rows])
 
     def tagged(self, row_hashes: Tensor) -> Tensor:
         """A hash of each row with its subject. Unlike that of an id alone, it gives no id away."""

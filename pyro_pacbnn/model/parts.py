@@ -21,7 +21,7 @@ from pyro_pacbnn.model.priors import Gaussian
 from pyro_pacbnn.model.provenance import marks, record
 from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior, PriorSpec
 from pyro_pacbnn.model.provenance.ownership import owned_copy
-from pyro_pacbnn.model.provenance.past import Examined, Provenance
+from pyro_pacbnn.model.provenance.past import Provenance
 from pyro_pacbnn.model.pyro_models import discovery, pyro_module
 from pyro_pacbnn.model.pyro_models.likelihood_runner import (
     Observer,
@@ -283,14 +283,6 @@ class ModelParts(nn.Module):
     def note_training(self, seen: tuple[Seen, ...] = ()) -> None:
         """Mark whatever can have learned from `seen`, or from the examples given to `model`."""
         self.provenance.note_training(self.net, self.sites, self.likelihood, seen)
-
-    @property
-    def first_net(self) -> nn.Module:
-        return self.provenance.first_net
-
-    @property
-    def examined(self) -> Examined | None:
-        return self.provenance.examined
 
     def as_built(self) -> Self:
         """A view with today's tensors, in a new copy of the network as it was at first."""

@@ -2,18 +2,23 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.certificates.assumptions import of_model
+from pyro_pacbnn.certificates import stored as storing
+from pyro_pacbnn.certificates.assumptions import of_the_sample
+from pyro_pacbnn.certificates.base import CertificateBase
 from pyro_pacbnn.certificates.pac_bayes import audit
-from pyro_pacbnn.certificates.predictors.gibbs import Gibbs
-from pyro_pacbnn.certificates.proven import FORMAT, Proven, rounded
-from pyro_pacbnn.certificates.rows import divide_rows
+from pyro_pacbnn.certificates.pac_bayes.gibbs_variants import FreshWeights
+from pyro_pacbnn.certificates.pac_bayes.terms import assumptions_of, split_for
+from pyro_pacbnn.certificates.proof import FORMAT
+from pyro_pacbnn.certificates.rechecking import MATCHES, require_close
+from pyro_pacbnn.certificates.wording import rounded
 from pyro_pacbnn.data.examples import Data, Examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
@@ -25,12 +30,13 @@ from pyro_pacbnn.sampling.kl import certifiable_kl
 from pyro_pacbnn.sampling.reference_forward import ReferenceForward
 from pyro_pacbnn.stats import scalars
 from pyro_pacbnn.stats.inequalities import log_partition_gap
+from pyro_pacbnn.storage import migrations
 
 _NORM_ROUNDING = 1 + 1e-5  # what float32 may leave above the radius
 
 
 @dataclass(frozen=True, kw_only=True)
-class LogisticCertificate(Proven):
+class LogisticCertificate(CertificateBase):
     """A proven bound on the plain, unsmoothed NLL of the Gibbs predictor and of the average.
 
     Nothing in it is sampled: `verify` recomputes all of it.
@@ -62,16 +68,64 @@ class LogisticCertificate(Proven):
     model_digest: str = field(default="", repr=False)
     data_digest: str = field(default="", repr=False)
 
-    _has_checksum = False  # So that `LogisticCertificate(**stored)` works.
+    def to_dict(self) -> dict[str, Any]:
+        """The fields, ready for JSON. Without a checksum, `LogisticCertificate(**them)` works."""
+        return migrations.logistic_certificate_as_released(storing.plain(vars(self)))
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Self:
+        """The inverse of `to_dict`, for any format. Only `verify` checks the numbers."""
+        storing.require_readable(stored, FORMAT)
+        with storing.naming_the_damage():
+            return TypeAdapter(cls).validate_python(stored)
+
+    def recheck(self, bnn: BNN, data: Data | None) -> list[str]:
+        # What `verify` does for this kind of certificate.
+        audit.check_model(bnn)
+        identity = "of the model, only its guide was trained"
+        if self.format > 1:
+            if audit.model_digest(bnn) != self.model_digest:
+                raise CertificateError(
+                    "the model is not the one that this certificate was made for"
+                )
+            identity = "the model is the certified one, and only its guide was trained"
+        if record := bnn.provenance.split:
+            require_close("flag for subjects", False, bool(record.tagged))
+            require_close("n", self.n, record.n)
+        for name, found in gap_parts(bnn, self.n, self.delta, self.choices).items():
+            require_close(name, getattr(self, name), found, 1e-6, 1e-9)
+        require_close("bound", self.bound, self.empirical_risk_bound + self.gap, 1e-9)
+        passed = [
+            identity,
+            "the KL and the gap match the model",
+            "the bound follows from its parts",
+        ]
+        return passed if data is None else [*passed, self._recheck_risk(bnn, data)]
+
+    def _recheck_risk(self, bnn: BNN, data: Data) -> str:
+        again = certify_logistic(bnn, data, delta=self.delta, choices=self.choices)
+        require_close("n", self.n, again.n)
+        if self.format > 1 and self.data_digest != again.data_digest:
+            raise CertificateError("the data is not what this certificate was made from")
+        head = linear_head(bnn)
+        trivial = again.trivial_risk if self.format > 1 else math.log(len(head.mean))
+        require_close("trivial risk", self.trivial_risk, trivial, 1e-9)
+        # The risk is smooth. Only fixed layers with weights round it by more than the last digits.
+        has_products = next(head.body.parameters(), None) is not None
+        risks = self.empirical_risk_bound, again.empirical_risk_bound
+        require_close("empirical risk", *risks, 1e-3 if has_products else 1e-6)
+        if math.isclose(*risks, rel_tol=1e-6):
+            return MATCHES
+        return f"{MATCHES} but for rounding; here the bound is {again.bound:.4g}"
 
     def _subject(self) -> str:
-        return Gibbs.subject
+        return FreshWeights.subject
 
     def _promise(self, hedge: str, risk: float, rounding: str) -> str:
         return f"has a mean NLL of {hedge} {rounded(risk, 3, rounding)}"
 
-    def _rows(self) -> dict[str, str]:
-        return super()._rows() | {
+    def figures(self) -> dict[str, str]:
+        return super().figures() | {
             "training NLL": f"at most {self.empirical_risk_bound:.4g}",
             "gap": f"{self.gap:.4g}",
             "KL": f"{self.kl:,.1f} nats",
@@ -105,7 +159,8 @@ def certify_logistic(
     Raises:
         CertificateError: If no valid certificate can be given. It names the way out.
     """
-    delta, choices = scalars.probability("delta", delta), scalars.count("choices", choices)
+    delta = scalars.probability("delta", delta)
+    choices = scalars.count("choices", choices)
     audit.check_model(bnn)
     head = linear_head(bnn)
     _enforced_radius(head)
@@ -115,8 +170,10 @@ def certify_logistic(
         )
     if getattr(bnn.likelihood, "ignore_label", None) is not None:
         raise CertificateError("Corollary 1 counts every example: leave the ignored ones out.")
-    rows = divide_rows(bnn, data)
-    examples, data_digest = rows.counted, rows.digest
+    split = split_for(bnn, data)
+    examples = split.counted
+    has_first_part = bnn.provenance.split is not None
+    assumed = of_the_sample(choices, by_subject=False, has_first_part=has_first_part)
     parts = gap_parts(bnn, len(examples), delta, choices)
     with evaluating(bnn), torch.no_grad(), seeded(0, "logistic certificate"):
         definition = ReferenceForward(bnn, examples)
@@ -134,15 +191,16 @@ def certify_logistic(
         delta=delta,
         choices=choices,
         trivial_risk=float(torch.special.entr(counts / len(examples)).sum()),
-        assumptions=tuple(of_model(bnn, choices)),
+        assumptions=(*assumed, *assumptions_of(bnn)),
         model_digest=audit.model_digest(bnn),
-        data_digest=data_digest,
+        data_digest=split.digest,
     )
 
 
 def gap_parts(bnn: BNN, n: int, delta: float, choices: int) -> dict[str, Any]:
     """The fields of the certificate that need no data."""
-    head, kl = linear_head(bnn), max(0.0, certifiable_kl(bnn))
+    head = linear_head(bnn)
+    kl = max(0.0, certifiable_kl(bnn))
     lams, terms = head.any_prior_term((1 + math.sqrt(2)) ** 2 * _square_radius(head) / 8, n)
     gap, lam = min(
         (log_partition_gap(term, kl, lam, delta, choices * len(lams)), lam)
@@ -175,12 +233,14 @@ def _empirical_risk_bound(head: LinearHead, examples: Examples) -> tuple[float, 
 
     It also counts the examples of each class.
     """
-    total, counts = 0.0, torch.zeros(len(head.mean), dtype=torch.float64)
+    total = 0.0
+    counts = torch.zeros(len(head.mean), dtype=torch.float64)
     for x, y in examples.batches(512):
         features = head.features(x)
         if features.square().sum(1).max() > _square_radius(head):
             raise CertificateError("An input left NormClip above its radius: remove any hooks.")
-        means, variances = features @ head.mean.T, features.square() @ head.variance.T
+        means = features @ head.mean.T
+        variances = features.square() @ head.variance.T
         outputs = means[:, -head.layer.out_features :]
         labels = head.bnn.likelihood.targets(outputs, y)[:, None]
         margins = means - means.gather(1, labels) + (variances + variances.gather(1, labels)) / 2

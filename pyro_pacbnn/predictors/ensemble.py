@@ -2,45 +2,28 @@
 
 import copy
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.special import entr
 
 from pyro_pacbnn._guard import LOCK
+from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.forward.calling import Takes, arguments, called, pack_inputs, with_rows
+from pyro_pacbnn.model.forward.calling import Form, Takes, arguments, called, pack_inputs, with_rows
 from pyro_pacbnn.model.forward.recording import record
 from pyro_pacbnn.model.forward.sequences import fixed_depth
-from pyro_pacbnn.model.likelihoods import Categorical, Gaussian
+from pyro_pacbnn.model.likelihoods import Categorical, Gaussian, Likelihood
+from pyro_pacbnn.predictors.base import Scores
 from pyro_pacbnn.predictors.familiarity import Familiarity
 
 # Beyond the familiar range the weight of the members' opinion falls at this rate, to this floor.
-_FADING, _LEAST_TRUST = 3.0, 1e-3
-
-
-class Reading(NamedTuple):
-    """All that a decision may read about each example, in float64.
-
-    Attributes:
-        outputs: Log-probabilities of the classes, or the predicted number.
-        spread: The members' standard deviation on the top class's probability, or the
-            standard deviation of the predicted number with its noise.
-        novelty: The distance from the training inputs. Above 1 an input is unfamiliar. It is
-            NaN where no rows were free to measure it by.
-        epistemic: The mutual information, or the standard deviation of the members' numbers.
-    """
-
-    outputs: Tensor
-    spread: Tensor
-    novelty: Tensor
-    epistemic: Tensor
-
-    @classmethod
-    def joined(cls, parts: Iterable["Reading"]) -> "Reading":
-        return cls(*(torch.cat(field).cpu() for field in zip(*parts, strict=True)))
+_FADING = 3.0
+_LEAST_TRUST = 1e-3
+# No log-probability is lower, so that the thresholds' grids reach beyond them all.
+LEAST_LOG_PROBABILITY = -100.0
 
 
 class Ensemble(nn.Module):
@@ -51,42 +34,79 @@ class Ensemble(nn.Module):
     """
 
     noise: Tensor | None
-    takes = Takes()
-    random_names: tuple[str, ...] = ()
 
     def __init__(
-        self, bnn: BNN, draws: Sequence[Mapping[str, Tensor]], familiarity: Familiarity | None
+        self,
+        networks: Sequence[Any],
+        likelihood: Likelihood,
+        *,
+        random_names: Sequence[str] = (),
+        input_form: Form | None = None,
+        familiarity: Familiarity | None = None,
+        noise: Sequence[float] | None = None,
     ) -> None:
+        """Average `networks`, which it keeps without a copy.
+
+        Args:
+            networks: The members.
+            likelihood: The plain likelihood that reads their outputs.
+            random_names: The parameters in which they differ. What comes before those runs once.
+            input_form: The shapes and keywords of their inputs, if those are known.
+            familiarity: The distance from the training inputs.
+            noise: For a regression, the standard deviation of each target's noise.
+        """
         super().__init__()
-        networks: list[Any] = bnn.predicting().networks(draws)
-        depth = fixed_depth(networks[0], bnn.slots)
+        depth = fixed_depth(networks[0], random_names)
         self.body = networks[0][:depth] if depth else nn.Identity()
         self.members = nn.ModuleList(net[depth:] if depth else net for net in networks)
-        self.familiarity, self.takes = familiarity, Takes.of(bnn.net, bnn.input_form)
-        if not depth and len(draws) > 1 and bnn.observer is None:
-            self.random_names = (*bnn.slots,)
-        self.takes_reals = bnn.input_form is not None and bnn.input_form[1] == "float32"
-        self.reader = copy.deepcopy(bnn.output_likelihood)
+        self.familiarity = familiarity
+        self.random_names = tuple(random_names) if not depth and len(networks) > 1 else ()
+        self.takes = Takes.of(networks[0], input_form)
+        self.takes_reals = input_form is not None and input_form[1] == "float32"
+        self.reader: Any = copy.deepcopy(likelihood)
         for parameter in self.reader.parameters():  # A noise that `fit` may have learned.
             parameter.detach().zero_()
         self.has_noise_head = type(self.reader) is Gaussian and self.reader.scale == "input"
-        noise = bnn.provenance.noise
         self.register_buffer("noise", None if noise is None else torch.tensor(noise))
-        self.to(bnn.device).eval()
+        self.to(first_tensor(self.members, self.body).device).eval()
+
+    @classmethod
+    def drawn_from(
+        cls, bnn: BNN, draws: Sequence[Mapping[str, Tensor]], familiarity: Familiarity | None
+    ) -> "Ensemble":
+        """The average of a BNN's network at each of these draws of its weights."""
+        ensemble = cls(
+            bnn.predicting().networks(draws),
+            bnn.output_likelihood,
+            random_names=list(bnn.slots) if bnn.observer is None else (),
+            input_form=bnn.input_form,
+            familiarity=familiarity,
+            noise=bnn.provenance.noise,
+        )
+        ensemble.takes = Takes.of(bnn.net, bnn.input_form)  # A member may wrap the network.
+        return ensemble
+
+    def require_same_familiarity(self, stored: nn.Module) -> None:
+        """For `verify`, where this one was fitted anew on the certificate's data."""
+        ours = self.familiarity
+        theirs = getattr(stored, "familiarity", None)
+        if not (ours.agrees_with(theirs) if ours and theirs else ours is theirs):
+            raise CertificateError("the stored network is not the one that this data gives")
 
     def forward(self, x: Any = None, *more: Any, **named: Any) -> Tensor:
         x = pack_inputs(x, *more, **named)
         predictions = self.predictions(x)
-        outputs = self.read(x, predictions).outputs.to(predictions.dtype)
+        outputs = self.scores(x, predictions).outputs.to(predictions.dtype)
         is_moved = isinstance(self.reader, Categorical) and self.reader.class_axis != -1
         return outputs.movedim(-1, self.reader.class_axis) if is_moved else outputs
 
     def predictions(self, x: Tensor) -> Tensor:
         """Each member's, along a new first axis."""
         if self.random_names and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-            first, names = self.members[0], self.random_names
+            first = self.members[0]
+            weights = {name: first.get_parameter(name) for name in self.random_names}
             with LOCK:  # A recording swaps the first member's weights for a moment.
-                if recording := record(first, {n: first.get_parameter(n) for n in names}, x):
+                if recording := record(first, weights, x):
                     return torch.stack([recording.replay(member, {}) for member in self.members])
         if isinstance(self.body, nn.Identity):  # Copies, as a first layer may work in place.
             return torch.stack([called(member, x.clone()) for member in self.members])
@@ -95,8 +115,10 @@ class Ensemble(nn.Module):
         copied = torch.clone if isinstance(features, Tensor) else copy.deepcopy
         return torch.stack([with_rows(member(copied(features)), x) for member in self.members])
 
-    def read(self, x: Tensor, predictions: Tensor) -> Reading:
-        size, flat = predictions.shape[:2], predictions.flatten(0, 1).double()
+    def scores(self, x: Tensor, predictions: Tensor) -> Scores:
+        """Those of the inputs `x`, from each member's predictions of them."""
+        size = predictions.shape[:2]
+        flat = predictions.flatten(0, 1).double()
         novelty = flat.new_full(x.shape[:1], torch.nan)
         if self.familiarity is not None:
             novelty = self.familiarity(x).double()
@@ -110,10 +132,16 @@ class Ensemble(nn.Module):
         between = means.var(0, False)
         variance = torch.ones_like(between) if noise is None else between + noise
         widening = _by_row(novelty.nan_to_num().clamp_min(1), variance)
-        return Reading(means.mean(0), variance.sqrt() * widening, novelty, between.sqrt())
+        return Scores(means.mean(0), variance.sqrt() * widening, novelty, between.sqrt())
 
 
-def _of_classes(log_probs: Tensor, novelty: Tensor) -> Reading:
+def first_tensor(*modules: nn.Module) -> Tensor:
+    """It shows where they compute, and in what precision. Without any, that is float32 on a CPU."""
+    tensors = (t for module in modules for t in (*module.parameters(), *module.buffers()))
+    return next((t for t in tensors if t.is_floating_point()), torch.zeros(()))
+
+
+def _of_classes(log_probs: Tensor, novelty: Tensor) -> Scores:
     probs = log_probs.exp()
     mean = probs.mean(0)
     top = mean.argmax(-1, keepdim=True).expand(probs.shape[0], *mean.shape[:-1], 1)
@@ -121,7 +149,9 @@ def _of_classes(log_probs: Tensor, novelty: Tensor) -> Reading:
     faded = trust * mean + (1 - trust) / mean.shape[-1]
     spread = probs.gather(-1, top).squeeze(-1).std(0, False)
     information = (entr(mean).sum(-1) - entr(probs).sum(-1).mean(0)).clamp_min(0)
-    return Reading(faded.clamp_min(math.exp(-100)).log(), spread, novelty, information)
+    return Scores(
+        faded.clamp_min(math.exp(LEAST_LOG_PROBABILITY)).log(), spread, novelty, information
+    )
 
 
 def _by_row(values: Tensor, like: Tensor) -> Tensor:

@@ -6,10 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.data.bundles import as_rows
+from pyro_pacbnn.data.bundles import as_rows, parts_of
+from pyro_pacbnn.data.examples import Examples
+from pyro_pacbnn.model.forward.calling import form_of
 
-MOST_ROWS, FEWEST_ROWS = 4000, 20
-_RANK, _SHARE_FAMILIAR, _SHRINKAGE = 32, 0.99, 0.05
+MOST_ROWS = 4000
+_FEWEST_ROWS = 20
+_MOST_VALUES = 2**25
+_RANK = 32
+_SHARE_FAMILIAR = 0.99
+_SHRINKAGE = 0.05
 
 
 class Familiarity(nn.Module):
@@ -37,7 +43,8 @@ class Familiarity(nn.Module):
 
         Each label weighs the same in it, or a rare class would count as unfamiliar.
         """
-        self, fitting = cls(x[0].numel()), x[::2].reshape(len(x[::2]), -1).float().cpu()
+        self = cls(x[0].numel())
+        fitting = x[::2].reshape(len(x[::2]), -1).float().cpu()
         spread = fitting.std(0)
         # A column that is almost always the same, such as a border pixel, must not rule the rest.
         is_sparse = (fitting == fitting.median(0).values).float().mean(0) > 0.5
@@ -80,3 +87,20 @@ class Familiarity(nn.Module):
         across = (standard.square().sum(1) - along.sum(1)).clamp_min(0)
         squares = along @ self.precisions[:-1] + across * self.precisions[-1]
         return squares.nan_to_num(1e30, 1e30).sqrt()
+
+
+def fit_familiarity(reference: Examples, has_classes: bool) -> Familiarity | None:
+    """None for too few rows. Tokens, and inputs of several lengths, have no distance either."""
+    if len(reference) < _FEWEST_ROWS:
+        return None
+    first = reference.take(slice(1))[0]
+    if not all(part.is_floating_point() for part in parts_of(first)):
+        return None
+    if reference.has_own_collate and any(
+        form_of(x) != form_of(first) for x, _ in reference.batches(1)
+    ):
+        return None
+    affordable = _MOST_VALUES // max(1, as_rows(first).numel())
+    x, y = reference.take(slice(max(_FEWEST_ROWS, min(MOST_ROWS, affordable))))
+    has_one_label = has_classes and y[0].numel() == 1
+    return Familiarity.fitted(as_rows(x), y.flatten() if has_one_label else torch.zeros(len(x)))

@@ -1,23 +1,14 @@
-"""From an ensemble's reading of an example to its prediction, answer, and set or interval."""
+"""From an example's scores to its prediction, its answer, and its set or interval."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_pacbnn._guard import in_full_precision
-from pyro_pacbnn._random import seeded
-from pyro_pacbnn.data.bundles import described, each
-from pyro_pacbnn.errors import DataError
-from pyro_pacbnn.model.forward.modes import evaluating
-from pyro_pacbnn.predictors.ensemble import Ensemble, Reading
+from pyro_pacbnn.predictors.base import Scores
+from pyro_pacbnn.uncertainty.classification import default_threshold
 
 _MOST_SPREAD = 0.25
-_BATCH_SIZE = 512
 
 
 @dataclass(frozen=True)
@@ -34,6 +25,7 @@ class Rule:
         limit: Sets hold the classes whose -log p is at most this, the likeliest and the predicted.
             Intervals reach this many standard deviations either way. None gives neither.
         tolerance: How far a predicted number may miss and count as right.
+        clip: The range to which a predicted number is clipped.
     """
 
     offsets: tuple[float, ...] = ()
@@ -41,89 +33,67 @@ class Rule:
     top_probability: float = 0.0
     limit: float | None = None
     tolerance: float | None = None
+    clip: tuple[float, float] | None = None
 
-    def predictions(self, reading: Reading) -> Tensor:
-        if not self.offsets:
-            return reading.outputs
-        return self._moved(reading).argmax(-1)
+    @classmethod
+    def for_classes(cls, count: int) -> "Rule":
+        """Predict the likeliest class, and decline a close call."""
+        # Just off the round number, which a tie between two classes would hit.
+        return cls((0.0,) * count, top_probability=default_threshold(count) + 1e-4)
 
-    def _moved(self, reading: Reading) -> Tensor:
-        return reading.outputs + reading.outputs.new_tensor(self.offsets)
+    @property
+    def is_moved(self) -> bool:
+        """Whether a target has moved the threshold of some class."""
+        return any(self.offsets)
 
-    def chance_right(self, reading: Reading) -> Tensor:
+    def predictions(self, scores: Scores) -> Tensor:
+        """The index of a class, or a number."""
+        if scores.choice is not None and not self.is_moved:
+            chosen = scores.choice
+        elif self.offsets:
+            chosen = self._moved(scores).argmax(-1)
+        else:
+            chosen = scores.outputs
+        return chosen if self.clip is None else chosen.clamp(*self.clip)
+
+    def chance_right(self, scores: Scores) -> Tensor:
+        """By the model's own probabilities."""
         if self.offsets:
-            return reading.outputs.gather(-1, self.predictions(reading)[..., None])[..., 0].exp()
-        return torch.erf((self.tolerance or torch.inf) / (2**0.5 * reading.spread))
+            return scores.outputs.gather(-1, self.predictions(scores)[..., None])[..., 0].exp()
+        return torch.erf((self.tolerance or torch.inf) / (2**0.5 * scores.spread))
 
-    def answered(self, reading: Reading) -> Tensor:
-        is_sure = self.chance_right(reading) >= self.confidence
+    def answered(self, scores: Scores) -> Tensor:
+        """False where the model does not know."""
+        is_sure = self.chance_right(scores) >= self.confidence
         if self.top_probability:
-            is_sure &= self._moved(reading).softmax(-1).amax(-1) >= self.top_probability
+            is_sure &= self._moved(scores).softmax(-1).amax(-1) >= self.top_probability
         if self.offsets:
-            is_sure &= reading.spread <= _MOST_SPREAD
-        return is_sure.reshape(is_sure.shape[0], -1).all(1) & ~(reading.novelty > 1)
+            is_sure &= scores.spread <= _MOST_SPREAD
+        return is_sure.reshape(is_sure.shape[0], -1).all(1) & ~(scores.novelty > 1)
 
-    def least_limits(self, reading: Reading, y: Tensor) -> Tensor:
+    def least_limits(self, scores: Scores, y: Tensor) -> Tensor:
         """For each example, the least `limit` that covers its target, whatever the offsets."""
         if not self.offsets:
-            return (y - reading.outputs).abs() / reading.spread
-        scores = _class_scores(reading).gather(1, y.clamp_min(0)[:, None])[:, 0]
-        return scores.where(y >= 0, torch.inf)  # No set holds a class that has no output.
+            return (y - scores.outputs).abs() / scores.spread
+        limits = _class_limits(scores).gather(1, y.clamp_min(0)[:, None])[:, 0]
+        return limits.where(y >= 0, torch.inf)  # No set holds a class that has no output.
 
-    def sets(self, reading: Reading) -> Tensor:
+    def sets(self, scores: Scores) -> Tensor:
+        """For each example and class, whether the example's set holds the class."""
         assert self.limit is not None
-        return (_class_scores(reading) <= self.limit).scatter(
-            1, self.predictions(reading)[:, None], True
-        )
+        within = _class_limits(scores) <= self.limit
+        return within.scatter(1, self.predictions(scores)[:, None], True)
 
-    def half_widths(self, reading: Reading) -> Tensor:
+    def intervals(self, scores: Scores) -> tuple[Tensor, Tensor]:
+        """The lower and the upper end for each example."""
+        assert self.limit is not None
         # A row's prediction differs in its last digits from one batch to another.
-        assert self.limit is not None
-        return self.limit * reading.spread + 1e-6 * reading.outputs.abs()
+        half_width = self.limit * scores.spread + 1e-6 * scores.outputs.abs()
+        return scores.outputs - half_width, scores.outputs + half_width
 
-    def table(self, reading: Reading, classes: Sequence[Any] = ()) -> pd.DataFrame:
-        predictions = self.predictions(reading).numpy()
-        names = np.array(classes, dtype=object) if classes else np.arange(len(self.offsets))
-        columns: dict[str, Any] = {
-            "prediction": names[predictions] if self.offsets else predictions,
-            "answered": self.answered(reading).numpy(),
-        }
-        if self.limit is not None and self.offsets:
-            columns["set"] = [(*names[row].tolist(),) for row in self.sets(reading).numpy()]
-        elif self.limit is not None:
-            half = self.half_widths(reading).numpy()
-            columns |= {"low": predictions - half, "high": predictions + half}
-        if self.offsets:
-            columns["confidence"] = self.chance_right(reading).numpy()
-        columns["novelty"] = reading.novelty.numpy()
-        return pd.DataFrame(
-            {n: [*c] if getattr(c, "ndim", 1) > 1 else c for n, c in columns.items()}
-        )
+    def _moved(self, scores: Scores) -> Tensor:
+        return scores.outputs + scores.outputs.new_tensor(self.offsets)
 
 
-def _class_scores(reading: Reading) -> Tensor:
-    return (-reading.outputs).scatter(1, reading.outputs.argmax(1, keepdim=True), 0.0)
-
-
-@in_full_precision()
-@torch.no_grad()
-def read_all(network: Ensemble, x: Any) -> Reading:
-    """`x` is a tensor, an array, a `Dataset` or a `DataLoader`."""
-    like, parts = next(network.members.parameters()), []
-
-    def placed(part: Tensor) -> Tensor:
-        is_real = part.is_floating_point() or network.takes_reals
-        return part.to(like.device, like.dtype if is_real else None)
-
-    with evaluating(network), seeded(0, "decide"):
-        for batch in (each(given, placed) for given in network.takes.batches(x, _BATCH_SIZE)):
-            try:
-                parts.append(network.read(batch, network.predictions(batch)))
-            except (RuntimeError, IndexError, TypeError) as error:
-                raise DataError(
-                    f"the certified model cannot take inputs of {described(batch)}: {error}"
-                ) from error
-    reading = Reading.joined(parts)
-    if not reading.outputs.isfinite().all():
-        raise DataError("the network's outputs are not finite: look for huge values in the inputs")
-    return reading
+def _class_limits(scores: Scores) -> Tensor:
+    return (-scores.outputs).scatter(1, scores.outputs.argmax(1, keepdim=True), 0.0)

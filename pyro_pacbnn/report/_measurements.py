@@ -9,22 +9,21 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn.certificates.certificate import Certificate
-from pyro_pacbnn.certificates.claims.thresholds import Sample
 from pyro_pacbnn.certificates.losses.base import SHIPPED
-from pyro_pacbnn.certificates.on_test_data import fixed_model_risk
-from pyro_pacbnn.certificates.predictors import PREDICTORS
+from pyro_pacbnn.certificates.on_test_data import fixed_model_risk, scored
+from pyro_pacbnn.certificates.pac_bayes.gibbs import Gibbs
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.dry_run import matched
 from pyro_pacbnn.model.likelihoods import Gaussian
 from pyro_pacbnn.model.likelihoods.classification import for_log_probs, is_labelled
-from pyro_pacbnn.predictors.ensemble import Reading
 from pyro_pacbnn.uncertainty.classification import default_threshold
 from pyro_pacbnn.uncertainty.evaluation import MetricValues, score
-from pyro_pacbnn.uncertainty.predicting import BATCH_SIZE, predict_labelled
+from pyro_pacbnn.uncertainty.predicting import predict_labelled
 
-LEVEL, BINS = 0.9, 15
+LEVEL = 0.9
+BINS = 15
 
 _MEANINGS = {
     "error": ("Error", "share of wrong answers"),
@@ -74,7 +73,7 @@ class Measurements:
         if certificate is not None:
             risk = _certified_risk(bnn, certificate, examples, prediction, y, scores)
         is_rate = certificate is not None and certificate.is_rate
-        decisions = None if certificate is None else _decisions(certificate, examples, y)
+        decisions = None if certificate is None else _decisions(certificate, examples)
         return cls(bnn, examples, prediction, y, threshold, scores, risk, is_rate, decisions)
 
     @property
@@ -127,18 +126,18 @@ class Measurements:
         )
 
 
-def _decisions(certificate: Certificate, examples: Examples, y: Tensor) -> pd.DataFrame | None:
+def _decisions(certificate: Certificate, examples: Examples) -> pd.DataFrame | None:
     """What the certified rule does with each example, where one can be right or wrong."""
     rule = certificate.rule
-    if rule is None or certificate.network is None or certificate.several_targets:
+    if rule is None or certificate.function is None or certificate.several_targets:
         return None
     if not (rule.offsets or rule.tolerance):
         return None
-    reading = Reading.joined(certificate._read(x) for x, _ in examples.batches(BATCH_SIZE))
-    rows = Sample(reading, y.cpu().reshape(-1)).under(rule, "answer")
-    columns = {"wrong": rows.wrong, "answered": rows.answered, "sure": rule.chance_right(reading)}
-    kept = is_labelled(getattr(certificate.network, "reader", None), y.cpu())
-    return pd.DataFrame({name: values[kept].numpy() for name, values in columns.items()})
+    rows = scored(certificate.function.predictor, examples)
+    decided = rows.under(rule, "answer")
+    sure = rule.chance_right(rows.scores)
+    columns = {"wrong": decided.wrong, "answered": decided.answered, "sure": sure}
+    return pd.DataFrame({name: values.numpy() for name, values in columns.items()})
 
 
 def _shown(value: float | None, is_rate: bool) -> str:
@@ -159,14 +158,16 @@ def _certified_risk(
     scores: MetricValues,
 ) -> float | None:
     """The certificate's own loss of its own predictor, or None where they cannot be rebuilt."""
-    predictor = PREDICTORS[certificate.predictor].scored_as
+    predictor = (
+        certificate.proof.variant.scored_as if isinstance(certificate.proof, Gibbs) else None
+    )
     if certificate.loss == "zero-one" and predictor:
         return scores[predictor, "error"]
-    if certificate.loss not in SHIPPED or not (predictor or certificate.network is not None):
+    if certificate.loss not in SHIPPED or not (predictor or certificate.function is not None):
         return None
     try:
-        if certificate.network is not None:
-            return fixed_model_risk(certificate, bnn, examples)
+        if certificate.function is not None:
+            return fixed_model_risk(certificate, scored(certificate.function.predictor, examples))
         loss = SHIPPED[certificate.loss](**certificate.loss_settings)
         likelihood: Any
         if bnn.output_likelihood.task == "classification":

@@ -29,6 +29,7 @@ def write_report(
     estimate: Estimate | None = None,
     history: pd.DataFrame | None = None,
     test: Data | None = None,
+    is_counted: bool = False,
     class_names: Sequence[str] | None = None,
     target_name: str | None = None,
     image_shape: Sequence[int] | None = None,
@@ -47,6 +48,7 @@ def write_report(
         estimate: From `gradient_bound`.
         history: From `fit`.
         test: Examples that neither the prior nor the posterior has seen.
+        is_counted: Whether those are the examples that the certificate counts.
         class_names: A name for each class.
         target_name: What is predicted.
         image_shape: To show inputs as images where they are not [N, C, H, W] already.
@@ -80,6 +82,7 @@ def write_report(
         certificate=certificate,
         estimate=estimate,
         measured=measured,
+        is_counted=is_counted,
         figures={heading: list(group) for heading, group in figures.items()},
         weights=sum(shape.numel() for shape in bnn.sites.values()),
         class_names=list(() if class_names is None else class_names),

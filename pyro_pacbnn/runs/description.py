@@ -11,32 +11,41 @@ from pyro_pacbnn import __version__
 from pyro_pacbnn.data.files import Encoder, ReadOptions
 from pyro_pacbnn.runs.folder import FORMAT
 from pyro_pacbnn.workflow.inputs import Inputs
+from pyro_pacbnn.workflow.job import Job
 from pyro_pacbnn.workflow.settings import Settings
 from pyro_pacbnn.workflow.user_code import code_checksum, is_user_code, without_folder
 
 
 def before_training(inputs: Inputs, settings: Settings) -> list[str]:
     encoder = inputs.encoder
-    task = (
-        f"classification into {len(encoder.classes)} classes" if encoder.classes else "regression"
+    task = "regression"
+    if encoder.classes:
+        task = f"classification into {len(encoder.classes)} classes"
+    sentences = [
+        f"Task: {task}, target {encoder.target!r} ({encoder.task_reason}).",
+        f"Examples: {', '.join(_uses_of_the_rows(inputs, settings))}.",
+    ]
+    if settings.backbone:
+        sentences.append(f"Backbone {settings.backbone}, frozen.")
+    sentences.append(
+        f"Method {settings.method}, network {settings.net}, prior {settings.prior}, "
+        f"seed {settings.seed}."
     )
-    uses = [f"{len(inputs.bound_rows):,} for the certificate"]
-    if inputs.subjects is not None:
-        subjects = len({*inputs.subjects[inputs.bound_rows.numpy()]})
-        uses = [f"{subjects:,} for the certificate (one row of each {settings.group!r})"]
-    if inputs.prior_size:
+    if settings.claims:
+        sentences.append(f"Claims: {', '.join(settings.claims)}.")
+    return sentences
+
+
+def _uses_of_the_rows(inputs: Inputs, settings: Settings) -> list[str]:
+    uses = []
+    if inputs.first_part:
         purpose = "the prior" if settings.prior == "split" else "preprocessing"
-        purpose = purpose if settings.updates else "training"
-        uses.insert(0, f"{inputs.prior_size:,} for {purpose}")
+        uses.append(f"{inputs.first_part:,} for {purpose if settings.updates else 'training'}")
+    each = "" if settings.group is None else f" (one row of each {settings.group!r})"
+    uses.append(f"{len(inputs.split.counted_rows):,} for the certificate{each}")
     if inputs.test is not None:
         uses.append(f"{len(inputs.test[1]):,} for testing")
-    return [
-        f"Task: {task}, target {encoder.target!r} ({encoder.task_reason}).",
-        f"Examples: {', '.join(uses)}.",
-        *[f"Backbone {settings.backbone}, frozen."] * bool(settings.backbone),
-        f"Network {settings.net}, prior {settings.prior}, seed {settings.seed}.",
-        *[f"Claims: {', '.join(settings.claims)}."] * bool(settings.claims),
-    ]
+    return uses
 
 
 def plan(
@@ -44,11 +53,12 @@ def plan(
     is_named: bool,
     recipe: str | None,
     read_options: ReadOptions,
-    settings: Settings,
-    inputs: Inputs,
+    job: Job,
     out: Path,
 ) -> dict[str, Any]:
     """The content of run.json."""
+    settings = job.settings
+    inputs = job.inputs
     path = Path(data).expanduser().resolve()
     specs = {"net": settings.net, "prior": settings.prior}
     encoding = inputs.encoder.to_dict()
@@ -72,6 +82,7 @@ def plan(
         "fingerprint": inputs.fingerprint,
         "encoding": hashlib.sha256(json.dumps(encoding).encode()).hexdigest(),
         "recipe": recipe,
+        "method": settings.method,
         "settings": recorded.to_dict(),
         "code": {part: code_checksum(spec) for part, spec in specs.items() if is_user_code(spec)},
     }

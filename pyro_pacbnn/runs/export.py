@@ -14,15 +14,18 @@ from torch import Tensor, nn
 from pyro_pacbnn._files import write_bytes, write_json
 from pyro_pacbnn._random import generator
 from pyro_pacbnn.data.files import Encoder
+from pyro_pacbnn.errors import UsageError
+from pyro_pacbnn.predictors.deployed import DeployedFunction
+from pyro_pacbnn.predictors.network import NetworkPredictor
 from pyro_pacbnn.runs import folder
 from pyro_pacbnn.runs.stored import StoredRun, open_run
 from pyro_pacbnn.tables.encode.columns import CategoryColumn
 from pyro_pacbnn.tables.encode.features import TextColumn
 from pyro_pacbnn.tables.encode.table_inputs import TableInputs
 from pyro_pacbnn.tables.read.cells import MISSING, PLACEHOLDERS
+from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import first_line
 from pyro_pacbnn.workflow.networks import FEATURES
-from pyro_pacbnn.workflow.settings import UsageError
 
 FORMAT = 1
 _OUTPUTS = {
@@ -47,66 +50,59 @@ _READING = (
 
 
 class _CertifiedFunction(nn.Module):
-    def __init__(self, run: StoredRun) -> None:
+    """The run's function from encoded inputs on, with the very methods that `decide` calls."""
+
+    def __init__(self, run: StoredRun, function: DeployedFunction) -> None:
         super().__init__()
-        certificate, features = run.certificates[None], run.settings.features
+        assert isinstance(function.predictor, NetworkPredictor)
+        features = run.settings.features
         self.features = FEATURES[features](run.encoder.input_shape) if features else nn.Identity()
-        self.network: Any = certificate.network
-        self.rule, self.limits = certificate.rule, run.settings.target_range
-        self.has_classes = bool(run.encoder.classes)
+        self.ensemble = function.predictor.ensemble
+        self.function = function
+        self.has_rule = run.proven[None].rule is not None
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
-        x, rule = self.features(x), self.rule
-        if rule is None:
-            outputs = self.network(x)
-            if self.has_classes:
-                return {"prediction": outputs.argmax(-1), "probabilities": outputs.softmax(-1)}
-            return {"prediction": self._within_limits(outputs.reshape(-1))}
-        reading = self.network.read(x, self.network.predictions(x))
-        prediction = rule.predictions(reading)
-        found = {"prediction": prediction, "answered": rule.answered(reading)}
-        found["novelty"] = reading.novelty
-        if self.has_classes:
-            found["probabilities"] = reading.outputs.exp()
-            return found if rule.limit is None else found | {"set": rule.sets(reading)}
-        found |= {"prediction": self._within_limits(prediction), "std": reading.spread}
-        if rule.limit is not None:
-            half = rule.half_widths(reading)
-            found |= {"low": prediction - half, "high": prediction + half}
-        return found
-
-    def _within_limits(self, prediction: Tensor) -> Tensor:
-        return prediction if self.limits is None else prediction.clamp(*self.limits)
+        x = self.features(x)
+        scores = self.ensemble.scores(x, self.ensemble.predictions(x))
+        found = self.function.outputs(scores)
+        if self.function.rule.offsets:
+            found["probabilities"] = scores.outputs.exp()
+        else:
+            found["std"] = scores.spread
+        # A single draw has no spread to decline by.
+        names = _OUTPUTS if self.has_rule else ("prediction", "probabilities")
+        return {name: found[name] for name in names if name in found}
 
 
 def export_run(path: str | Path, *, net: str | None, prior: str | None) -> tuple[Path, Path]:
     """Write both files into the run folder, once onnxruntime has been seen to agree."""
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise UsageError('Exporting needs more packages: pip install "pyro-pacbnn[onnx]".')
-    run, home = open_run(path, net=net, prior=prior), folder.RunFolder(path).path
-    certificate = run.certificates[None]
-    if certificate.network is None:
+    run = open_run(path, net=net, prior=prior)
+    home = folder.RunFolder(path).path
+    certificate = run.proven[None]
+    if certificate.function is None:
         raise UsageError(
             "This certificate is about fresh weights for each prediction, and so about no fixed "
-            "function. Run again with --predictor ensemble."
+            f"function. Run again with {setting('predictor', 'ensemble')}."
         )
     if run.encoder.backbone is not None:
         raise UsageError(
             "The certified function of this run includes its backbone, which is not exported. "
             "Deploy the run folder, with `pacbnn predict` or load_run."
         )
-    function = _CertifiedFunction(run).eval()
+    function = _CertifiedFunction(run, certificate.function).eval()
     # Some rows are near the data and some far, so that both answers occur.
     x = torch.randn(64, *run.encoder.input_shape, generator=generator(0, "export"))
     x = (x.movedim(0, -1) * torch.logspace(-1, 1, 64)).movedim(-1, 0).contiguous()
     with torch.no_grad():
         expected = function(x)
-    content = _as_onnx(function, x[:3], [*expected])
+    content = _as_onnx(function, x[:3], list(expected))
     _require_agreement(content, x, expected)
     description = {
         "format": FORMAT,
         "input": {"name": "x", "type": "float32", "shape": ["rows", *run.encoder.input_shape]},
-        "preprocessing": [*_preprocessing(run.encoder)],
+        "preprocessing": list(_preprocessing(run.encoder)),
         **_reading(run.encoder),
         "classes": run.encoder.classes,
         "outputs": {name: _OUTPUTS[name] for name in expected},

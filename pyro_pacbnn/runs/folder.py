@@ -16,9 +16,10 @@ from filelock import FileLock, Timeout
 
 from pyro_pacbnn._files import NO_ROOM, write_json
 from pyro_pacbnn.errors import StorageError
+from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.workflow.settings import FURTHER_LOSSES, Settings
 
-FORMAT = 4
+FORMAT = 5
 
 PLAN = "run.json"
 ENCODER = "encoder.json"
@@ -27,9 +28,12 @@ NETWORK = "network.safetensors"
 CERTIFICATE = "certificate.json"
 MANIFEST = "manifest.json"
 CHECKPOINTS = "checkpoints"
-SUMMARY, HISTORY = "summary.json", "history.csv"
-POSTERIOR, REPORT = "posterior.nc", "report.html"
-EXPORT, EXPORT_DESCRIPTION = "model.onnx", "model.onnx.json"
+SUMMARY = "summary.json"
+HISTORY = "history.csv"
+POSTERIOR = "posterior.nc"
+REPORT = "report.html"
+EXPORT = "model.onnx"
+EXPORT_DESCRIPTION = "model.onnx.json"
 _LOCK = ".in-use"
 REPORTS = (SUMMARY, HISTORY, POSTERIOR, REPORT)
 
@@ -42,6 +46,8 @@ _CERTIFIED = (PLAN, ENCODER, MODEL, NETWORK, CERTIFICATE, *map(certificate_file,
 
 
 class RunFolder:
+    """The files of one run, which may not exist yet."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.checkpoints = self.path / CHECKPOINTS
@@ -58,21 +64,24 @@ class RunFolder:
     def in_use(self) -> Iterator[None]:
         """Hold the folder for one run. The system ends the lock if the process is killed."""
         if self.path.exists() and not self.path.is_dir():
-            raise StorageError(f"{self.path} is a file. Give --out a folder.")
+            raise StorageError(f"{self.path} is a file. Give {setting('out')} a folder.")
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]
         lock = FileLock(self.path / _LOCK, blocking=False)
         try:
             lock.acquire()
         except Timeout:
             raise StorageError(
-                f"Another run is using {self.path}. Wait for it to end, or choose another --out."
+                f"Another run is using {self.path}. Wait for it to end, or choose another "
+                f"{setting('out')}."
             ) from None
         try:
             yield
         except OSError as error:
             if error.errno not in NO_ROOM:
                 raise
-            cure = "repeat the command" + " with --resume" * self.is_interrupted
+            cure = "repeat the command"
+            if self.is_interrupted:
+                cure += f" with {setting('resume')}"
             raise StorageError(
                 f"Cannot write {error.filename or self.path}: {error.strerror}. Make room, and "
                 f"{cure}."
@@ -90,20 +99,22 @@ class RunFolder:
         if not self.is_interrupted and not self.has_result:
             if any(p.is_file() and not p.name.startswith(".") for p in self.path.rglob("*")):
                 raise StorageError(
-                    f"{self.path} holds other files and is no run folder. Choose another --out."
+                    f"{self.path} holds other files and is no run folder. Choose another "
+                    f"{setting('out')}."
                 )
         elif self.is_interrupted and not (overwrite or resume):
             raise StorageError(
-                f"{self.path} holds an unfinished run. Add --resume to continue it or --overwrite "
-                "to start again, or choose another --out."
+                f"{self.path} holds an unfinished run. Add {setting('resume')} to continue it or "
+                f"{setting('overwrite')} to start again, or choose another {setting('out')}."
             )
         elif not (overwrite or resume):
             raise StorageError(
-                f"{self.path} already holds a run. Add --overwrite, or choose another --out."
+                f"{self.path} already holds a run. Add {setting('overwrite')}, or choose another "
+                f"{setting('out')}."
             )
 
     def stored_plan(self) -> dict[str, Any]:
-        """That of the run that `--resume` would continue."""
+        """That of the run that would be resumed."""
         return self.read(f"{CHECKPOINTS}/{PLAN}" if self.is_interrupted else PLAN)
 
     def check_same_plan(self, plan: dict[str, Any]) -> None:
@@ -112,15 +123,17 @@ class RunFolder:
         stored["settings"] = Settings().to_dict() | stored.get("settings", {})
         stored, plan = json.loads(json.dumps([stored, plan]))
         # The encoder's hash covers its notes, which another release may word otherwise.
-        is_same_release = stored.get("version") == plan["version"]
-        for part in ("settings", "code", "fingerprint", *["encoding"] * is_same_release):
+        parts = ["recipe", "settings", "code", "fingerprint"]
+        if stored.get("version") == plan["version"]:
+            parts.append("encoding")
+        for part in parts:
             for name, before, now in _differences(part, stored.get(part), plan[part]):
                 detail = f"{name} was {before} and is now {now}"
-                if part != "settings":
+                if part not in ("recipe", "settings"):
                     detail = "your code differs" if part == "code" else "the data differs"
                 raise StorageError(
                     f"Cannot resume {self.path}: {detail}. Repeat the original command with "
-                    "--resume, or start again with --overwrite."
+                    f"{setting('resume')}, or start again with {setting('overwrite')}."
                 )
 
     def begin(self, plan: dict[str, Any]) -> None:
@@ -163,7 +176,7 @@ class RunFolder:
                 f"{FORMAT}. Upgrade pyro-pacbnn."
             )
         sections = manifest.get("certified"), manifest.get("reports")
-        if found not in (1, 3, FORMAT) or not (
+        if found not in (1, 3, 4, FORMAT) or not (
             isinstance(sections[0], dict) and isinstance(sections[1], dict)
         ):
             raise StorageError(f"{self.path / MANIFEST} is damaged. {_RESTORE}")
@@ -198,7 +211,10 @@ class RunFolder:
 
     def _why_no_result(self) -> str:
         if self.is_interrupted:
-            return f"The run in {self.path} is unfinished. Repeat its command with --resume."
+            return (
+                f"The run in {self.path} is unfinished. Repeat its command with "
+                f"{setting('resume')}."
+            )
         if (self.path / PLAN).exists():
             return f"{self.path / MANIFEST} is missing. {_RESTORE}"
         return f"{self.path} is not a run folder. Give the folder that `pacbnn run` wrote."

@@ -3,29 +3,39 @@
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from safetensors.torch import save
+import torch
+from safetensors.torch import save as as_safetensors
 
-import pyro_pacbnn as pb
 from pyro_pacbnn._files import write_bytes, write_json
 from pyro_pacbnn._processes import Team, alone
-from pyro_pacbnn.certificates.pac_bayes.risks import NoisyNetworkError
-from pyro_pacbnn.data.files import ReadOptions, write_csv
+from pyro_pacbnn.errors import NoisyNetworkError
 from pyro_pacbnn.runs import description, folder, reporting
 from pyro_pacbnn.runs.folder import RunFolder
+from pyro_pacbnn.runs.stored import passed_again
+from pyro_pacbnn.storage import migrations
+from pyro_pacbnn.storage.models import save
 from pyro_pacbnn.storage.tensor_files import plain_copies
+from pyro_pacbnn.tables.read.options import ReadOptions
+from pyro_pacbnn.tables.read.writing import write_csv
 from pyro_pacbnn.training.loop import choose_device
-from pyro_pacbnn.workflow.deciding import CertifiedModel
+from pyro_pacbnn.workflow.certified_model import CertifiedModel
 from pyro_pacbnn.workflow.defaults import choose_settings
-from pyro_pacbnn.workflow.inputs import Opened, open_data
+from pyro_pacbnn.workflow.inputs import prepare
 from pyro_pacbnn.workflow.job import Job
+from pyro_pacbnn.workflow.methods import unused_passes
+from pyro_pacbnn.workflow.named_sets import Opened, open_data, size_of
+from pyro_pacbnn.workflow.priors import parse_prior
 from pyro_pacbnn.workflow.settings import Settings
+from pyro_pacbnn.workflow.training import Trainer
+from pyro_pacbnn.workflow.user_code import is_user_code
 
 Tell = Callable[[str], None]
+Plan = dict[str, Any]
 
 
 def run(
@@ -57,53 +67,125 @@ def run(
         overwrite: Replace a run in `out`, once the new one has its certificate.
         resume: Continue an unfinished run in `out`, or return the summary of a finished one.
         reports: Also compute the paper's estimate, and write posterior.nc and report.html.
-        device: Where to train.
+        device: Where to train and certify.
         progress: Show progress bars.
         tell: Receives each sentence for the user as the run goes.
     """
-    started = time.perf_counter(), time.process_time()
-    target, read_options = RunFolder(out), read_options or ReadOptions()
-    how: dict[str, Any] = {"device": choose_device(device), "progress": progress}
+    clock = _Clock(time.perf_counter(), time.process_time())
+    target = RunFolder(out)
+    read_options = read_options or ReadOptions()
+    place = choose_device(device)
     team = Team.joined(lambda: {"command": (data, str(out), recipe, settings, options, resume)})
     if not team.is_first:
-        tell, how["progress"] = lambda sentence: None, False
+        tell = _keep_quiet
+        progress = False
     # Every process trains and certifies. Only the first touches the folder.
     with ExitStack() as held:
         team.by_first(lambda: held.enter_context(target.in_use()))
-        begun = team.by_first(lambda: _begun_settings(target, overwrite, resume))
-        opened = open_data(data, read_options)
-        if settings is None:
-            job = _default_job(opened, recipe, options or {}, begun, **how)
+        begun = team.by_first(lambda: _begun_plan(target, overwrite, resume))
+        plan_format = folder.FORMAT if begun is None else begun.get("format", 1)
+        jobs = _Jobs(open_data(data, read_options), place, progress, plan_format)
+        if settings is not None:
+            job = jobs.with_settings(settings)
+        elif begun is not None and plan_format < folder.FORMAT:
+            job = jobs.as_it_began(begun, options or {})
         else:
-            job = Job.set_up(opened, settings, **how)
-        settings, inputs, is_named = job.settings, job.inputs, bool(opened.name)
-        del opened
-        for sentence in (*inputs.notes, *description.before_training(inputs, settings)):
+            job = jobs.with_options(recipe, options or {})
+        is_named = bool(jobs.opened.name)
+        del jobs
+        for sentence in (*job.inputs.notes, *description.before_training(job.inputs, job.settings)):
             tell(sentence)
 
-        plan = description.plan(data, is_named, recipe, read_options, settings, inputs, target.path)
+        plan = description.plan(data, is_named, recipe, read_options, job, target.path)
+        plan["format"] = plan_format
         if team.by_first(lambda: _begin(target, plan, overwrite, resume, tell)):
+            encoder = job.inputs.encoder
+            trainer = Trainer(job.settings, encoder, place, progress, target.checkpoints, tell)
             try:
-                model, history = job.run(target.checkpoints, tell, **how)
+                model, history = job.run(trainer)
             except Exception:
                 if team.is_first:
                     target.abandon_if_untrained()
                 raise
             if team.is_first:
-                _finish(target, plan, job, model, history, reports, started, tell)
+                with alone():
+                    _store(target, plan, model)
+                    tell(f"Saved the model and its certificate in {target.path}.")
+                    _report(target, plan, job, model, history, reports, clock)
         return target.read(folder.SUMMARY) if team.is_first else None
 
 
-def _begun_settings(target: RunFolder, overwrite: bool, resume: bool) -> dict[str, Any] | None:
-    """Those of the run that is continued, if one is."""
+@dataclass(frozen=True)
+class _Clock:
+    """When the run started, by the wall and by the processor."""
+
+    wall: float
+    cpu: float
+
+
+@dataclass(frozen=True)
+class _Jobs:
+    """The ways to set up a job on one data set."""
+
+    opened: Opened
+    device: torch.device
+    progress: bool
+    plan_format: int
+
+    def with_settings(self, settings: Settings) -> Job:
+        size = size_of(self.opened)
+        order = migrations.fingerprint_order(self.plan_format, settings.to_dict(), size)
+        inputs = prepare(
+            self.opened,
+            settings,
+            device=self.device,
+            progress=self.progress,
+            fingerprint_order=order,
+        )
+        return Job.set_up(inputs, settings)
+
+    def with_options(self, recipe: str | None, options: Mapping[str, Any]) -> Job:
+        try:
+            job = self.with_settings(choose_settings(self.opened, recipe, options))
+        except NoisyNetworkError:
+            if recipe or {"method", "predictor", "claims"} & options.keys():
+                raise
+            # No fixed function can be drawn from it, but fresh weights can be certified.
+            return self.with_options(None, {**options, "method": "pac-bayes"})
+        if "passes" in options and job.certifies_one_draw:
+            raise unused_passes()
+        return job
+
+    def as_it_began(self, begun: Plan, options: Mapping[str, Any]) -> Job:
+        """An earlier release gave the same options other defaults, or another meaning."""
+        options = dict(options)
+        if "prior" in options:
+            options["prior"], scale = parse_prior(options["prior"])
+            options |= {} if scale is None else {"prior_scale": scale}
+        stored = Settings.from_dict(begun.get("settings", {})).to_dict()
+        settings = Settings.from_dict(migrations.settings_to_resume(stored, options))
+        # The folder has only the name of the user's code, which must be passed again to run.
+        net = passed_again("net", settings.net, _own_code(options.get("net")))
+        prior = passed_again("prior", settings.prior, _own_code(options.get("prior")))
+        return self.with_settings(replace(settings, net=net, prior=prior))
+
+
+def _own_code(spec: str | None) -> str | None:
+    return spec if spec and is_user_code(spec) else None
+
+
+def _keep_quiet(sentence: str) -> None:
+    pass
+
+
+def _begun_plan(target: RunFolder, overwrite: bool, resume: bool) -> Plan | None:
+    """That of the run that is continued, if one is."""
     target.check_writable(overwrite=overwrite, resume=resume)
     is_continued = resume and (target.is_interrupted or (target.has_result and not overwrite))
-    return target.stored_plan().get("settings", {}) if is_continued else None
+    return target.stored_plan() if is_continued else None
 
 
-def _begin(
-    target: RunFolder, plan: dict[str, Any], overwrite: bool, resume: bool, tell: Tell
-) -> bool:
+def _begin(target: RunFolder, plan: Plan, overwrite: bool, resume: bool, tell: Tell) -> bool:
     """Whether anything is left to do."""
     if resume and target.is_interrupted:
         target.check_same_plan(plan)
@@ -118,64 +200,37 @@ def _begin(
     return True
 
 
-def _finish(
+def _store(target: RunFolder, plan: Plan, model: CertifiedModel) -> None:
+    target.clear_result()
+    save(model.bnn, target.path / folder.MODEL, overwrite=True)
+    write_json(target.path / folder.ENCODER, description.stored_encoder(model.encoder, target.path))
+    for name, certificate in model.proven.items():
+        write_json(target.path / folder.certificate_file(name), certificate.to_dict())
+    network = model.proven[None].network
+    if network is not None:
+        tensors = plain_copies(network.state_dict())
+        write_bytes(target.path / folder.NETWORK, as_safetensors(tensors))
+    write_json(target.path / folder.PLAN, plan)
+    target.seal()
+
+
+def _report(
     target: RunFolder,
-    plan: dict[str, Any],
+    plan: Plan,
     job: Job,
     model: CertifiedModel,
     history: pd.DataFrame,
     reports: bool,
-    started: tuple[float, float],
-    tell: Tell,
+    clock: _Clock,
 ) -> None:
-    settings, inputs, bnn, certificates = job.settings, job.inputs, model.bnn, model.certificates
-    with alone():
-        _store(target, plan, model)
-    tell(f"Saved the model and its certificate in {target.path}.")
-    seconds = {"to_certificate": time.perf_counter() - started[0]}
-
-    summary = reporting.summarise(plan, inputs, bnn, certificates, job.losses[None], settings.seed)
+    seconds = {"to_certificate": time.perf_counter() - clock.wall}
+    summary = reporting.summarise(plan, job, model)
     write_csv(target.path / folder.HISTORY, history)
     if reports:
-        update = history if settings.updates else None
-        summary |= reporting.write_reports(
-            target.path, plan, inputs, bnn, certificates[None], update, settings
-        )
-    seconds["wall"] = time.perf_counter() - started[0]
-    seconds["cpu"] = time.process_time() - started[1]
+        update = history if job.settings.updates else None
+        summary |= reporting.write_reports(target.path, plan, job.inputs, model, update)
+    seconds["wall"] = time.perf_counter() - clock.wall
+    seconds["cpu"] = time.process_time() - clock.cpu
     write_json(target.path / folder.SUMMARY, summary | {"seconds": seconds})
     target.seal()
     target.remove_checkpoints()
-
-
-def _default_job(
-    opened: Opened,
-    recipe: str | None,
-    options: Mapping[str, Any],
-    begun: dict[str, Any] | None,
-    **how: Any,
-) -> Job:
-    """`begun` has the settings of a run that is continued."""
-    if begun is not None:
-        options = {**options, "split_seed": begun.get("split_seed")}
-    choose = partial(choose_settings, opened, recipe, options)
-    try:
-        # A run that began before the ensemble was the default ends as it began.
-        settings = choose(begun is None or begun.get("predictor") == "ensemble")
-        return Job.set_up(opened, settings, **how)
-    except NoisyNetworkError:
-        if {"predictor", "claims"} & {*options}:
-            raise
-        return Job.set_up(opened, choose(False), **how)
-
-
-def _store(target: RunFolder, plan: dict[str, Any], model: CertifiedModel) -> None:
-    target.clear_result()
-    pb.save(model.bnn, target.path / folder.MODEL, overwrite=True)
-    write_json(target.path / folder.ENCODER, description.stored_encoder(model.encoder, target.path))
-    for name, certificate in model.certificates.items():
-        write_json(target.path / folder.certificate_file(name), certificate.to_dict())
-    if (network := model.certificates[None].network) is not None:
-        write_bytes(target.path / folder.NETWORK, save(plain_copies(network.state_dict())))
-    write_json(target.path / folder.PLAN, plan)
-    target.seal()

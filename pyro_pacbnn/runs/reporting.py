@@ -4,7 +4,6 @@ Their sizes come from a count of operations, not from the clock, so a seed repea
 """
 
 import math
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,23 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-import pyro_pacbnn as pb
 from pyro_pacbnn._random import generator, seeded
-from pyro_pacbnn.certificates.on_test_data import fixed_model_risk
+from pyro_pacbnn.certificates.on_test_data import fixed_model_risk, scored
 from pyro_pacbnn.data.examples import as_examples
+from pyro_pacbnn.errors import CertificateError, DataError
+from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.paper.estimates.estimate import Estimate
+from pyro_pacbnn.paper.estimates.gradient import gradient_bound
+from pyro_pacbnn.predictors.foreign import UNKNOWN_LABEL
 from pyro_pacbnn.runs import folder
-from pyro_pacbnn.workflow.inputs import Inputs, Pair, take
-from pyro_pacbnn.workflow.modelling import UNKNOWN_LABEL
+from pyro_pacbnn.runs.stored import is_the_digits
+from pyro_pacbnn.sampling.kl import kl
+from pyro_pacbnn.uncertainty.evaluation import evaluate
+from pyro_pacbnn.uncertainty.predicting import predict
+from pyro_pacbnn.workflow.certified_model import CertifiedModel
+from pyro_pacbnn.workflow.inputs import Inputs, take
+from pyro_pacbnn.workflow.job import Job
+from pyro_pacbnn.workflow.named_sets import Pair
 from pyro_pacbnn.workflow.settings import Settings
 
 _BUDGET = 3e11  # Operations in the forward passes of one step: some seconds on one core.
@@ -28,29 +37,25 @@ _ESTIMATE_DRAWS = 30  # The fewest that give a Pareto k.
 _TEST_METRICS = ("error", "nll", "ece", "rmse", "coverage")
 
 
-def summarise(
-    plan: dict[str, Any],
-    inputs: Inputs,
-    bnn: pb.BNN,
-    certificates: Mapping[str | None, pb.Certificate],
-    loss: Any,
-    seed: int,
-) -> dict[str, Any]:
+def summarise(plan: dict[str, Any], job: Job, model: CertifiedModel) -> dict[str, Any]:
     """The content of summary.json, less the reports' share and the times."""
-    encoder, kl = inputs.encoder, pb.kl(bnn, draws=_DRAWS, seed=seed)
+    encoder = model.encoder
+    divergence = kl(model.bnn, draws=_DRAWS, seed=model.settings.seed)
+    further = {name: c.to_dict() for name, c in model.proven.items() if name is not None}
     return {
         "format": folder.FORMAT,
         "data": plan["data"]["name"],
         "recipe": plan["recipe"],
+        "method": model.settings.method,
         "task": encoder.task,
         "target": encoder.target,
         "classes": encoder.classes,
-        "certificate": certificates[None].to_dict(),
-        "further_certificates": {n: c.to_dict() for n, c in certificates.items() if n is not None},
-        "kl": {"value": kl.value, "kind": kl.kind},
-        "test": inputs.test and _test_figures(bnn, inputs.test, certificates[None], loss, seed),
+        "certificate": model.proven[None].to_dict(),
+        "further_certificates": further,
+        "kl": {"value": divergence.value, "kind": divergence.kind},
+        "test": _test_figures(job, model),
         "estimate": None,
-        "notes": inputs.notes,
+        "notes": job.inputs.notes,
     }
 
 
@@ -58,31 +63,34 @@ def write_reports(
     path: Path,
     plan: dict[str, Any],
     inputs: Inputs,
-    bnn: pb.BNN,
-    certificate: pb.Certificate,
+    model: CertifiedModel,
     history: pd.DataFrame | None,
-    settings: Settings,
 ) -> dict[str, Any]:
     """Write posterior.nc and report.html, and return what they add to the summary."""
     from pyro_pacbnn.report.export import write_posterior
     from pyro_pacbnn.report.page import write_report
 
-    encoder, seed, notes = inputs.encoder, settings.seed, list(inputs.notes)
+    bnn = model.bnn
+    seed = model.settings.seed
+    certificate = model.proven[None]
+    notes = [note for note in inputs.notes if note not in certificate.cautions]
     passes = _affordable_passes(bnn, inputs.train[0])
+    estimate = None
+    remarks = []
     try:
-        estimate = _estimate(bnn, inputs, passes, settings)
-    except (pb.CertificateError, pb.DataError) as error:
-        estimate = None
-        notes.append(f"The paper's estimate does not apply here: {error}")
-    test, shown, exported = inputs.test, None, None
-    if test is not None and len((known := take(test, _with_known_label(test[1])))[1]):
+        estimate = _estimate(bnn, inputs, passes, model.settings)
+    except (CertificateError, DataError) as error:
+        remarks.append(f"The paper's estimate does not apply here: {error}")
+    test = _unseen_examples(inputs, model.settings)
+    shown = exported = None
+    if test is not None and _with_known_label(test[1]).any():
         shown = _sample(test, min(max(passes // _DRAWS, 200), 10_000), seed)
         if len(shown[1]) < len(test[1]):
-            notes.append(f"The report uses {len(shown[1]):,} of {len(test[1]):,} test examples.")
+            remarks.append(f"The report uses {len(shown[1]):,} of {len(test[1]):,} test examples.")
+        known = take(test, _with_known_label(test[1]))
         exported = _sample(known, min(max(passes // 200, 20), 500), seed)
-    class_names = encoder.classes or None
+    class_names = model.encoder.classes or None
     write_posterior(path / folder.POSTERIOR, bnn, exported, class_names=class_names, seed=seed)
-    is_digits = plan["data"]["name"] == "digits" and plan["data"]["path"] is None
     write_report(
         path / folder.REPORT,
         title=plan["data"]["name"],
@@ -91,50 +99,71 @@ def write_reports(
         estimate=estimate,
         history=history,
         test=shown,
+        is_counted=inputs.test is None,
         class_names=class_names,
-        target_name=encoder.target,
-        image_shape=(8, 8) if is_digits else None,
-        notes=tuple(notes),
+        target_name=model.encoder.target,
+        image_shape=(8, 8) if is_the_digits(plan) else None,
+        notes=(*notes, *remarks),
         draws=_DRAWS,
         seed=seed,
     )
-    return {"estimate": estimate and estimate.to_dict(), "notes": notes}
+    return {"estimate": estimate and estimate.to_dict(), "notes": [*inputs.notes, *remarks]}
 
 
-def _estimate(bnn: pb.BNN, inputs: Inputs, passes: int, settings: Settings) -> pb.Estimate:
-    rows = inputs.bound_rows[_with_known_label(inputs.train[1][inputs.bound_rows])]
+def _unseen_examples(inputs: Inputs, settings: Settings) -> Pair | None:
+    """The test examples, or else the counted rows if the model has not learned from them."""
+    if inputs.test is None and settings.method == "holdout":
+        return take(inputs.train, inputs.split.counted_rows.sort().values)
+    return inputs.test
+
+
+def _estimate(bnn: BNN, inputs: Inputs, passes: int, settings: Settings) -> Estimate:
+    held = inputs.split.held_rows
+    rows = held[_with_known_label(inputs.train[1][held])]
     size = min(max(passes // (3 * _ESTIMATE_DRAWS), 32), 1000)
-    return pb.gradient_bound(
+    return gradient_bound(
         bnn,
         take(inputs.train, rows[_sample_rows(len(rows), size, settings.seed)]),
         draws=_ESTIMATE_DRAWS,
         delta=settings.delta,
-        train_size=len(inputs.bound_rows),
+        train_size=len(held),
         seed=settings.seed,
     )
 
 
-def _test_figures(
-    bnn: pb.BNN, test: Pair, certificate: pb.Certificate, loss: Any, seed: int
-) -> dict[str, Any]:
+def _test_figures(job: Job, model: CertifiedModel) -> dict[str, Any] | None:
+    test = _unseen_examples(job.inputs, model.settings)
+    if test is None:
+        return None
     x, y = test
+    bnn = model.bnn
+    seed = model.settings.seed
     draws = min(max(2 * _affordable_passes(bnn, x) // len(y), 3), _DRAWS)
-    figures: dict[str, Any] = {"examples": len(y), "draws": draws, "gibbs": {}, "average": {}}
-    for row in pb.evaluate(bnn, test, draws=draws, seed=seed).itertuples():
-        if row.predictor in figures and row.metric in _TEST_METRICS:
+    figures: dict[str, Any] = {
+        "rows": "counted" if job.inputs.test is None else "test",
+        "examples": len(y),
+        "draws": draws,
+        "gibbs": {},
+        "average": {},
+    }
+    for row in evaluate(bnn, test, draws=draws, seed=seed).itertuples():
+        if row.predictor in ("gibbs", "average") and row.metric in _TEST_METRICS:
             figures[row.predictor][row.metric] = row.value if math.isfinite(row.value) else None
-    if certificate.rule is not None:
-        figures["answered"] = float(certificate.decide(x)["answered"].mean())
-    if certificate.network is not None:
-        return figures | {"risk": fixed_model_risk(certificate, bnn, as_examples(test))}
-    if bnn.output_likelihood.task != "regression":
+    certificate = model.proven[None]
+    if certificate.function is not None:
+        rows = scored(certificate.function.predictor, as_examples(test))
+        if certificate.rule is not None:
+            figures["answered"] = float(certificate.rule.answered(rows.scores).double().mean())
+        return figures | {"risk": fixed_model_risk(certificate, rows)}
+    if model.encoder.classes:
         return figures | {"risk": figures["gibbs"]["error"]}
-    outputs = pb.predict(bnn, x, draws=draws, seed=seed).draw_means
+    outputs = predict(bnn, x, draws=draws, seed=seed).draw_means
+    loss = job.losses[None]
     risks = [loss(bnn.output_likelihood, drawn.double(), y).mean() for drawn in outputs]
     return figures | {"risk": float(torch.stack(risks).mean())}
 
 
-def _affordable_passes(bnn: pb.BNN, x: Tensor) -> int:
+def _affordable_passes(bnn: BNN, x: Tensor) -> int:
     """How many single examples can go through the network within the budget."""
     with torch.no_grad(), seeded(0, "count"), FlopCounterMode(display=False) as counter:
         bnn.run(bnn.mean_weights(), bnn.place(x[:1]))

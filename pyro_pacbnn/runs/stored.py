@@ -1,41 +1,67 @@
 """A finished run, read back from its folder."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 
-import pyro_pacbnn as pb
-from pyro_pacbnn.certificates.predictors import PREDICTORS
-from pyro_pacbnn.data.files import Encoder
-from pyro_pacbnn.errors import StorageError
+from pyro_pacbnn.certificates.certificate import Certificate
+from pyro_pacbnn.certificates.holdout.measuring import starting_rule
+from pyro_pacbnn.certificates.holdout.proof import HoldOut
+from pyro_pacbnn.certificates.losses.choosing import named
+from pyro_pacbnn.certificates.pac_bayes.one_draw import OneDraw
+from pyro_pacbnn.errors import StorageError, UsageError
+from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.predictors.deployed import DeployedFunction
 from pyro_pacbnn.predictors.ensemble import Ensemble
 from pyro_pacbnn.predictors.familiarity import Familiarity
+from pyro_pacbnn.predictors.network import NetworkPredictor
 from pyro_pacbnn.runs import folder
 from pyro_pacbnn.runs.folder import RunFolder
-from pyro_pacbnn.workflow.deciding import CertifiedModel
+from pyro_pacbnn.scikit.networks import BNNClassifier, BNNRegressor
+from pyro_pacbnn.scikit.of_runs import as_estimator
+from pyro_pacbnn.storage.models import load
+from pyro_pacbnn.tables.encode.encoder import Encoder
+from pyro_pacbnn.tables.read.options import ReadOptions
+from pyro_pacbnn.vocabulary import setting
+from pyro_pacbnn.workflow.certified_model import CertifiedModel
 from pyro_pacbnn.workflow.modelling import make_network
-from pyro_pacbnn.workflow.networks import apply_features
 from pyro_pacbnn.workflow.priors import build_prior
-from pyro_pacbnn.workflow.settings import Settings, UsageError
+from pyro_pacbnn.workflow.settings import Settings
 from pyro_pacbnn.workflow.user_code import code_checksum, is_user_code
 
 
 @dataclass(frozen=True, eq=False)
 class StoredRun(CertifiedModel):
+    """A run folder that was checked and opened.
+
+    Attributes:
+        plan: The content of run.json.
+        notes: What a user of its predictions must know.
+    """
+
     plan: dict[str, Any]
     notes: tuple[str, ...]
 
-    def check_inputs(self, x: torch.Tensor) -> None:
+    @property
+    def read_options(self) -> ReadOptions:
+        """How its data was read."""
+        return ReadOptions.from_dict(self.plan["data"]["options"])
+
+    @property
+    def largest_input(self) -> float:
         """scikit-learn's own copy of the digits runs to 16, and would be misread without a sign."""
-        data, settings = self.plan["data"], self.settings
-        is_digits = data["name"] == "digits" and data["path"] is None
-        if is_digits and x.max() * settings.input_scale + settings.input_mean > 1.001:
-            raise pb.DataError("This model takes pixels from 0 to 1. Divide scikit-learn's by 16.")
+        if not is_the_digits(self.plan):
+            return math.inf
+        return (1.001 - self.settings.input_mean) / self.settings.input_scale
+
+
+def is_the_digits(plan: dict[str, Any]) -> bool:
+    return plan["data"]["name"] == "digits" and plan["data"]["path"] is None
 
 
 def load_run(
@@ -44,22 +70,23 @@ def load_run(
     net: str | None = None,
     prior: str | None = None,
     backbone: str | Path | None = None,
-) -> Any:
+) -> BNNClassifier | BNNRegressor:
     """Open a folder of `pacbnn run` as a fitted `BNNClassifier` or `BNNRegressor`.
+
+    The estimator has the run's settings as its arguments, so `fit` repeats the run on other rows.
 
     Args:
         path: The run folder.
-        net: The run's `--net` again, if it was your own code, which a folder never runs by itself.
-        prior: Its `--prior` again, in the same case.
+        net: The run's network again, as `"file.py:name"`, if it was your own code. A folder never
+            runs code by itself.
+        prior: Its prior again, in the same case.
         backbone: Where its backbone is now, if that has moved. Other weights are refused.
 
     Raises:
         StorageError: If a file is missing or altered.
     """
-    from pyro_pacbnn.scikit import as_estimator
-
     run = open_run(path, net=net, prior=prior, backbone=backbone)
-    return as_estimator(run, run.notes)
+    return as_estimator(run, run.read_options, run.notes)
 
 
 def open_run(
@@ -80,34 +107,31 @@ def open_run(
         raise StorageError(f"{source.path / folder.PLAN} is damaged ({error}).") from error
     settings = replace(
         settings,
-        net=_passed_again("net", settings.net, net),
-        prior=_passed_again("prior", settings.prior, prior),
+        net=passed_again("net", settings.net, net),
+        prior=passed_again("prior", settings.prior, prior),
     )
-    encoder = _located(Encoder.from_dict(source.read(folder.ENCODER)), source.path, backbone)
-    example = apply_features(settings.features, torch.zeros(2, *encoder.input_shape))
-    bnn = pb.load(
-        source.path / folder.MODEL,
-        make_network(settings, encoder, example),
-        prior=build_prior(settings) if prior else None,
-    )
-    notes = tuple(
-        f"The file of --{part} has changed since the run. The certificate is about the old code."
+    encoder = located(Encoder.from_dict(source.read(folder.ENCODER)), source.path, backbone)
+    own_prior = build_prior(settings) if prior else None
+    bnn = load(source.path / folder.MODEL, make_network(settings, encoder), prior=own_prior)
+    notes = [
+        f"The file of {setting(part)} has changed since the run. The certificate is about the old "
+        "code."
         for part, spec in (("net", net), ("prior", prior))
         if spec and code_checksum(spec) != checksums.get(part)
-    )
-    certificates = {
-        name: _certificate(source, name, bnn) for name in (None, *settings.further_losses)
-    }
-    if unit_note := certificates[None].note:
-        notes += (unit_note,)
-    return StoredRun(settings, encoder, bnn, certificates, plan, notes)
+    ]
+    names = (None, *settings.further_losses)
+    proven = {name: _certificate(source, name, bnn, encoder) for name in names}
+    if unit_note := proven[None].note:
+        notes.append(unit_note)
+    return StoredRun(settings, encoder, bnn, proven, plan, tuple(notes))
 
 
-def _located(encoder: Encoder, home: Path, given: str | Path | None) -> Encoder:
-    """A backbone's folder is recorded relative to the run's."""
-    if (record := encoder.backbone) is None:
+def located(encoder: Encoder, home: Path, given: str | Path | None) -> Encoder:
+    """With its backbone where it is now. A folder is recorded relative to `home`."""
+    record = encoder.backbone
+    if record is None:
         if given is not None:
-            raise UsageError("This run has no backbone. Leave --backbone out.")
+            raise UsageError(f"This run has no backbone. Leave {setting('backbone')} out.")
         return encoder
     place = home / record.name if given is None else Path(given).expanduser()
     is_folder = record.is_folder if given is None else place.is_dir()
@@ -115,44 +139,59 @@ def _located(encoder: Encoder, home: Path, given: str | Path | None) -> Encoder:
     return replace(encoder, backbone=replace(record, name=name, is_folder=is_folder))
 
 
-def _passed_again(part: str, recorded: str, given: str | None) -> str:
+def passed_again(part: str, recorded: str, given: str | None) -> str:
+    """The text of a network or a prior. One that names the user's code is never read from disk."""
     if not is_user_code(recorded):
         if given is not None:
-            raise UsageError(f"This run used the built-in {part} {recorded}. Leave --{part} out.")
+            raise UsageError(
+                f"This run used the built-in {part} {recorded}. Leave {setting(part)} out."
+            )
         return recorded
     if given is None or not is_user_code(given):
         raise UsageError(
             f"This run used a {part} from your own code, recorded as {recorded!r}, and a run "
-            f"folder never runs code by itself. Pass it again with --{part} FILE.py:NAME."
+            f"folder never runs code by itself. Pass it again with {setting(part, 'FILE.py:NAME')}."
         )
     return given
 
 
-def _certificate(source: RunFolder, further_loss: str | None, bnn: pb.BNN) -> pb.Certificate:
+def _certificate(
+    source: RunFolder, further_loss: str | None, bnn: BNN, encoder: Encoder
+) -> Certificate:
     name = folder.certificate_file(further_loss)
     content = source.read(name)
     try:
-        certificate = pb.Certificate.from_dict(content)
+        certificate = Certificate.from_dict(content)
     except (KeyError, TypeError, ValueError) as error:
         raise StorageError(f"{source.path / name} is damaged: {error}") from error
-    if not PREDICTORS[certificate.predictor].is_one_network:
+    if not isinstance(certificate.proof, HoldOut | OneDraw):
         return certificate
-    return replace(
-        certificate, network=_network(source.path / folder.NETWORK, bnn, certificate.members)
-    )
-
-
-def _network(path: Path, bnn: pb.BNN, members: int) -> nn.Module:
+    path = source.path / folder.NETWORK
     try:
-        network = bnn.network()
-        if members:
-            centre = load_file(path).get("familiarity.centre")
-            familiarity = None if centre is None else Familiarity(len(centre))
-            network = Ensemble(bnn, [bnn.mean_weights()] * members, familiarity)
-        # Earlier releases stored a tied weight under one of its names.
-        stored, own = load_file(path), network.state_dict(keep_vars=True)
-        tied = {id(own[name]): values for name, values in stored.items() if name in own}
-        network.load_state_dict({n: tied[id(t)] for n, t in own.items() if id(t) in tied} | stored)
+        predictor = _predictor(certificate, bnn, load_file(path))
     except (OSError, RuntimeError, SafetensorError) as error:
         raise StorageError(f"{path} is missing or does not fit the model.") from error
-    return network
+    loss = named(certificate.loss, certificate.loss_settings)
+    rule = certificate.rule or starting_rule(loss, len(encoder.classes))
+    return replace(certificate, function=DeployedFunction(predictor, rule, encoder.classes))
+
+
+def _predictor(certificate: Certificate, bnn: BNN, stored: dict[str, Tensor]) -> NetworkPredictor:
+    weights = bnn.mean_weights()
+    if isinstance(certificate.proof, OneDraw):
+        predictor = NetworkPredictor.of_a_draw(bnn, weights, certificate.model_digest, ())
+    else:
+        centre = stored.get("familiarity.centre")
+        familiarity = None if centre is None else Familiarity(len(centre))
+        ensemble = Ensemble.drawn_from(bnn, [weights] * certificate.members, familiarity)
+        predictor = NetworkPredictor(ensemble, certificate.model_digest)
+    load_tied(predictor.network, stored)
+    return predictor
+
+
+def load_tied(network: nn.Module, stored: dict[str, Tensor]) -> None:
+    """`load_state_dict`, where a tied weight may be stored under only one of its names."""
+    own = network.state_dict(keep_vars=True)
+    by_tensor = {id(own[name]): values for name, values in stored.items() if name in own}
+    tied = {name: by_tensor[id(tensor)] for name, tensor in own.items() if id(tensor) in by_tensor}
+    network.load_state_dict(tied | stored)

@@ -4,22 +4,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pyro_pacbnn as pb
-from pyro_pacbnn.data.files import ReadOptions
+from pyro_pacbnn.certificates.certificate import Certificate
+from pyro_pacbnn.certificates.verify import CAUTION, verify
+from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.runs import folder
 from pyro_pacbnn.runs.folder import RunFolder
 from pyro_pacbnn.runs.stored import StoredRun, open_run
-from pyro_pacbnn.workflow.certifying import make_claims
-from pyro_pacbnn.workflow.inputs import Inputs, open_data, prepare
+from pyro_pacbnn.storage import migrations
+from pyro_pacbnn.vocabulary import setting
+from pyro_pacbnn.workflow.inputs import Inputs, prepare
+from pyro_pacbnn.workflow.named_sets import open_data, size_of
 
 
 @dataclass(frozen=True)
 class Verified:
-    """The checks that passed, what could not be checked, and what the certificates promise."""
+    """The checks that passed, what could not be checked, the promises, and their cautions."""
 
     checks: tuple[str, ...]
     notes: tuple[str, ...]
     statements: tuple[str, ...]
+    cautions: tuple[str, ...]
 
 
 def verify_run(
@@ -39,50 +43,60 @@ def verify_run(
     source = RunFolder(path)
     checks = [f"{source.check(reports=True)} files match their checksums"]
     run = open_run(path, net=net, prior=prior, backbone=backbone)
-    inputs, why_not = _inputs(run, source.path, data) if use_data else (None, "--no-data")
+    notes = list(run.notes)
+    inputs = _inputs(run, source.path, data) if use_data else setting("data", False)
     given: dict[str, Any] = {}
-    if inputs is not None:
-        claims = make_claims(run.settings, inputs)
-        given = {"data": inputs.examples, "claims": claims, "groups": inputs.subjects}
+    if isinstance(inputs, str):
+        notes.append(f"The empirical risk was not recomputed ({inputs}).")
+    else:
+        split = migrations.split_as_certified(inputs.split, run.proven[None].format)
+        given = {"data": split, "claims": inputs.claims(run.settings.claims)}
         checks.append("the data is that of the run")
-    for name, certificate in run.certificates.items():
+    for name, certificate in run.proven.items():
         file = folder.certificate_file(name)
         try:
             _check_settings(certificate, run)
-            checks += [f"{file}: {check}" for check in pb.verify(certificate, run.bnn, **given)]
-        except pb.CertificateError as error:
-            raise pb.CertificateError(f"{source.path / file} fails: {error}") from error
-    unchecked = [f"The empirical risk was not recomputed ({why_not})."] if inputs is None else []
-    main, *further = run.certificates.values()
+            passed = verify(certificate, run.bnn, **given)
+        except CertificateError as error:
+            raise CertificateError(f"{source.path / file} fails: {error}") from error
+        checks += [f"{file}: {check}" for check in passed if not check.startswith(CAUTION)]
+    main, *further = run.proven.values()
     statements = (main.statement, *map(str, main.claims), *(c.statement for c in further))
-    return Verified(tuple(checks), (*run.notes, *unchecked), statements)
+    return Verified(tuple(checks), tuple(notes), statements, main.cautions)
 
 
-def _check_settings(certificate: pb.Certificate, run: StoredRun) -> None:
+def _check_settings(certificate: Certificate, run: StoredRun) -> None:
     for name in ("inequality", "delta", "choices", "seed"):
-        claimed, planned = getattr(certificate, name), getattr(run.settings, name)
+        claimed = getattr(certificate, name)
+        planned = getattr(run.settings, name)
         if claimed != planned and (claimed, planned) != ("binomial", "kl"):
-            raise pb.CertificateError(f"its {name} is {claimed}, and {folder.PLAN} has {planned}.")
-    if certificate.members and (*certificate.classes,) != (*run.encoder.classes,):
-        raise pb.CertificateError(f"its classes are not those of {folder.ENCODER}.")
+            raise CertificateError(f"its {name} is {claimed}, and {folder.PLAN} has {planned}.")
+    if certificate.by_subject != (run.settings.group is not None):
+        raise CertificateError(f"it does not count the subjects that {folder.PLAN} has.")
+    if certificate.members and certificate.classes != run.encoder.classes:
+        raise CertificateError(f"its classes are not those of {folder.ENCODER}.")
 
 
-def _inputs(run: StoredRun, home: Path, given: str | None) -> tuple[Inputs | None, str]:
+def _inputs(run: StoredRun, home: Path, given: str | None) -> Inputs | str:
+    """What the run saw, or why that cannot be rebuilt."""
     recorded = run.plan["data"]
     is_named = recorded["path"] is None
     data = given or (recorded["name"] if is_named else str((home / recorded["path"]).resolve()))
     if not (given or is_named or Path(data).exists()):
-        return None, f"{recorded['name']} is no longer where it was; pass --data FILE"
+        return f"{recorded['name']} is no longer where it was; pass {setting('data', 'FILE')}"
     try:
-        opened = open_data(data, ReadOptions.from_dict(recorded["options"]))
-    except pb.DataError as error:
+        opened = open_data(data, run.read_options)
+    except DataError as error:
         if given or not is_named:
             raise
-        return None, str(error)
-    inputs = prepare(opened, run.settings, run.encoder)
+        return str(error)
+    order = migrations.fingerprint_order(
+        run.plan["format"], run.settings.to_dict(), size_of(opened)
+    )
+    inputs = prepare(opened, run.settings, run.encoder, fingerprint_order=order)
     if inputs.fingerprint != run.plan["fingerprint"]:
-        raise pb.CertificateError(
+        raise CertificateError(
             f"{data} is not the data that this run was certified on. Pass the original with "
-            "--data, or check the rest with --no-data."
+            f"{setting('data')}, or check the rest with {setting('data', False)}."
         )
-    return inputs, ""
+    return inputs

@@ -2,10 +2,10 @@
 
 from pyro_pacbnn.vocabulary import Vocabulary
 
-_RENAMED = {"prior_epochs": "epochs", "seed": "random_state", "target": "y"}
+_RENAMED = {"seed": "random_state", "target": "y"}
 _ESTIMATOR_FOR = {"classification": "BNNClassifier", "regression": "BNNRegressor"}
 # These say how a file is written, and an estimator reads none.
-_OF_FILES = ("delimiter", "encoding", "header", "sheet", "target")
+_OF_FILES = ("delimiter", "encoding", "header", "sheet", "image_size", "target")
 
 
 class Arguments(Vocabulary):

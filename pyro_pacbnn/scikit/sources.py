@@ -1,101 +1,94 @@
-"""What an estimator is given, in the form in which the workflow gets a file."""
+"""What a network's estimator is given, in the form in which the workflow gets a file."""
 
-import os
 from dataclasses import replace
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.utils.validation import check_array
 
-from pyro_pacbnn.certificates.claims import kinds
+from pyro_pacbnn.certificates.claims.kinds import GroupError
+from pyro_pacbnn.certificates.claims.rates import ClaimSpec
 from pyro_pacbnn.certificates.request import as_claims
-from pyro_pacbnn.data.files import Encoder, ReadOptions, Source
 from pyro_pacbnn.data.subjects import require_aligned
 from pyro_pacbnn.errors import CertificateError, DataError
-from pyro_pacbnn.tables.encode.table_inputs import TableInputs
-from pyro_pacbnn.tables.read.arrays import as_inputs
-from pyro_pacbnn.tables.read.cells import Cells
+from pyro_pacbnn.tables.read.cells import Cells, label_cells, name_key
+from pyro_pacbnn.tables.read.options import ReadOptions
+from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.typed import frame_table
-from pyro_pacbnn.tables.sources import new_examples
-from pyro_pacbnn.wording import listed, shown
+from pyro_pacbnn.workflow.claims import grouping_columns
+
+SUBJECTS = "(groups)"
 
 
-def as_frame(x: Any, estimator: Any, fewest: int = 1) -> pd.DataFrame:
-    """An array's columns are named x0, x1, and so on."""
-    if not isinstance(x, pd.DataFrame):
-        if hasattr(x, "to_pandas"):  # Polars and Arrow
-            return as_frame(x.to_pandas(), estimator, fewest)
-        array = check_array(
-            x, ensure_all_finite="allow-nan", ensure_min_samples=fewest, estimator=estimator
-        )
-        return pd.DataFrame(array).add_prefix("x")
-    if len(x) < fewest or not x.shape[1]:
-        raise DataError(f"X has shape {x.shape}, and needs a column and {fewest} or more rows.")
-    return x
+def target_cells(name: str, y: np.ndarray, classes: np.ndarray | None) -> Cells:
+    """Each class by the text of its label. A regression has no classes."""
+    if classes is None:
+        return as_cells(name, pd.Series(y), len(y), ReadOptions())
+    codes = pd.Index(classes).get_indexer(y)
+    return label_cells(name, [str(label) for label in classes.tolist()], codes)
 
 
-def as_images(x: Any) -> np.ndarray | tuple[Path, ...]:
-    if isinstance(x, str | PathLike) or not len(x):
-        raise DataError("X must be an array of images, or a list of their files.")
-    if not all(isinstance(item, str | PathLike) for item in x):
-        if len({np.shape(item) for item in x}) > 1:
-            raise DataError("The images differ in size. Resize them, or pass their files.")
-        return as_inputs(np.asarray(x), "X")
-    if absent := [item for item in x if not os.path.isfile(item)]:  # noqa: PTH113 (any text)
-        raise DataError(
-            f"There is no image file {shown(absent[0])}. For texts, pass a DataFrame and name its "
-            "column with text=."
-        )
-    return (*map(Path, x),)
+def with_inputs(source: Source, frame: pd.DataFrame, y: np.ndarray, has_names: bool) -> Source:
+    """The source with this table as its inputs."""
+    options = source.options
+    if not has_names:  # It has none to tell a row number by.
+        asked = (*options.categorical, *options.drop)
+        numbers = frame.dropna(axis=1, how="all").select_dtypes(["number", "bool"])
+        options = replace(options, numeric=tuple(n for n in numbers if n not in asked))
+    table = frame_table(frame, options)
+    target = source.target
+    assert target is not None
+    if table.named(target.name):
+        alike = (c for n, c in frame.items() if name_key(str(n)) == name_key(target.name))
+        if any(np.array_equal(np.asarray(column), y) for column in alike):
+            raise DataError(f"X holds the target {target.name!r}. Leave that column out of it.")
+        target = replace(target, name=f"{target.name} (target)")
+    return replace(source, inputs=table, target=target, options=options, notes=table.notes)
 
 
-def as_cells(name: str, values: Any, x: pd.DataFrame, options: ReadOptions) -> Cells:
-    if np.ndim(values) != 1 or len(values) != len(x):
-        raise DataError(f"{name} needs one entry for each of the {len(x):,} rows of X.")
-    column = values if isinstance(values, pd.Series) else pd.Series([*values])
+def as_cells(name: str, values: Any, rows: int, options: ReadOptions) -> Cells:
+    if np.ndim(values) != 1 or len(values) != rows:
+        raise DataError(f"{name} needs one entry for each of the {rows:,} rows of X.")
+    column = values if isinstance(values, pd.Series) else pd.Series(list(values))
     return frame_table(column.to_frame(name), options).columns[0]
 
 
-def with_claims(
-    source: Source, x: pd.DataFrame, claims: Any, classes: Any
-) -> tuple[Source, tuple[Any, ...]]:
-    """Claims in the workflow's terms: classes by their text, and groups as columns."""
-    asked, beside = [], dict(source.beside)
-    for claim in claims if isinstance(claims, list | tuple) else [claims] * (claims is not None):
+def with_subjects(source: Source, groups: Any, given: tuple[Any, Any]) -> Source:
+    """`groups` has an entry for each row of the inputs and targets that were `given`."""
+    require_aligned(groups, given, "groups")
+    subjects = as_cells("groups", groups, len(source), source.options)
+    return replace(source, beside=source.beside | {SUBJECTS: subjects})
+
+
+def with_groupings(
+    source: Source, X: Any, claims: list[Any]
+) -> tuple[Source, tuple[str | ClaimSpec, ...]]:
+    """Each grouping becomes a column beside the inputs, whose spellings merge as categories do."""
+    asked: list[str | ClaimSpec] = []
+    beside = dict(source.beside)
+    for claim in claims:
         claim = claim if isinstance(claim, str) else as_claims([claim])[0]
-        if isinstance(claim, kinds.GroupError):
-            is_column = isinstance(claim.by, str)
-            own = claim.by if is_column else getattr(claim.by, "name", None)
+        for name in grouping_columns([claim]):
+            claim = GroupError(name)
+        if isinstance(claim, GroupError):
+            values = _values(claim.by, X, source.options)
+            own = claim.by if isinstance(claim.by, str) else getattr(claim.by, "name", None)
             name = str(claim.name or own or "group")
             if name in beside:
                 raise CertificateError(f"two groupings are called {name!r}: give one a name")
-            if not is_column:
-                require_aligned(claim.by, (x, None), "GroupError")
-                beside[name] = as_cells(name, claim.by, x, source.options)
-            elif name != claim.by:
-                beside[name] = source.inputs.find(claim.by)  # type: ignore[union-attr]
+            if not isinstance(values, Cells):
+                values = as_cells(name, values, len(source), source.options)
+            beside[name] = values
             claim = f"group-error:{name}"
-        elif isinstance(claim, kinds.Recall | kinds.Precision) and claim.label is not None:
-            if classes and claim.label not in classes:
-                raise CertificateError(
-                    f"{type(claim).__name__} names the class {claim.label!r}, but the classes "
-                    f"are {', '.join(map(repr, classes[:20]))}"
-                )
-            label = classes[classes.index(claim.label)] if classes else claim.label
-            claim = replace(claim, label=str(label))
         asked.append(claim)
-    return replace(source, beside=beside), (*asked,)
+    return replace(source, beside=beside), tuple(asked)
 
 
-def new_source(x: Any, encoder: Encoder, options: ReadOptions) -> Source:
-    if isinstance(inputs := encoder.inputs, TableInputs):
-        if not isinstance(x, pd.DataFrame):
-            names = [column.name for column in inputs.columns]
-            raise DataError(f"The model takes a DataFrame with the columns {listed(names)}.")
-        options = inputs.with_spellings(options)
-        return new_examples(frame_table(x, options), inputs, options)
-    array = as_images(x) if encoder.backbone else as_inputs(np.asarray(x), "X")
-    return Source(inputs=array, target=None, options=options, lines=range(len(array)))
+def _values(by: Any, X: Any, options: ReadOptions) -> Any:
+    if not isinstance(by, str):
+        require_aligned(by, (X, None), "GroupError")
+        return by
+    if not isinstance(X, pd.DataFrame):
+        raise DataError(f"X has no column {by!r}: give GroupError an entry for each row.")
+    alike = [name for name in X if name_key(str(name)) == name_key(by)]
+    return frame_table(X[alike] if alike else X[:1], options).find(by)

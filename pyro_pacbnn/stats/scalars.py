@@ -72,3 +72,10 @@ def count(name: str, value: int, *, least: int = 1) -> int:
 def confidence_cost(delta: float, choices: int = 1) -> float:
     """log(choices / delta). `choices` may be too large for a float."""
     return math.log(count("choices", choices)) - math.log(probability("delta", delta))
+
+
+def in_range(unit_bound: float, low: float, high: float) -> float:
+    """A bound in [0, 1] as one on a quantity in [low, high], rounded up."""
+    if (low, high) == (0, 1):
+        return min(1.0, unit_bound)
+    return min(high, math.nextafter(low + round_up((high - low) * unit_bound), math.inf))

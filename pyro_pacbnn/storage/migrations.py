@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_pacbnn.data.split import Split, split_indices
+from pyro_pacbnn.stats.scalars import in_range
+
 # --- Models ---------------------------------------------------------------------------------------
 
 
@@ -78,3 +81,128 @@ def training_defaults(checkpoint_format: int) -> TrainingDefaults:
     if checkpoint_format == 1:
         return TrainingDefaults(prior_scale=0.1, epochs=20, paces_posteriors=False)
     return TrainingDefaults()
+
+
+# --- Certificates ---------------------------------------------------------------------------------
+
+# Up to format 3, every kind of certificate stored the same entries. These are the ones that each
+# format added, with the value that stands for an entry which a certificate does not have.
+_OF_FORMAT_1: dict[str, Any] = dict.fromkeys(
+    (
+        *("bound", "trivial_risk", "assumptions", "delta", "loss", "predictor", "n", "choices"),
+        *("inequality", "loss_range", "empirical_risk", "draws", "seed", "loss_settings"),
+        *("model_digest", "data_digest", "platform", "batch_size", "empirical_risk_bound"),
+        "holdout_bound",
+    )
+) | {"delta_mc": 0.0, "kl": 0.0, "mc_method": "none", "passes": 1, "batch_risks": []}
+_ADDED_IN_FORMAT_2: dict[str, Any] = {"format": 1, "note": "", "several_targets": False}
+_ADDED_IN_FORMAT_3: dict[str, Any] = {
+    "by_subject": False,
+    "held_out": False,
+    "set_aside": 0,
+    "classes": [],
+    "members": 0,
+    "is_hold_out": False,
+    "grid": 1,
+    "claims": [],
+    "rule": None,
+    "columns": [],
+    "asked": [],
+}
+_ENTRIES = {
+    1: _OF_FORMAT_1,
+    2: _OF_FORMAT_1 | _ADDED_IN_FORMAT_2,
+    3: _OF_FORMAT_1 | _ADDED_IN_FORMAT_2 | _ADDED_IN_FORMAT_3,
+}
+
+
+def certificate_entries(stored: dict[str, Any]) -> dict[str, Any]:
+    """The entries of a stored certificate that its checksum covers."""
+    names = _ENTRIES.get(stored.get("format", 1), stored.keys() - {"checksum"})
+    return {name: stored[name] for name in names}
+
+
+def upgrade_certificate(stored: dict[str, Any]) -> dict[str, Any]:
+    """The entries that the present format has. `format` stays, as it fixes their meaning."""
+    if stored.get("format", 1) not in _ENTRIES:
+        return stored
+    values: dict[str, Any] = _ENTRIES[3] | stored | {"first_part": None}
+    if values["predictor"] != "ensemble":
+        return values | {"proof": "one-draw" if values["predictor"] == "draw" else "gibbs"}
+    if values["loss"] == "clipped-squared-error":
+        limits = values["loss_settings"]
+        values["rule"] = values["rule"] | {"clip": [limits["low"], limits["high"]]}
+    return values | {"proof": "hold-out" if values["is_hold_out"] else "updated-ensemble"}
+
+
+def certificate_as_released(values: dict[str, Any]) -> dict[str, Any]:
+    """The inverse of `upgrade_certificate`, so that an earlier certificate is written unchanged."""
+    if values["format"] not in _ENTRIES:
+        return values
+    derived = {"batch_size": values["n"], "empirical_risk_bound": _rounded_risk(values)}
+    filled = _ENTRIES[3] | derived | values
+    if filled["rule"] is not None:
+        filled["rule"] = {name: part for name, part in filled["rule"].items() if name != "clip"}
+    return {name: filled[name] for name in _ENTRIES[values["format"]]}
+
+
+def _rounded_risk(values: dict[str, Any]) -> float:
+    """Without a Monte Carlo step, the empirical risk was scaled to [0, 1] and rounded up again."""
+    low, high = values["loss_range"]
+    scaled = min(1.0, max(0.0, (values["empirical_risk"] - low) / (high - low)))
+    return in_range(scaled, low, high)
+
+
+def logistic_certificate_as_released(values: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 has no number of its own, no note and no hashes."""
+    later = ("format", "note", "model_digest", "data_digest") if values["format"] == 1 else ()
+    return {name: value for name, value in values.items() if name not in later}
+
+
+def tensors_of_a_held_out_network(
+    tensors: dict[str, Tensor], certificate_format: int
+) -> dict[str, Tensor]:
+    """Those that a certificate's hash covers. Format 3 hashed a BNN around the network."""
+    if certificate_format > 3:
+        return tensors
+    empty_guide = dict.fromkeys(("variational.loc", "variational.log_scale"), torch.empty(0))
+    own = {f"net.{name}": tensor for name, tensor in tensors.items()}
+    return own | empty_guide | {"program.anchor": torch.zeros(())}
+
+
+# --- Run folders ----------------------------------------------------------------------------------
+
+
+def settings_to_resume(stored: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a run of format 4 or earlier, under the options that now resume it.
+
+    The run goes on with what it stored, whatever the defaults have become. Each option is put
+    where that release put it, so that one which contradicts the run shows as a difference.
+    """
+    settings = stored | {name: value for name, value in options.items() if name in stored}
+    of_the_update = {n: options[n] for n in ("epochs", "batch_size", "lr") if n in options}
+    settings["training"] = stored["training"] | of_the_update
+    if "prior_epochs" in options:
+        settings["prior_training"] = stored["prior_training"] | {"epochs": options["prior_epochs"]}
+    if "method" in options:
+        settings["updates"] = options["method"] == "pac-bayes"
+    if stored["choices"] % options.get("choices", 1) == 0:  # The option multiplied a default.
+        settings["choices"] = stored["choices"]
+    return settings
+
+
+def fingerprint_order(plan_format: int, settings: dict[str, Any], size: int) -> Tensor | None:
+    """Format 4 kept a recipe's split under another seed by reordering the rows, and hashed that."""
+    if plan_format > 4 or settings["split_seed"] is None:
+        return None
+    size = min(size, settings["subset"][0]) if settings["subset"] else size
+    wanted = torch.cat(split_indices(size, settings["fraction"], settings["split_seed"]))
+    return wanted[torch.cat(split_indices(size, settings["fraction"], settings["seed"])).argsort()]
+
+
+def split_as_certified(split: Split, certificate_format: int) -> Split:
+    """Up to format 3 the two parts were found again by their hashes, which may swap equal rows."""
+    if certificate_format > 3:
+        return split
+    every_row = torch.arange(len(split.examples))
+    return split.changed(first_rows=every_row[:0], held_rows=every_row)

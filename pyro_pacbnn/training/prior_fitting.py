@@ -13,11 +13,11 @@ from pyro_pacbnn._checks import require_count, require_one_of, require_positive
 from pyro_pacbnn._guard import for_training
 from pyro_pacbnn._random import derive_seed, seeded
 from pyro_pacbnn.certificates.losses.classification import label_mean
-from pyro_pacbnn.certificates.rows import check_hashes_tell_rows_apart, stable_hashes
 from pyro_pacbnn.data.bundles import Bundle
-from pyro_pacbnn.data.examples import Data, Examples, as_examples
+from pyro_pacbnn.data.examples import Data, Examples, as_examples, unpacked
 from pyro_pacbnn.data.frames import column_names
-from pyro_pacbnn.data.split import split_indices
+from pyro_pacbnn.data.row_keys import check_hashes_tell_rows_apart
+from pyro_pacbnn.data.split import Split, TrainingPart
 from pyro_pacbnn.data.subjects import Subjects, require_aligned
 from pyro_pacbnn.model.bnn import BNN, DEFAULT_PRIOR, LikelihoodSpec, PriorSpec
 from pyro_pacbnn.model.dry_run import matched, prepare
@@ -49,7 +49,7 @@ _NEAR_THE_PRETRAINED = Gaussian(0.1, "pretrained", fan_in=True)
 @for_training()
 def fit_prior(
     net: nn.Module,
-    data: Data,
+    data: Data | TrainingPart,
     *,
     fraction: float = 0.5,
     groups: Any = None,
@@ -108,17 +108,14 @@ def fit_prior(
     _check_kind(bayesian, prior, kl_weight, scale)
     require_one_of("start", start, ("fresh", "pretrained"))
     trial = BNN(net, None, likelihood)  # Checks the arguments before any work.
-    examples = as_examples(matched(trial, data))
-    if groups is not None:
-        require_aligned(groups, data, "groups")
-    prior_rows, bound_rows = split_indices(len(examples), fraction, seed, groups)
-    subjects = None if groups is None else Subjects.of(groups, len(examples))
+    train = data
+    if not isinstance(train, TrainingPart):
+        train = _first_part(trial, train, fraction, groups, seed)
+    own = train.examples
     is_fresh = start == "fresh"
     fresh = owned_copy(net)
     fresh = fresh_copy(fresh, derive_seed(seed, "prior")) if is_fresh else fresh.cpu()
     scales: Mapping[str, float | Tensor] | None = _given_scales(fresh, scale)
-    hashes = stable_hashes(examples)
-    own = examples.subset(prior_rows)
 
     kept = [name for name, p in fresh.named_parameters() if not (p.requires_grad and is_fresh)]
     kept_statistics = [f"{name}.running_*" for name in record.norms_with_history(fresh)]
@@ -132,7 +129,6 @@ def fit_prior(
             "fit_prior starts from a fresh initialisation, so the prior has no pretrained values "
             'to be centred on. Pass start="pretrained", or freeze the layers that keep theirs'
         )
-    check_hashes_tell_rows_apart(examples, hashes, bnn.dtype)
     options: dict[str, Any] = {
         "epochs": epochs,
         "batch_size": (128 if bayesian else 64) if batch_size is None else batch_size,
@@ -151,7 +147,7 @@ def fit_prior(
     state: dict[str, Tensor] = {}
     if bayesian:
         history = _fit_posterior(
-            bnn, own, subjects.codes[prior_rows] if subjects else None, kl_weight, options
+            bnn, own, train.subjects.codes if train.subjects else None, kl_weight, options
         )
         state, scales = _means_and_scales(bnn, seed)
     else:
@@ -162,18 +158,27 @@ def fit_prior(
             n: t.detach().to("cpu", copy=True) for n, t in (all_tensors(bnn.net) | state).items()
         },
         scales=scales,
-        prior_rows=hashes[prior_rows],
-        bound_rows=hashes[bound_rows],
+        prior_rows=unpacked(train.record.prior),
+        bound_rows=unpacked(train.record.bound),
         given=given,
         likelihood=bnn.likelihood.cpu(),
         history=history,
         columns=column_names(data),
         input_form=bnn.input_form if isinstance(own.take([0])[0], Bundle) else None,
-        tagged_rows=subjects.tagged(hashes)[torch.cat([prior_rows, bound_rows])]
-        if subjects
-        else None,
+        tagged_rows=unpacked(train.record.tagged) if train.subjects else None,
         device=bnn.device,
     ).sealed(marks.marks_on(bnn.net))
+
+
+def _first_part(trial: BNN, data: Data, fraction: float, groups: Any, seed: int) -> TrainingPart:
+    examples = as_examples(matched(trial, data))
+    subjects = None
+    if groups is not None:
+        require_aligned(groups, data, "groups")
+        subjects = Subjects.of(groups, len(examples))
+    split = Split.undivided(examples, subjects=subjects, seed=seed).drawn(fraction)
+    check_hashes_tell_rows_apart(examples, split.hashes, trial.dtype)
+    return split.train
 
 
 def _check_kind(bayesian: bool, prior: PriorSpec, kl_weight: float | None, scale: object) -> None:

@@ -11,14 +11,16 @@ import torch
 
 from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn.data.files import Source
-from pyro_pacbnn.errors import DataError, StorageError
+from pyro_pacbnn.errors import DataError, StorageError, UsageError
 from pyro_pacbnn.nets.backbones import Backbone, ImageBackbone, TextBackbone, backbone
+from pyro_pacbnn.tables.encode.encoder import Encoder
 from pyro_pacbnn.tables.encode.features import IMAGES, BackboneRecord
 from pyro_pacbnn.tables.encode.table_inputs import columns_by_option
 from pyro_pacbnn.tables.read.table import Table
+from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import Caution, counted, shown
 from pyro_pacbnn.workflow.embedding import Item, embed, is_same_function, item_key
-from pyro_pacbnn.workflow.settings import UsageError
+from pyro_pacbnn.workflow.settings import Settings
 
 DEFAULT_FOR_TEXT = "sentence-transformers/all-mpnet-base-v2"
 _SAMPLE_SIZE = 16
@@ -35,7 +37,8 @@ class Embedder:
     @cached_property
     @in_full_precision()
     def record(self) -> BackboneRecord:
-        model, folder = self.model, Path(self.model.name).expanduser()
+        model = self.model
+        folder = Path(model.name).expanduser()
         return BackboneRecord(
             str(folder.resolve()) if folder.is_dir() else model.name,
             folder.is_dir(),
@@ -53,7 +56,9 @@ class Embedder:
 
     def of_images(self, images: Any) -> tuple[np.ndarray, np.ndarray]:
         if not isinstance(self.model, ImageBackbone):
-            raise UsageError(f"--backbone {self.model.name} is for text, and this data has none.")
+            raise UsageError(
+                f"{setting('backbone')} {self.model.name} is for text, and this data has none."
+            )
         return self.of_items(images if isinstance(images, tuple) else [*_as_bytes(images)])
 
     def added_to(self, source: Source, columns: Sequence[str]) -> Source:
@@ -63,8 +68,11 @@ class Embedder:
             features, keys = self.of_images(source.inputs)
             return replace(source, features={IMAGES: features}, keys=keys, test=test)
         if not isinstance(model := self.model, TextBackbone):
-            raise UsageError(f"--backbone {model.name} is for images, and this data is a table.")
-        found, notes = {}, [*source.notes]
+            raise UsageError(
+                f"{setting('backbone')} {model.name} is for images, and this data is a table."
+            )
+        found = {}
+        notes = list(source.notes)
         for name in columns:
             cells = source.inputs.find(name)
             texts = np.where(cells.missing, "", np.array(cells.strings(), object)).tolist()
@@ -86,12 +94,33 @@ class Embedder:
         )
 
 
+def embedder_for(
+    opened: object,
+    settings: Settings,
+    encoder: Encoder | None,
+    device: torch.device | str,
+    progress: bool,
+) -> Embedder | None:
+    """That of a stored encoder, or else the one that the settings name."""
+    if encoder is not None and encoder.backbone is not None:
+        return Embedder(recorded(encoder.backbone, device), progress=progress)
+    if settings.backbone is None:
+        return None
+    side = None
+    if isinstance(opened, Source):
+        text_columns(opened)  # A misspelt column should not wait for a download.
+        side = opened.options.image_size
+    return Embedder(backbone(settings.backbone, image_size=side).to(device), progress=progress)
+
+
 def text_columns(source: Source) -> list[str]:
     if not isinstance(source.inputs, Table) or source.target is None:
         return []
     asked = columns_by_option(source.inputs, source.options, source.target.name)
     if not (columns := [name for name, option in asked.items() if option == "text"]):
-        raise UsageError("--backbone needs images, or a column of text that --text names.")
+        raise UsageError(
+            f"{setting('backbone')} needs images, or a column of text that {setting('text')} names."
+        )
     return columns
 
 
@@ -104,12 +133,14 @@ def recorded(record: BackboneRecord, device: torch.device | str = "cpu") -> Back
 @in_full_precision()
 def _recorded(record: BackboneRecord) -> Backbone:
     if record.is_folder and not Path(record.name).is_dir():
-        raise StorageError(f"The backbone's folder {record.name} is gone. Name it with --backbone.")
+        raise StorageError(
+            f"The backbone's folder {record.name} is gone. Name it with {setting('backbone')}."
+        )
     model = backbone(record.name, image_size=record.image_size)
     if model.checksum != record.checksum:
         raise StorageError(
             f"The weights of {record.name} are not those that this model was trained and certified "
-            "with. Name a folder that holds those with --backbone, or train again."
+            f"with. Name a folder that holds those with {setting('backbone')}, or train again."
         )
     if record.tokens != _tokens_of(model) or not is_same_function(record.sample, model):
         raise StorageError(
@@ -126,7 +157,7 @@ def _tokens_of(model: Backbone) -> str | None:
 def _as_bytes(images: np.ndarray) -> np.ndarray:
     if images.ndim != 4 or images.shape[1] not in (1, 3):
         raise DataError(
-            f"--backbone needs grey or RGB images, not rows of shape {images.shape[1:]}."
+            f"A backbone needs grey or RGB images, not rows of shape {images.shape[1:]}."
         )
     top = 1 if images.dtype.kind in "bf" else 255
     if not (images.min() >= 0 and images.max() <= top):

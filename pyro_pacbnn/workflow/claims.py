@@ -1,14 +1,16 @@
-"""From the text of `--claim` to the objects that `certify` takes."""
+"""From a claim's text, such as `recall:ill=0.9`, to the object that `certify` takes."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from pyro_pacbnn.certificates.claims import kinds
+from pyro_pacbnn.certificates.claims.rates import ClaimSpec
+from pyro_pacbnn.errors import UsageError
+from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import listed
-from pyro_pacbnn.workflow.settings import UsageError
 
 _RARE_SHARE = 0.1
 _GROUP_ERROR = "group-error:"
@@ -37,27 +39,40 @@ def for_a_rare_class(classes: Sequence[str], first_labels: np.ndarray) -> tuple[
     return tuple(f"{kind}:{name}" for name in rare for kind in ("recall", "precision"))
 
 
-def parse_claim(text: Any, classes: Sequence[str], columns: dict[str, np.ndarray]) -> Any:
-    """`columns` has the values of each column that a `group-error` names."""
+def parse_claim(
+    text: str | ClaimSpec, labels: Mapping[str, Any], columns: Mapping[str, np.ndarray]
+) -> ClaimSpec:
+    """An object stays as it is.
+
+    Args:
+        text: The claim.
+        labels: The label of each class, by its text.
+        columns: The values of each column that a `group-error` names.
+    """
     if not isinstance(text, str):
         return text
     try:
         for name in grouping_columns([text]):
             kinds.require_few_groups(name, len({*columns[name]}))
             return kinds.GroupError(columns[name], name=name)
-        return _with_level(text, classes)
+        return _with_level(text, labels)
     except ValueError as error:
-        raise UsageError(f"--claim {text}: {error}.") from None
+        raise UsageError(f"{setting('claims')} {text}: {error}.") from None
 
 
-def _with_level(text: str, classes: Sequence[str]) -> Any:
-    head, sign, level = text, "", None
+def _with_level(text: str, labels: Mapping[str, Any]) -> ClaimSpec:
+    classes = list(labels)
+    head = text
+    sign = ""
+    level = None
     # A class may be named "<=50K", "<none>" or even "=1".
     is_plain = _find(text.partition(":")[2], classes) is not None
     if not is_plain and (found := re.fullmatch(r"(.*?)([<>]?)=\s*(-?[\d.e-]+)(%?)", text, re.S)):
-        head, sign, level = found[1], found[2], float(found[3]) / (100 if found[4] else 1)
+        head, sign, number, percent = found.groups()
+        level = float(number) / (100 if percent else 1)
         if _find(head.partition(":")[2] + sign, classes) is not None:
-            head, sign = head + sign, ""
+            head += sign
+            sign = ""
     name, has_class, wanted = head.partition(":")
     if (name := name.strip().lower()) not in _KINDS:
         raise ValueError(f"write it as {_FORMS}")
@@ -69,11 +84,13 @@ def _with_level(text: str, classes: Sequence[str]) -> Any:
             raise ValueError(f"{name} takes no class")
         return kind(level)
     if not classes:
-        raise ValueError("the target was read as a quantity; --task classification changes that")
+        raise ValueError(
+            f"the target was read as a quantity; {setting('task', 'classification')} changes that"
+        )
     label = _find(wanted, classes)
     if has_class and label is None:
         raise ValueError(f"the rows that train the model have the classes {listed(classes, 20)}")
-    return kind(label, level)
+    return kind(None if label is None else labels[label], level)
 
 
 def _find(name: str, classes: Sequence[str]) -> str | None:

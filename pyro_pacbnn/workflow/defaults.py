@@ -8,70 +8,84 @@ from typing import Any
 import numpy as np
 
 from pyro_pacbnn.data.named import DataSet
+from pyro_pacbnn.errors import UsageError
+from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.table import Table
 from pyro_pacbnn.workflow.backbones import DEFAULT_FOR_TEXT
-from pyro_pacbnn.workflow.inputs import Opened
+from pyro_pacbnn.workflow.methods import choose_method, refuse_unused
+from pyro_pacbnn.workflow.named_sets import Opened, size_of
 from pyro_pacbnn.workflow.networks import is_table_network
 from pyro_pacbnn.workflow.priors import parse_prior
 from pyro_pacbnn.workflow.recipes import RECIPES, RESPLIT_CHOICES, choices_after
-from pyro_pacbnn.workflow.settings import Settings, Training, UsageError
+from pyro_pacbnn.workflow.settings import Settings, Training
 
 # The defaults were picked with the named data sets in view, so a run on one of those pays for
 # a grid that holds every candidate: 4 values each of the network, the input scaling, the prior's
 # share, its scale, and its epochs, batch size, learning rate and weight decay.
 TUNED_CHOICES = 4**8
 TABLE_STEPS = 3000
+_TRAINING_OPTIONS = ("epochs", "batch_size", "lr")
 
 
-# Options that ask for a posterior to be trained on the bound's examples, and those that only a
-# certificate of drawn weights has a use for by default.
-_OF_AN_UPDATE = {"objective", "epochs", "lr", "batch_size"}
-_OF_DRAWN_WEIGHTS = {"passes", "further_losses"}
-
-
-def choose_settings(
-    opened: Opened, recipe: str | None, options: Mapping[str, Any], prefer_ensemble: bool = True
-) -> Settings:
-    """`options` holds the command's options that were given, named as in `Settings`."""
+def choose_settings(opened: Opened, recipe: str | None, options: Mapping[str, Any]) -> Settings:
+    """`options` are those that the user gave, named as in `Settings` or in `Training`."""
     changes = dict(options)
     if "prior" in changes:
         changes["prior"], scale = parse_prior(changes["prior"])
         if scale is not None:
             changes["prior_scale"] = scale
-    if recipe is None and not isinstance(opened, DataSet) and opened.options.text:
-        changes.setdefault("backbone", DEFAULT_FOR_TEXT)
-    if recipe is None and "backbone" in changes:
-        base = _for_features(opened, changes.get("prior", "split"))
-    elif recipe is None:
-        base = _defaults(opened, changes.get("prior", "split"), changes.get("net"))
+    named = None if recipe is None else _recipe(opened, recipe)
+    method = choose_method(changes, named)
+    changes.pop("method", None)
+    if named is None:
+        base = _by_the_data(opened, method, changes)
     else:
-        base = _recipe(opened, recipe)
-        keeps_its_split = base.prior == "split" and isinstance(opened, DataSet)
-        if keeps_its_split and changes.get("seed", base.seed) != base.seed:
-            changes.setdefault("split_seed", base.seed)  # The recipe was tuned within that split.
-        base = replace(base, choices=choices_after(base, changes))
-    is_split = changes.get("prior", base.prior) == "split"
-    updates = bool(recipe or not is_split or changes.keys() & _OF_AN_UPDATE)
-    if prefer_ensemble and not updates and not changes.keys() & _OF_DRAWN_WEIGHTS:
-        changes.setdefault("predictor", "ensemble")
+        base = _within_its_split(named, opened, changes)
     if changes.get("predictor") == "ensemble":
-        base = replace(base, updates=updates, inequality="kl", passes=None)
-        if is_split and recipe is None and "prior_scale" not in changes:
-            base = _with_bayesian_prior(base, opened, changes)
+        base = replace(base, inequality="kl", passes=None)
     if changes.get("prior", base.prior) != base.prior:
         changes.setdefault("prior_scale", None)
-    _refuse_unused(opened, changes.get("prior", base.prior), changes)
-    training = {
-        name: changes.pop(name) for name in ("epochs", "batch_size", "lr") if name in changes
-    }
-    prior_epochs = changes.pop("prior_epochs", base.prior_training.epochs)
-    return replace(
+
+    tuning = {name: changes.pop(name) for name in _TRAINING_OPTIONS if name in changes}
+    first_part = {"epochs": changes.pop("prior_epochs")} if "prior_epochs" in changes else {}
+    settings = replace(
         base,
-        training=replace(base.training, **training),
-        prior_training=replace(base.prior_training, epochs=prior_epochs),
+        prior_training=replace(base.prior_training, **first_part),
         choices=base.choices * changes.pop("choices", 1),
         **changes,
-    )
+    ).tuned(**tuning)
+    refuse_unused(opened, settings, options)
+    return settings
+
+
+def first_share(rows: float) -> float:
+    """The bound's margin shrinks with the root of its rows, so a large table can spare more."""
+    return round(min(max(0.5 + 0.125 * math.log10(max(rows, 1) / 200), 0.5), 0.75), 2)
+
+
+def _by_the_data(opened: Opened, method: str, changes: dict[str, Any]) -> Settings:
+    prior = changes.get("prior", "split")
+    if isinstance(opened, Source) and opened.options.text:
+        changes.setdefault("backbone", DEFAULT_FOR_TEXT)
+    if "backbone" in changes:
+        base = _for_features(opened, prior)
+    else:
+        base = _defaults(opened, prior, changes.get("net"))
+    if method == "holdout":
+        # Its counted rows are a test set already.
+        base = replace(base, updates=False, test_fraction=0.0)
+        changes.setdefault("predictor", "ensemble")
+    if changes.get("predictor") == "ensemble" and prior == "split" and "prior_scale" not in changes:
+        return _with_bayesian_prior(base, opened, changes)
+    return base
+
+
+def _within_its_split(recipe: Settings, opened: Opened, changes: dict[str, Any]) -> Settings:
+    """A recipe was tuned within one split, which another seed therefore keeps."""
+    keeps_its_split = recipe.prior == "split" and isinstance(opened, DataSet)
+    if keeps_its_split and changes.get("seed", recipe.seed) != recipe.seed:
+        changes.setdefault("split_seed", recipe.seed)
+    return replace(recipe, choices=choices_after(recipe, changes))
 
 
 def _with_bayesian_prior(base: Settings, opened: Opened, changes: Mapping[str, Any]) -> Settings:
@@ -81,38 +95,23 @@ def _with_bayesian_prior(base: Settings, opened: Opened, changes: Mapping[str, A
         point = _defaults(opened, "split", None).prior_training
         training = replace(point, epochs=point.epochs * 4 // 3, options={"kl_weight": 0.1})
         return replace(base, bayesian="head", prior_training=training)
-    rows = _rows(opened)
+    rows = size_of(opened)
     aside = 0 if opened.test is not None else changes.get("test_fraction", base.test_fraction)
+    kept = rows * (1 - aside)
     if "backbone" in changes:
-        return _for_a_table(base, rows * (1 - aside), {"fraction": base.fraction, **changes})
-    if is_table_network(changes.get("net", "table")) and _is_table(opened):
-        return replace(_for_a_table(base, rows * (1 - aside), changes), net="table")
+        return _for_a_table(base, kept, changes.get("fraction", base.fraction))
+    is_table = isinstance(opened, Source) and isinstance(opened.inputs, Table)
+    if is_table and is_table_network(changes.get("net", "table")):
+        share = changes.get("fraction", first_share(kept))
+        return replace(_for_a_table(base, kept, share), net="table")
     epochs = round((3000 if rows < 2000 else 6000) / math.ceil(base.fraction * rows / 128))
     return replace(base, bayesian="*", prior_training=Training(epochs=min(max(epochs, 12), 600)))
 
 
-def _is_table(opened: Opened) -> bool:
-    return not isinstance(opened, DataSet) and isinstance(opened.inputs, Table)
-
-
-def _for_a_table(base: Settings, rows: float, changes: Mapping[str, Any]) -> Settings:
-    # The bound's margin shrinks with the root of its rows, so a large table can spare more.
-    share = round(min(max(0.5 + 0.125 * math.log10(max(rows, 1) / 200), 0.5), 0.75), 2)
-    share = changes.get("fraction", share)
+def _for_a_table(base: Settings, rows: float, share: float) -> Settings:
     steps_in_epoch = max(1, math.ceil(share * rows / 128))
     epochs = min(max(round(TABLE_STEPS / steps_in_epoch), 6), 600)
-    training = Training(epochs=epochs)
-    return replace(base, fraction=share, bayesian="*", prior_training=training)
-
-
-def _refuse_unused(opened: Opened, prior: str, changes: Mapping[str, Any]) -> None:
-    if "prior_epochs" in changes and prior != "split":
-        raise UsageError("--prior-epochs applies to --prior split only.")
-    if "test_fraction" in changes and opened.test is not None:
-        raise UsageError("--test-fraction does not apply: this data has its own test set.")
-    nothing_fitted = isinstance(opened, DataSet) and opened.task == "classification"
-    if "fraction" in changes and prior != "split" and nothing_fitted:
-        raise UsageError("--fraction does not apply: with this prior every example is counted.")
+    return replace(base, fraction=share, bayesian="*", prior_training=Training(epochs=epochs))
 
 
 def _recipe(opened: Opened, name: str) -> Settings:
@@ -143,15 +142,8 @@ def _defaults(opened: Opened, prior: str, net: str | None) -> Settings:
 
 def _for_features(opened: Opened, prior: str) -> Settings:
     """A backbone's features need only a linear layer."""
-    base = _by_size(_rows(opened), False, prior, None)
+    base = _by_size(size_of(opened), False, prior, None)
     return replace(base, net="linear", choices=TUNED_CHOICES if opened.name else 1)
-
-
-def _rows(opened: Opened) -> int:
-    if not isinstance(opened, DataSet):
-        return len(opened)
-    assert opened.train is not None
-    return len(opened.train[1])
 
 
 def _is_images(x: Any) -> bool:

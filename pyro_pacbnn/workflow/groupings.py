@@ -10,7 +10,8 @@ from pyro_pacbnn.tables.encode.labels import Labels
 from pyro_pacbnn.tables.encode.table_inputs import is_like_an_id
 from pyro_pacbnn.tables.read.cells import Cells
 from pyro_pacbnn.tables.read.table import Table
-from pyro_pacbnn.wording import Caution, flag, shown
+from pyro_pacbnn.vocabulary import setting
+from pyro_pacbnn.wording import Caution, shown
 
 _SUBJECT_NAME = re.compile(
     r"(patient|subject|participant|person|user|customer|client|speaker|student|household)"
@@ -24,11 +25,13 @@ def column(opened: object, name: str, option: str) -> Cells:
     if isinstance(opened, Source) and name in opened.beside:
         return opened.beside[name]
     if not isinstance(opened, Source) or not isinstance(opened.inputs, Table):
-        raise DataError(f"{option} names a column, and this data is not a table in a file.")
+        raise DataError(
+            f"{setting(option)} names a column, and this data is not a table in a file."
+        )
     try:
         return opened.inputs.find(name)
     except DataError as error:
-        raise DataError(f"{option}: {error}") from None
+        raise DataError(f"{setting(option)}: {error}") from None
 
 
 def group_names(cells: Cells, exact: bool) -> np.ndarray:
@@ -39,11 +42,15 @@ def group_names(cells: Cells, exact: bool) -> np.ndarray:
 
 def subjects(opened: object, name: str) -> np.ndarray:
     """Spellings always merge: two names for one subject would make the certificate wrong."""
-    cells = column(opened, name, "--group")
+    cells = column(opened, name, "group")
     if isinstance(opened, Source) and opened.target and cells.name == opened.target.name:
-        raise DataError("--group names the target. It is for the column of the subjects' ids.")
+        raise DataError(
+            f"{setting('group')} names the target. It is for the column of the subjects' ids."
+        )
     if not cells.filled.all():
-        raise DataError(f"{cells.cite(~cells.filled)}. With --group every row needs a subject.")
+        raise DataError(
+            f"{cells.cite(~cells.filled)}. With {setting('group')} every row needs a subject."
+        )
     labels = Labels.fit(cells, exact=False)
     return np.array(labels.keys, dtype=object)[labels.codes(cells)]
 
@@ -51,13 +58,14 @@ def subjects(opened: object, name: str) -> np.ndarray:
 def subject_hints(source: Source) -> tuple[str, ...]:
     hints = []
     for cells in source.inputs.columns if isinstance(source.inputs, Table) else ():
-        codes, name = cells.codes[cells.filled], cells.name
+        codes = cells.codes[cells.filled]
+        name = cells.name
         is_named_so = is_like_an_id(cells) or _SUBJECT_NAME.fullmatch(name)
         is_target = source.target is not None and name == source.target.name
         if is_named_so and not is_target and _FEWEST_SUBJECTS <= len({*codes}) < len(codes):
             hints.append(
                 f"{shown(name)} has {len({*codes}):,} values in {len(codes):,} rows. If it names "
-                f"subjects, pass {flag('group', name)}: without it the certificate does not hold "
-                "for new ones."
+                f"subjects, pass {setting('group', name)}: without it the certificate does not "
+                "hold for new ones."
             )
     return tuple(map(Caution, hints))

@@ -1,38 +1,32 @@
-"""From a name or a file to tensors, with everything fitted taken from the prior's rows alone."""
+"""From opened data to a `Split` of tensors. All that is fitted comes from the first part alone."""
 
 import hashlib
 import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
 from pyro_pacbnn._random import derive_seed
-from pyro_pacbnn.data import files
-from pyro_pacbnn.data.examples import Data, as_examples, hash_rows, row_hashes, unpacked
-from pyro_pacbnn.data.named import NAMES, DataSet, load_dataset
-from pyro_pacbnn.data.split import split_indices
+from pyro_pacbnn.certificates.claims.rates import ClaimSpec
+from pyro_pacbnn.data.examples import as_examples, hash_rows, unpacked
+from pyro_pacbnn.data.named import DataSet
+from pyro_pacbnn.data.split import Split, split_indices
 from pyro_pacbnn.data.subjects import Subjects
-from pyro_pacbnn.errors import DataError
-from pyro_pacbnn.nets.backbones import backbone
-from pyro_pacbnn.tables.encode.table_inputs import TableInputs
-from pyro_pacbnn.tables.encode.targets import quantities, unit_note
-from pyro_pacbnn.tables.read.table import Table
-from pyro_pacbnn.wording import Caution, listed
-from pyro_pacbnn.workflow import groupings, named_sets
-from pyro_pacbnn.workflow.backbones import Embedder, recorded, text_columns
-from pyro_pacbnn.workflow.claims import grouping_columns
-from pyro_pacbnn.workflow.networks import apply_features, is_table_network
-from pyro_pacbnn.workflow.settings import Settings, UsageError
+from pyro_pacbnn.tables.encode.encoder import Encoder
+from pyro_pacbnn.tables.read.source import Source
+from pyro_pacbnn.workflow import groupings, named_sets, sources
+from pyro_pacbnn.workflow.backbones import Embedder, embedder_for, text_columns
+from pyro_pacbnn.workflow.claims import grouping_columns, parse_claim
+from pyro_pacbnn.workflow.named_sets import Opened, Pair
+from pyro_pacbnn.workflow.networks import apply_features
+from pyro_pacbnn.workflow.settings import Settings
 
-Pair = named_sets.Pair
-Opened = DataSet | files.Source
-
-# Beyond this, float32 targets keep fewer than three digits of their variation.
-_LARGEST_OFFSET = 1e4
+# Gives a source other inputs, by something that it fits on the rows at these positions.
+Preprocess = Callable[[Source, np.ndarray], Source]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,223 +34,206 @@ class Inputs:
     """The data of a run, as the network sees it. Regression targets are in the user's units.
 
     Attributes:
-        train: What training and `certify` get. Under a data-free prior it lacks the rows that
-            set the preprocessing; a split prior leaves its own rows out of the bound itself.
-        bound_rows: The positions in `train` that the certificate counts.
-        prior_size: The number of rows that shaped the prior or the preprocessing.
+        train: The examples of `split` as two tensors. Under a data-free prior they lack the rows
+            that set the preprocessing.
+        test: The test examples, if the data has its own or some were set aside.
+        first_part: The number of rows that shaped the model, its prior or the preprocessing.
+        notes: How the data was read, in sentences.
+        fingerprint: A hash of the encoded data, before any fixed features.
         unit_note: How the target's unit was read, if it is not that of the file.
-        subjects: The subject of each row of `train`, if rows share them.
-        columns: For each row of `train`, its value in each column that a claim groups by.
-        keys: With a backbone, a hash of each row of `train` as the data has it.
+        groupings: For each row of `train`, its value in each column that a claim groups by.
+        positions: Where each row of `train` is in the data that was opened.
+        classes: The user's label for each of the encoder's classes.
     """
 
-    encoder: files.Encoder
+    encoder: Encoder
+    split: Split
     train: Pair
     test: Pair | None
-    bound_rows: Tensor
-    prior_size: int
+    first_part: int
     notes: tuple[str, ...]
     fingerprint: str
     unit_note: str
-    subjects: np.ndarray | None
-    columns: dict[str, np.ndarray]
-    keys: Tensor | None
+    groupings: dict[str, np.ndarray]
+    positions: Tensor
+    classes: tuple[Any, ...]
 
-    @property
-    def examples(self) -> Data:
-        """`train`, in the form in which its rows are recognised on any machine."""
-        return self.train if self.keys is None else replace(as_examples(self.train), keys=self.keys)
+    def claims(self, asked: Sequence[str | ClaimSpec]) -> tuple[ClaimSpec, ...]:
+        """The objects that `certify` takes, with each class by the user's label."""
+        labels = dict(zip(self.encoder.classes, self.classes, strict=True))
+        return tuple(parse_claim(claim, labels, self.groupings) for claim in asked)
 
-    def only(self, rows: Tensor) -> "Inputs":
+    def only(self, rows: Tensor, *, by_subject: bool = True) -> "Inputs":
         """With these rows of `train`, all of which count."""
-        return replace(
-            self,
-            train=take(self.train, rows),
-            bound_rows=torch.arange(len(rows)),
-            subjects=_of_rows(self.subjects, rows),
-            columns={name: values[rows.numpy()] for name, values in self.columns.items()},
-            keys=None if self.keys is None else self.keys[rows],
+        whole = self.split
+        at = rows.numpy()
+        train = take(self.train, rows)
+        keys = None if whole.examples.keys is None else whole.examples.keys[rows]
+        split = Split.undivided(
+            replace(as_examples(train), keys=keys),
+            subjects=whole.subjects.of_rows(rows) if whole.subjects and by_subject else None,
+            seed=whole.seed,
+            columns=None if whole.columns is None else whole.columns.iloc[at],
+            labels=None if whole.labels is None else whole.labels[at],
         )
+        groupings = {name: values[at] for name, values in self.groupings.items()}
+        positions = self.positions[rows]
+        return replace(self, split=split, train=train, groupings=groupings, positions=positions)
 
 
-def open_data(data: str, options: files.ReadOptions) -> Opened:
-    """A name wins over a file of that name, which `./NAME` selects."""
-    is_word = data == Path(data).stem and not Path(data).exists()
-    if data not in (*NAMES, "sst2") and not is_word:
-        return files.read_labelled(data, options)
-    named = named_sets.sst2() if data == "sst2" else load_dataset(data)
-    unset = files.ReadOptions().to_dict()
-    if given := [name for name, value in options.to_dict().items() if value != unset[name]]:
-        raise UsageError(f"--{given[0].replace('_', '-')} applies to files, not to the set {data}.")
-    if isinstance(named, DataSet) and named.train is None:
-        raise DataError(f"{data} has test images only, so nothing can be trained on it.")
-    return named
+@dataclass(frozen=True)
+class _Rows:
+    """Positions in the opened data of the training and test rows, and the split of the former."""
+
+    train: Tensor
+    test: Tensor | None
+    subjects: Subjects | None
+    first: Tensor
+    held: Tensor
 
 
 def prepare(
     opened: Opened,
     settings: Settings,
-    encoder: files.Encoder | None = None,
+    encoder: Encoder | None = None,
     *,
     device: torch.device | str = "cpu",
     progress: bool = False,
+    preprocess: Preprocess | None = None,
+    fingerprint_order: Tensor | None = None,
 ) -> Inputs:
-    """Split and encode. Given a run's stored `encoder`, this rebuilds what that run saw."""
-    subjects = None if settings.group is None else groupings.subjects(opened, settings.group)
-    grouped = {n: groupings.column(opened, n, "--claim") for n in grouping_columns(settings.claims)}
-    unit, columns, keys, is_new = "", {}, None, encoder is None
-    embedder = _embedder(opened, settings, encoder, device, progress)
+    """Split and encode.
+
+    Args:
+        opened: The data.
+        settings: Those of the run.
+        encoder: A run's stored encoder, with which this rebuilds what that run saw.
+        device: Where a backbone runs.
+        progress: Whether a backbone shows a progress bar.
+        preprocess: The user's own step before the encoder.
+        fingerprint_order: The order in which an earlier release hashed the rows.
+    """
+    is_new = encoder is None
+    grouped = {n: groupings.column(opened, n, "claims") for n in grouping_columns(settings.claims)}
     if isinstance(opened, DataSet):
-        opened = named_sets.in_order_of_the_split(
-            named_sets.first_examples(opened, settings.subset), settings
-        )
-        if embedder:
-            opened, keys = named_sets.with_features(opened, embedder)
-        encoder, train, test, is_fitted = named_sets.encoded(opened, settings, encoder)
-        notes: tuple[str, ...] = ()
+        opened = named_sets.first_examples(opened, settings.subset)
+    rows = _divide(opened, settings)
+    if preprocess is not None and isinstance(opened, Source):
+        opened = preprocess(opened, rows.train[rows.first].numpy())
+    embedder = embedder_for(opened, settings, encoder, device, progress)
+    if isinstance(opened, DataSet):
+        encoded = named_sets.encoded(opened, settings, rows.first, encoder, embedder)
+        groups = {}
     else:
-        opened = embedder.added_to(opened, text_columns(opened)) if embedder else opened
-        rows, test_rows = _set_test_aside(opened, settings, subjects)
-        subjects, exact = _of_rows(subjects, rows), opened.options.exact_labels
-        columns = {n: groupings.group_names(c, exact)[rows.numpy()] for n, c in grouped.items()}
-        prior_rows = rows[split(len(rows), settings, subjects)[0]]
-        encoder = encoder or _fit_encoder(opened, prior_rows, settings)
-        train, test, notes = _from_file(opened, encoder, rows, test_rows)
-        notes += groupings.subject_hints(opened) if subjects is None else ()
-        is_fitted, keys = True, None if opened.keys is None else opened.keys[rows.numpy()]
-        if opened.target is not None and not encoder.classes and (unit := unit_note(opened.target)):
-            notes += (unit,)
+        encoded = _encoded_source(opened, settings, rows, encoder, embedder)
+        exact = opened.options.exact_labels
+        at = rows.train.numpy()
+        groups = {name: groupings.group_names(cells, exact)[at] for name, cells in grouped.items()}
+    encoder = encoded.encoder
     if embedder and is_new:
         assumptions = (*encoder.assumptions, embedder.record.assumption)
         encoder = replace(encoder, backbone=embedder.record, assumptions=assumptions)
-    hashes = None if keys is None else _raw_hashes(keys, train, encoder)
-    fingerprint = hashlib.sha256()
-    for part in train if hashes is None else [hashes]:
-        fingerprint.update(part.contiguous().numpy().data)
-    for names in (*([] if subjects is None else [subjects]), *columns.values()):
-        fingerprint.update(json.dumps(names.tolist()).encode())
-    size = len(train[1])
-    bound_rows = torch.arange(size)
-    if settings.prior == "split" or is_fitted:
-        bound_rows = split(size, settings, subjects)[1]
-    train = apply_features(settings.features, train[0]), train[1]
-    if test is not None:
-        test = apply_features(settings.features, test[0]), test[1]
-    digest, prior_size = fingerprint.hexdigest(), size - len(bound_rows)
+
+    keys = None if encoded.keys is None else _raw_hashes(encoded.keys, encoded.train, encoder)
+    hashed = encoded.train if keys is None else (keys,)
+    train = _with_features(settings, encoded.train)
+    examples = replace(as_examples(train), keys=keys)
     inputs = Inputs(
-        encoder, train, test, bound_rows, prior_size, notes, digest, unit, subjects, columns, hashes
+        encoder=encoder,
+        split=Split(examples, rows.first, rows.held, rows.subjects, settings.seed),
+        train=train,
+        test=encoded.test and _with_features(settings, encoded.test),
+        first_part=len(rows.first),
+        notes=encoded.notes,
+        fingerprint=_fingerprint(hashed, fingerprint_order, rows.subjects, groups),
+        unit_note=encoded.unit_note,
+        groupings=groups,
+        positions=rows.train,
+        classes=encoder.classes,
     )
-    return inputs.only(bound_rows) if settings.prior != "split" and is_fitted else inputs
-
-
-def _embedder(
-    opened: Opened,
-    settings: Settings,
-    encoder: files.Encoder | None,
-    device: torch.device | str,
-    progress: bool,
-) -> Embedder | None:
-    if encoder is not None and encoder.backbone is not None:
-        return Embedder(recorded(encoder.backbone, device), progress=progress)
-    if settings.backbone is None:
-        return None
-    side = None
-    if isinstance(opened, files.Source):
-        text_columns(opened)  # A misspelt column should not wait for a download.
-        side = opened.options.image_size
-    return Embedder(backbone(settings.backbone, image_size=side).to(device), progress=progress)
-
-
-def _raw_hashes(keys: np.ndarray, train: Pair, encoder: files.Encoder) -> Tensor:
-    """Of each text or image itself, the other columns and the target."""
-    x, y = train
-    others = x.shape[1] - sum(text.width for text in encoder.texts) if encoder.texts else 0
-    return unpacked(hash_rows(torch.cat([torch.tensor(keys), x[:, :others]], 1), y))
+    # A data-free prior needs no first part, and its model must not learn from the encoder's.
+    is_only_for_the_encoder = settings.prior != "split" and len(rows.first) > 0
+    return inputs.only(rows.held) if is_only_for_the_encoder else inputs
 
 
 def take(pair: Pair, rows: Tensor) -> Pair:
     return pair[0][rows], pair[1][rows]
 
 
-def split(
-    size: int, settings: Settings, subjects: np.ndarray | None = None
-) -> tuple[Tensor, Tensor]:
-    """The very split that `fit_prior` makes."""
-    return split_indices(size, settings.fraction, settings.seed, subjects)
+def _divide(opened: Opened, settings: Settings) -> _Rows:
+    """The one place where a run's rows are split."""
+    size = named_sets.size_of(opened)
+    subjects = None
+    if settings.group is not None:
+        subjects = Subjects.of(groupings.subjects(opened, settings.group), size)
+    train = torch.arange(size)
+    test = None
+    if opened.test is None and round(settings.test_fraction * len(subjects or train)) > 0:
+        seed = derive_seed(settings.seed, "test rows")
+        test, train = split_indices(size, settings.test_fraction, seed, _names(subjects))
+        if subjects is not None:  # A test subject gives one row, as in the certificate.
+            test = subjects.one_row_each(test, seed)
+            subjects = Subjects.of(subjects.names[train.numpy()], len(train))
+    if settings.prior != "split" and not named_sets.fits_an_encoder(opened):
+        return _Rows(train, test, subjects, train[:0], train)
+    seed = settings.seed if settings.split_seed is None else settings.split_seed
+    first, held = split_indices(len(train), settings.fraction, seed, _names(subjects))
+    return _Rows(train, test, subjects, first, held)
 
 
-def first_part(inputs: Inputs, settings: Settings) -> Inputs:
-    """The rows that a split prior is trained on."""
-    return inputs.only(split(len(inputs.train[1]), settings, inputs.subjects)[0])
+def _names(subjects: Subjects | None) -> np.ndarray | None:
+    return None if subjects is None else subjects.names
 
 
-def _of_rows(subjects: np.ndarray | None, rows: Tensor) -> np.ndarray | None:
-    return None if subjects is None else subjects[rows.numpy()]
-
-
-def _set_test_aside(
-    source: files.Source, settings: Settings, subjects: np.ndarray | None
-) -> tuple[Tensor, Tensor | None]:
-    """The training rows and the test rows. A test subject gives one, as in the certificate."""
-    units = len(source) if subjects is None else len({*subjects})
-    if source.test is not None or round(settings.test_fraction * units) == 0:
-        return torch.arange(len(source)), None
-    seed = derive_seed(settings.seed, "test rows")
-    test_rows, train_rows = split_indices(len(source), settings.test_fraction, seed, subjects)
-    if subjects is not None:
-        test_rows = Subjects.of(subjects, len(source)).one_row_each(test_rows, seed)
-    return train_rows, test_rows
-
-
-def _fit_encoder(source: files.Source, rows: Tensor, settings: Settings) -> files.Encoder:
-    """A subject's id says nothing about a new subject, so it is no input."""
-    table, group = source.inputs, settings.group
-    if group is not None and group not in source.beside and isinstance(table, Table):
-        ids, dropped = table.find(group), [c for n in source.options.drop for c in table.named(n)]
-        kept = tuple(c for c in table.columns if c is not ids or any(c is d for d in dropped))
-        source = replace(source, inputs=replace(table, columns=kept))
-    return files.fit_encoder(source, rows.numpy(), embedded=is_table_network(settings.net))
-
-
-def _from_file(
-    source: files.Source, encoder: files.Encoder, train_rows: Tensor, test_rows: Tensor | None
-) -> tuple[Pair, Pair | None, tuple[str, ...]]:
-    if abs(encoder.target_mean) > _LARGEST_OFFSET * encoder.target_scale:
-        raise DataError(
-            f"The target varies by about {encoder.target_scale:.3g} around "
-            f"{encoder.target_mean:.9g}, too little for single precision. Subtract a round number."
-        )
-    everything, notes = _encode(encoder, source)
-    notes += _repeats(source, encoder, everything)
-    test = None if test_rows is None else take(everything, test_rows)
+def _encoded_source(
+    source: Source,
+    settings: Settings,
+    rows: _Rows,
+    encoder: Encoder | None,
+    embedder: Embedder | None,
+) -> named_sets.Encoded:
+    if embedder:
+        source = embedder.added_to(source, text_columns(source))
+    encoder = encoder or sources.fitted_encoder(source, rows.train[rows.first], settings)
+    everything, notes = sources.encoded_with_notes(source, encoder)
+    test = None if rows.test is None else take(everything, rows.test)
     if source.test is not None:
-        test, test_notes = _encode(encoder, source.test)
+        test, test_notes = sources.encoded(source.test, encoder)
         notes += tuple(f"In the test data: {note}" for note in test_notes)
-    return take(everything, train_rows), test, (*source.notes, *encoder.notes, *notes)
+    if rows.subjects is None:
+        notes += groupings.subject_hints(source)
+    unit_note = sources.note_on_the_unit(source, encoder)
+    if unit_note:
+        notes += (unit_note,)
+    keys = None if source.keys is None else source.keys[rows.train.numpy()]
+    return named_sets.Encoded(encoder, take(everything, rows.train), test, keys, notes, unit_note)
 
 
-def _repeats(source: files.Source, encoder: files.Encoder, examples: Pair) -> tuple[str, ...]:
-    """A table's rows as it has them, since encoding makes more of them equal."""
-    apart = ""
-    if isinstance(table := source.inputs, Table) and isinstance(encoder.inputs, TableInputs):
-        # Copies get row numbers of their own.
-        left_out = (c for c in table.columns if c.name in encoder.inputs.identifiers)
-        numbering = [c.name for c in left_out if not np.isnan(c.numbers[c.filled]).any()]
-        columns = (c for c in (*table.columns, source.target) if c and c.name not in numbering)
-        repeats = int(pd.DataFrame(dict(enumerate(c.codes for c in columns))).duplicated().sum())
-        apart = f", apart from {listed(numbering)}" if numbering else ""
-    else:
-        repeats = len(source) - len(row_hashes(as_examples(examples)).unique())
-    note = (
-        f"Examples that repeat an earlier one exactly: {repeats:,} of {len(source):,}{apart}. If "
-        "they are copies, and not separate observations, the certificate does not hold."
-    )
-    return (Caution(note),) if repeats else ()
+def _with_features(settings: Settings, pair: Pair) -> Pair:
+    return apply_features(settings.features, pair[0]), pair[1]
 
 
-def _encode(encoder: files.Encoder, source: files.Source) -> tuple[Pair, tuple[str, ...]]:
-    encoded = encoder.encode(source)
-    assert encoded.y is not None and source.target is not None
-    # Undoing the scaling would push a target that lies on a limit of --range beyond it.
-    y = encoded.y if encoder.classes else quantities(source.target).astype(np.float32)
-    return (torch.from_numpy(encoded.x), torch.from_numpy(y)), encoded.notes
+def _raw_hashes(keys: np.ndarray, train: Pair, encoder: Encoder) -> Tensor:
+    """Of each text or image itself, the other columns and the target.
+
+    A backbone's features round otherwise on another machine, and would not find their rows there.
+    """
+    x, y = train
+    others = x.shape[1] - sum(text.width for text in encoder.texts) if encoder.texts else 0
+    return unpacked(hash_rows(torch.cat([torch.tensor(keys), x[:, :others]], 1), y))
+
+
+def _fingerprint(
+    tensors: Sequence[Tensor],
+    order: Tensor | None,
+    subjects: Subjects | None,
+    groups: dict[str, np.ndarray],
+) -> str:
+    fingerprint = hashlib.sha256()
+    for tensor in tensors:
+        ordered = tensor if order is None else tensor[order]
+        fingerprint.update(ordered.contiguous().numpy().data)
+    names = [] if subjects is None else [subjects.names]
+    for column in (*names, *groups.values()):
+        fingerprint.update(json.dumps(column.tolist()).encode())
+    return fingerprint.hexdigest()

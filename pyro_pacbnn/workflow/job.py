@@ -1,27 +1,37 @@
 """From opened data to a certified model, as the command and the estimators both go."""
 
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
 import pandas as pd
 from torch import nn
 
-import pyro_pacbnn as pb
 from pyro_pacbnn._guard import with_global_lock
+from pyro_pacbnn.certificates.certificate import Certificate
+from pyro_pacbnn.certificates.fixed_models import certify_predictor
+from pyro_pacbnn.certificates.pac_bayes.terms import split_for
+from pyro_pacbnn.certificates.posteriors import SamplingBudget, certify_posterior
+from pyro_pacbnn.certificates.request import Request
+from pyro_pacbnn.data.split import Split
+from pyro_pacbnn.errors import UsageError
+from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.initialisation import running_norms
+from pyro_pacbnn.model.priors import Gaussian
+from pyro_pacbnn.sampling.kl import kl
+from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import Caution
-from pyro_pacbnn.workflow import modelling
-from pyro_pacbnn.workflow.certifying import Losses, certify_run, has_sampled_kl, rehearse
+from pyro_pacbnn.workflow.certified_model import CertifiedModel
 from pyro_pacbnn.workflow.claims import for_a_rare_class
-from pyro_pacbnn.workflow.deciding import CertifiedModel
-from pyro_pacbnn.workflow.inputs import Inputs, Opened, prepare, split
+from pyro_pacbnn.workflow.inputs import Inputs
+from pyro_pacbnn.workflow.learners.network import NetworkLearner
+from pyro_pacbnn.workflow.modelling import Losses, make_likelihood, make_losses, make_network
 from pyro_pacbnn.workflow.priors import build_prior
-from pyro_pacbnn.workflow.settings import Settings, UsageError
+from pyro_pacbnn.workflow.settings import Settings
+from pyro_pacbnn.workflow.training import Trainer
 from pyro_pacbnn.workflow.user_code import is_user_code
+
+_ROWS_REHEARSED = 16
+
+Certificates = dict[str | None, Certificate]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,76 +42,117 @@ class Job:
     inputs: Inputs
     losses: Losses
     net: nn.Module
-    bnn: pb.BNN | None
+    bnn: BNN | None
 
     @classmethod
-    def set_up(cls, opened: Opened, settings: Settings, **how: Any) -> "Job":
-        """All that can fail before training. `how` is the device and progress of a backbone."""
-        inputs = prepare(opened, settings, **how)
+    def set_up(cls, inputs: Inputs, settings: Settings) -> "Job":
+        """All that can fail before training."""
+        encoder = inputs.encoder
         if settings.predictor == "ensemble" and not settings.claims and settings.prior == "split":
-            labels = inputs.train[1][split(len(inputs.train[1]), settings, inputs.subjects)[0]]
-            claims = for_a_rare_class(inputs.encoder.classes, labels.numpy())
-            settings = replace(settings, claims=claims)
-        losses = modelling.make_losses(settings, inputs)
-        net = modelling.make_network(settings, inputs.encoder, inputs.train[0])
+            first_labels = inputs.train[1][inputs.split.first_rows].numpy()
+            settings = replace(settings, claims=for_a_rare_class(encoder.classes, first_labels))
+        targets = [part[1] for part in (inputs.train, inputs.test) if part is not None]
+        losses = make_losses(settings, encoder, targets)
+        net = make_network(settings, encoder)
         bnn = None if settings.prior == "split" else _data_free_bnn(net, inputs, settings)
+        job = cls(settings, inputs, losses, net, bnn)
         if is_user_code(settings.net) or is_user_code(settings.prior) or settings.claims:
-            rehearse(bnn or pb.BNN(net, *_stand_in(inputs)), inputs, settings, losses)
-        return cls(settings, inputs, losses, net, bnn)
+            job._rehearse()
+        return job
+
+    @property
+    def certifies_one_draw(self) -> bool:
+        """Without a predictor in the settings, a KL that can only be sampled decides that."""
+        if self.settings.predictor is not None:
+            return self.settings.predictor == "draw"
+        return self.bnn is not None and _has_sampled_kl(self.bnn)
 
     @with_global_lock
-    def run(
-        self, checkpoints: Path | None, tell: Callable[[str], None], **common: Any
-    ) -> tuple[CertifiedModel, pd.DataFrame]:
+    def run(self, trainer: Trainer) -> tuple[CertifiedModel, pd.DataFrame]:
         """Train and certify. The history is that of the last training."""
-        settings, inputs, bnn = self.settings, self.inputs, self.bnn
-        if bnn is None:
-            with _advice_to(tell, "--prior-epochs"):
-                prior = modelling.train_prior(self.net, inputs, settings, checkpoints, **common)
-            bnn = pb.BNN(self.net, prior, init_scale=settings.init_scale, seed=settings.seed)
-            history = prior.history
-        if settings.updates:
-            # After a split prior the update is short on purpose.
-            with _advice_to(tell, None if settings.prior == "split" else "--epochs"):
-                history = modelling.train_posterior(
-                    bnn, inputs, settings, self.losses[None], checkpoints, **common
-                )
-        certificates = certify_run(bnn, inputs, settings, self.losses)
-        return CertifiedModel(settings, inputs.encoder, bnn, certificates), history
+        by_method = self._hold_out if self.settings.method == "holdout" else self._pac_bayes
+        bnn, certificates, history = by_method(trainer)
+        inputs = self.inputs
+        cautions = [note for note in inputs.notes if isinstance(note, Caution)] + trainer.cautions
+        completed = {
+            name: replace(
+                certificate,
+                assumptions=(*certificate.assumptions, *inputs.encoder.assumptions),
+                cautions=(*certificate.cautions, *map(str, cautions)),
+                note=inputs.unit_note,
+            )
+            for name, certificate in certificates.items()
+        }
+        return CertifiedModel(self.settings, inputs.encoder, bnn, completed), history
+
+    def _hold_out(self, trainer: Trainer) -> tuple[BNN, Certificates, pd.DataFrame]:
+        split = self.inputs.split
+        learner = NetworkLearner(self.net, trainer)
+        predictor = learner.fit(split.train)
+        requests = self._requests(self.inputs).items()
+        certificates = {n: certify_predictor(predictor, split, asked) for n, asked in requests}
+        return learner.bnn, certificates, learner.history
+
+    def _pac_bayes(self, trainer: Trainer) -> tuple[BNN, Certificates, pd.DataFrame]:
+        split = self.inputs.split
+        bnn = self.bnn or trainer.on_the_first_part(self.net, split.train)[0]
+        history = trainer.update(bnn, split.examples, self.losses[None])
+        requests = self._requests(self.inputs).items()
+        budget = SamplingBudget(passes=self.settings.passes)
+        certificates = {n: self._of_a_posterior(bnn, split, asked, budget) for n, asked in requests}
+        return bnn, certificates, history
+
+    def _of_a_posterior(
+        self, bnn: BNN, split: Split, request: Request, budget: SamplingBudget
+    ) -> Certificate:
+        predictor = self.settings.predictor or ("draw" if self.certifies_one_draw else "gibbs")
+        counted = split_for(bnn, split)
+        return certify_posterior(bnn, counted, request, predictor, self.settings.inequality, budget)
+
+    def _requests(self, inputs: Inputs) -> dict[str | None, Request]:
+        """One seed, and for an ensemble one list of claims, give every loss the same function."""
+        settings = self.settings
+        request = Request(
+            claims=inputs.claims(settings.claims),
+            classes=inputs.classes,
+            delta=settings.delta,
+            choices=settings.choices,
+            seed=settings.seed,
+        )
+        return {name: replace(request, loss=loss) for name, loss in self.losses.items()}
+
+    def _rehearse(self) -> None:
+        """Certify the untrained model on a few rows, so that a refusal comes before training."""
+        self._requests(self.inputs)  # A grouping may have too many values only in the whole data.
+        split = self.inputs.split
+        rows = split.first_rows if len(split.first_rows) else split.held_rows
+        few = self.inputs.only(rows[:_ROWS_REHEARSED], by_subject=False)
+        # This prior asks of a network what the split prior will.
+        stand_in = Gaussian(0.01, loc="init")
+        bnn = self.bnn or BNN(self.net, stand_in, make_likelihood(self.inputs.encoder))
+        for request in self._requests(few).values():
+            self._of_a_posterior(bnn, few.split, replace(request, delta=1e-9), SamplingBudget(1))
 
 
-def _data_free_bnn(net: Any, inputs: Inputs, settings: Settings) -> pb.BNN:
-    prior, likelihood = build_prior(settings), modelling.make_likelihood(inputs.encoder)
+def _has_sampled_kl(bnn: BNN) -> bool:
+    return kl(bnn, draws=2).kind == "monte-carlo"
+
+
+def _data_free_bnn(net: nn.Module, inputs: Inputs, settings: Settings) -> BNN:
+    prior = build_prior(settings)
+    likelihood = make_likelihood(inputs.encoder)
     try:
-        bnn = pb.BNN(net, prior, likelihood, init_scale=settings.init_scale, seed=settings.seed)
+        bnn = BNN(net, prior, likelihood, init_scale=settings.init_scale, seed=settings.seed)
     except Exception as error:  # The user's own function runs here for the first time.
-        raise UsageError(f"--prior {settings.prior}: {type(error).__name__}: {error}") from error
-    if settings.predictor == "gibbs" and has_sampled_kl(bnn):
-        raise UsageError("The KL to this prior can only be sampled. Use --predictor draw.")
+        named = setting("prior", settings.prior)
+        raise UsageError(f"{named}: {type(error).__name__}: {error}") from error
+    if settings.predictor == "gibbs" and _has_sampled_kl(bnn):
+        raise UsageError(
+            f"The KL to this prior can only be sampled. Use {setting('predictor', 'draw')}."
+        )
     if settings.objective == "elbo" and running_norms(bnn.net).keys() - set(bnn.frozen_norms):
         raise UsageError(
-            "--objective elbo would fit the batch-norm statistics to the bound's examples. Use "
-            "--prior split or --objective certificate."
+            f"{setting('objective', 'elbo')} would fit the batch-norm statistics to the bound's "
+            f"examples. Use {setting('prior', 'split')} or {setting('objective', 'certificate')}."
         )
     return bnn
-
-
-def _stand_in(inputs: Inputs) -> tuple[Any, Any]:
-    """A prior and likelihood that ask of a network what the split prior will."""
-    return pb.priors.Gaussian(0.01, loc="init"), modelling.make_likelihood(inputs.encoder)
-
-
-@contextmanager
-def _advice_to(tell: Callable[[str], None], flag: str | None) -> Iterator[None]:
-    """Training's warnings become sentences of the run, with the flag that sets its length."""
-    usual = warnings.showwarning
-
-    def show(message: Any, category: type, *place: Any) -> None:
-        if category is not pb.TrainingWarning:
-            usual(message, category, *place)
-        elif flag:
-            tell(Caution(f"Warning: {message}.".replace("more epochs", f"more epochs ({flag})")))
-
-    with warnings.catch_warnings(action="default", category=pb.TrainingWarning):
-        warnings.showwarning = show  # type: ignore[assignment]
-        yield

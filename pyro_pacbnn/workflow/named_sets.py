@@ -1,33 +1,68 @@
-"""The named data sets as the inputs of a run."""
+"""Opening data by a name or a path, and the named data sets as the tensors of a run."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_pacbnn.data import files
-from pyro_pacbnn.data.named import DataSet, data_folder
-from pyro_pacbnn.data.split import split_indices
-from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.data.named import NAMES, DataSet, data_folder, load_dataset
+from pyro_pacbnn.errors import DataError, UsageError
+from pyro_pacbnn.tables.encode.encoder import Encoder
 from pyro_pacbnn.tables.encode.features import feature_moments
+from pyro_pacbnn.tables.read.options import ReadOptions
+from pyro_pacbnn.tables.read.source import Source
+from pyro_pacbnn.tables.sources import read_labelled
+from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.workflow.backbones import Embedder
 from pyro_pacbnn.workflow.settings import Settings
 
 Pair = tuple[Tensor, Tensor]
+Opened = DataSet | Source
 
 
-def sst2() -> files.Source:
-    """The Stanford Sentiment Treebank's whole sentences, which have no standard download."""
-    paths = [data_folder() / f"sst2-{part}.csv" for part in ("train", "test")]
-    if not all(path.exists() for path in paths):
-        raise DataError(
-            f"Put {paths[0].name} and {paths[1].name}, with the columns sentence and target, in "
-            f"{data_folder()}. $PACBNN_DATA selects another folder."
-        )
-    options = files.ReadOptions(target="target", text=("sentence",))
-    train, test = (files.read_labelled(path, options) for path in paths)
-    return replace(train, test=test, name="sst2")
+@dataclass(frozen=True)
+class Encoded:
+    """Data as tensors.
+
+    Attributes:
+        keys: With a backbone, bytes that name each training example's text or image.
+    """
+
+    encoder: Encoder
+    train: Pair
+    test: Pair | None
+    keys: np.ndarray | None = None
+    notes: tuple[str, ...] = ()
+    unit_note: str = ""
+
+
+def open_data(data: str, options: ReadOptions) -> Opened:
+    """A name wins over a file of that name, which `./NAME` selects."""
+    is_word = data == Path(data).stem and not Path(data).exists()
+    if data not in (*NAMES, "sst2") and not is_word:
+        return read_labelled(data, options)
+    named = _sst2() if data == "sst2" else load_dataset(data)
+    unset = ReadOptions().to_dict()
+    if given := [name for name, value in options.to_dict().items() if value != unset[name]]:
+        raise UsageError(f"{setting(given[0])} applies to files, not to the set {data}.")
+    if isinstance(named, DataSet) and named.train is None:
+        raise DataError(f"{data} has test images only, so nothing can be trained on it.")
+    return named
+
+
+def size_of(opened: Opened) -> int:
+    """The number of examples, without those of its own test set."""
+    if isinstance(opened, Source):
+        return len(opened)
+    assert opened.train is not None
+    return len(opened.train[1])
+
+
+def fits_an_encoder(opened: Opened) -> bool:
+    """The pixels of a named set are scaled by constants, which need no rows."""
+    return isinstance(opened, Source) or opened.task == "regression"
 
 
 def first_examples(named: DataSet, subset: tuple[int, int] | None) -> DataSet:
@@ -40,43 +75,34 @@ def first_examples(named: DataSet, subset: tuple[int, int] | None) -> DataSet:
     return replace(named, train=train, test=test)
 
 
-def in_order_of_the_split(named: DataSet, settings: Settings) -> DataSet:
-    """So ordered that the split by `seed` divides the examples as that by `split_seed` does."""
-    if settings.split_seed is None or named.train is None:
-        return named
-    size = len(named.train[1])
-    wanted = torch.cat(split_indices(size, settings.fraction, settings.split_seed))
-    order = wanted[torch.cat(split_indices(size, settings.fraction, settings.seed)).argsort()]
-    return replace(named, train=(named.train[0][order], named.train[1][order]))
-
-
-def with_features(named: DataSet, embedder: Embedder) -> tuple[DataSet, np.ndarray]:
-    assert named.train is not None
-    features, keys = embedder.of_images(named.train[0].numpy())
-    train, test = (torch.from_numpy(features), named.train[1]), named.test
-    if test is not None:
-        test = torch.from_numpy(embedder.of_images(test[0].numpy())[0]), test[1]
-    return replace(named, train=train, test=test), keys
-
-
 def encoded(
-    named: DataSet, settings: Settings, encoder: files.Encoder | None
-) -> tuple[files.Encoder, Pair, Pair | None, bool]:
+    named: DataSet,
+    settings: Settings,
+    first_rows: Tensor,
+    encoder: Encoder | None,
+    embedder: Embedder | None,
+) -> Encoded:
+    """A regression's columns, and a backbone's features, are scaled by the first part."""
+    keys = None
+    if embedder:
+        named, keys = _with_features(named, embedder)
     assert named.train is not None
     x, y = named.train
-    in_own_units = named.task == "regression"
-    mean, scale = torch.tensor(settings.input_mean), torch.tensor(settings.input_scale)
-    target_mean, target_scale = 0.0, 1.0
-    is_fitted = in_own_units or bool(settings.backbone and settings.prior == "split")
-    first = split_indices(len(y), settings.fraction, settings.seed)[0] if is_fitted else None
-    if is_fitted and not in_own_units:
-        mean, scale = map(torch.tensor, feature_moments(x[first].numpy()))
-    if in_own_units:
-        prior_x, prior_y = x[first].double(), y[first].double()
-        mean, scale = prior_x.mean(0).float(), prior_x.std(0).float()
+    mean = torch.tensor(settings.input_mean)
+    scale = torch.tensor(settings.input_scale)
+    target_mean = 0.0
+    target_scale = 1.0
+    if named.task == "regression":
+        first_x = x[first_rows].double()
+        first_y = y[first_rows].double()
+        mean = first_x.mean(0).float()
+        scale = first_x.std(0).float()
         scale = scale.where(scale > 0, 1.0)
-        target_mean, target_scale = float(prior_y.mean()), float(prior_y.std())
-    encoder = encoder or files.Encoder.plain(
+        target_mean = float(first_y.mean())
+        target_scale = float(first_y.std())
+    elif embedder and len(first_rows):
+        mean, scale = map(torch.tensor, feature_moments(x[first_rows].numpy()))
+    encoder = encoder or Encoder.plain(
         x.shape[1:],
         classes=named.classes,
         target=named.target,
@@ -87,4 +113,26 @@ def encoded(
         scale=scale.numpy(),
     )
     test = named.test and ((named.test[0] - mean).div_(scale), named.test[1])
-    return encoder, ((x - mean).div_(scale), y), test, is_fitted
+    return Encoded(encoder, ((x - mean).div_(scale), y), test, keys)
+
+
+def _with_features(named: DataSet, embedder: Embedder) -> tuple[DataSet, np.ndarray]:
+    assert named.train is not None
+    features, keys = embedder.of_images(named.train[0].numpy())
+    test = named.test
+    if test is not None:
+        test = torch.from_numpy(embedder.of_images(test[0].numpy())[0]), test[1]
+    return replace(named, train=(torch.from_numpy(features), named.train[1]), test=test), keys
+
+
+def _sst2() -> Source:
+    """The Stanford Sentiment Treebank's whole sentences, which have no standard download."""
+    paths = [data_folder() / f"sst2-{part}.csv" for part in ("train", "test")]
+    if not all(path.exists() for path in paths):
+        raise DataError(
+            f"Put {paths[0].name} and {paths[1].name}, with the columns sentence and target, in "
+            f"{data_folder()}. $PACBNN_DATA selects another folder."
+        )
+    options = ReadOptions(target="target", text=("sentence",))
+    train, test = (read_labelled(path, options) for path in paths)
+    return replace(train, test=test, name="sst2")

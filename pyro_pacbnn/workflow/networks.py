@@ -1,4 +1,4 @@
-"""From the text of `--net` to a network."""
+"""From a network's text, such as `mlp:100,100`, to a network."""
 
 import inspect
 import math
@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from pyro_pacbnn import nets
 from pyro_pacbnn.data.files import Encoder
+from pyro_pacbnn.errors import UsageError
 from pyro_pacbnn.nets.tables import TableFeatures, table_network
 from pyro_pacbnn.tables.encode.columns import CategoryColumn, NumberColumn
 from pyro_pacbnn.tables.encode.table_inputs import TableInputs
-from pyro_pacbnn.workflow.settings import UsageError
+from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.workflow.user_code import import_object, is_user_code
 
 Shape = tuple[int, ...]
@@ -25,8 +26,12 @@ def _mlp(shape: Shape, outputs: int, *hidden: int) -> nn.Module:
 
 def _table(encoder: Encoder, *hidden: int) -> nn.Module:
     if not isinstance(encoder.inputs, TableInputs):
-        raise UsageError("--net table needs a table, and these inputs are arrays. Use mlp.")
-    knots, categories, at = {}, {}, 0
+        raise UsageError(
+            f"{setting('net', 'table')} needs a table, and these inputs are arrays. Use mlp."
+        )
+    knots = {}
+    categories = {}
+    at = 0
     for column in encoder.inputs.columns:
         if isinstance(column, NumberColumn):
             knots[at] = column.knots
@@ -47,13 +52,17 @@ def _linear(shape: Shape, outputs: int) -> nn.Module:
 
 def _cnn(shape: Shape, outputs: int) -> nn.Module:
     if len(shape) != 3:
-        raise UsageError(f"--net cnn needs images, and these inputs have shape {shape}. Use mlp.")
+        raise UsageError(
+            f"{setting('net', 'cnn')} needs images, and these inputs have shape {shape}. Use mlp."
+        )
     return nets.cnn(shape, outputs)
 
 
 def _batch_norm_cnn(shape: Shape, outputs: int, width: int = 32) -> nn.Module:
     if len(shape) != 3 or min(shape[1:]) < 8:
-        raise UsageError(f"--net bn-cnn needs images of at least 8x8, not inputs of shape {shape}.")
+        raise UsageError(
+            f"{setting('net', 'bn-cnn')} needs images of at least 8x8, not inputs of shape {shape}."
+        )
     return nets.batch_norm_cnn(shape, outputs, width=width)
 
 
@@ -83,7 +92,7 @@ def build_network(spec: str, shape: Shape, encoder: Encoder) -> nn.Module:
     name, _, listed = spec.partition(":")
     if name not in NETWORKS:
         raise UsageError(
-            f"Unknown --net {spec!r}. Use {', '.join(NETWORKS)}, or file.py:factory. "
+            f"Unknown {setting('net')} {spec!r}. Use {', '.join(NETWORKS)}, or file.py:factory. "
             "Sizes follow a colon, as in mlp:100,100."
         )
     given = (encoder,) if is_table_network(spec) else (shape, encoder.outputs)
@@ -91,15 +100,18 @@ def build_network(spec: str, shape: Shape, encoder: Encoder) -> nn.Module:
         sizes = [int(size) for size in listed.split(",")] if listed else []
         inspect.signature(NETWORKS[name]).bind(*given, *sizes)
     except (TypeError, ValueError):
-        raise UsageError(f"--net {name} does not take the sizes {listed!r}.") from None
+        raise UsageError(f"{setting('net', name)} does not take the sizes {listed!r}.") from None
     if min(sizes, default=1) < 1:
-        raise UsageError(f"The sizes in --net {spec} must be positive.")
+        raise UsageError(f"The sizes in {setting('net', spec)} must be positive.")
     return NETWORKS[name](*given, *sizes)
 
 
 def _user_network(spec: str, shape: Shape, outputs: int) -> nn.Module:
-    factory = import_object(spec, "--net")
-    rule = f"--net {spec} must be a function of (input_shape, outputs) that returns an nn.Module"
+    factory = import_object(spec, setting("net"))
+    rule = (
+        f"{setting('net', spec)} must be a function of (input_shape, outputs) that returns an "
+        "nn.Module"
+    )
     if isinstance(factory, nn.Module) or not callable(factory):
         raise UsageError(f"{rule}.")
     parameters = inspect.signature(factory).parameters.values()
@@ -128,7 +140,8 @@ class Rescale(nn.Module):
 
     def __init__(self, mean: float, scale: float) -> None:
         super().__init__()
-        self.mean, self.scale = mean, scale
+        self.mean = mean
+        self.scale = scale
 
     def forward(self, standardised: Tensor) -> Tensor:
         return standardised * self.scale + self.mean

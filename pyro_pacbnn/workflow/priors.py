@@ -1,11 +1,13 @@
-"""From the text of `--prior` to a prior that needs no data."""
+"""From a prior's text, such as `gaussian:0.05`, to a prior that needs no data."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
+from pyro_pacbnn.errors import UsageError
 from pyro_pacbnn.model import priors
-from pyro_pacbnn.workflow.settings import Settings, UsageError
+from pyro_pacbnn.vocabulary import setting
+from pyro_pacbnn.workflow.settings import Settings
 from pyro_pacbnn.workflow.user_code import import_object, is_user_code
 
 # Each entry takes the scale. Run folders store only name and scale, so entries never change.
@@ -27,22 +29,24 @@ def parse_prior(spec: str) -> tuple[str, float | None]:
     name, _, text = spec.partition(":")
     if name != "split" and name not in PRIORS:
         raise UsageError(
-            f"Unknown --prior {spec!r}. Use split, {', '.join(PRIORS)}, or file.py:function."
+            f"Unknown {setting('prior')} {spec!r}. Use split, {', '.join(PRIORS)}, or "
+            "file.py:function."
         )
     try:
         scale = float(text) if text else None
     except ValueError:
         scale = math.nan
     if scale is not None and not 0 < scale < math.inf:
-        raise UsageError(f"--prior {name} takes one positive scale, as in {name}:0.05.")
+        raise UsageError(f"{setting('prior', name)} takes one positive scale, as in {name}:0.05.")
     return name, scale
 
 
 def build_prior(settings: Settings) -> Any:
     """What `BNN` takes as its prior. Not for `split`, which is trained."""
     if is_user_code(settings.prior):
-        return import_object(settings.prior, "--prior")
-    make, scale = PRIORS[parse_prior(settings.prior)[0]], settings.prior_scale
+        return import_object(settings.prior, setting("prior"))
+    make = PRIORS[parse_prior(settings.prior)[0]]
+    scale = settings.prior_scale
     if isinstance(scale, dict):
         return {pattern: None if s is None else make(s) for pattern, s in scale.items()}
     return make(scale or DEFAULT_SCALE)

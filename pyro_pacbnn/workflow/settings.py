@@ -1,16 +1,15 @@
 """Everything that decides a run besides its data, as plain values. A recipe is a named instance."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pyro_pacbnn._records import from_stored
+from pyro_pacbnn.errors import UsageError
+from pyro_pacbnn.vocabulary import setting
 
 FURTHER_LOSSES = ("nll",)
-
-
-class UsageError(ValueError):
-    """An option is out of range, or does not go with the data or with another option."""
+METHODS = ("holdout", "pac-bayes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +54,7 @@ class Settings:
         fraction: The share of the training examples that shapes the prior and the preprocessing,
             and is left out of n. Unused when neither is fitted.
         test_fraction: The share of a file that is set aside, unless it has its own test set.
+            The hold-out method sets none aside by default.
         input_mean: A constant taken off the pixels of a named data set.
         input_scale: A constant that they are then divided by.
         prior_training: How a split prior is trained.
@@ -66,7 +66,8 @@ class Settings:
         objective: The posterior's objective.
         init_scale: The posterior's scale at the start. None keeps the default of `BNN`.
         predictor: `ensemble`, `gibbs` or `draw`. None is `gibbs`, or `draw` for a sampled KL.
-        claims: The texts of `--claim`. An estimator, which stores no settings, may add objects.
+        claims: Each as a text, such as `recall:ill=0.9`. An estimator, which stores no
+            settings, may add objects.
         group: The column that names each row's subject.
         inequality: As in `certify`.
         delta: The total failure probability of each certificate.
@@ -122,25 +123,45 @@ class Settings:
         for name in ("passes", "choices", "tolerance", "cap", "input_scale", "init_scale"):
             value = getattr(self, name)
             _require(value is None or 0 < value < math.inf, name, "be positive")
-        _require(self.training.epochs >= 1, "epochs", "be at least 1")
+        training = self.training if self.updates else self.prior_training
+        _require(training.epochs >= 1, "epochs", "be at least 1")
         _require(self.prior_training.epochs >= 1, "prior_epochs", "be at least 1")
-        _require(self.training.batch_size >= 1, "batch_size", "be at least 1")
-        _require(self.training.lr is None or 0 < self.training.lr < math.inf, "lr", "be positive")
+        _require(training.batch_size >= 1, "batch_size", "be at least 1")
+        _require(training.lr is None or 0 < training.lr < math.inf, "lr", "be positive")
         _require(self.objective in ("certificate", "elbo"), "objective", "be certificate or elbo")
         _require(self.precision in ("float32", "bfloat16"), "precision", "be float32 or bfloat16")
         predictors = (None, "ensemble", "gibbs", "draw")
         _require(self.predictor in predictors, "predictor", "be ensemble, gibbs or draw")
         if self.claims and self.predictor != "ensemble":
             raise UsageError(
-                "--claim is about the ensemble, and your other options choose a certificate of "
-                "drawn weights. Leave them out, or give --predictor ensemble."
+                f"{setting('claims')} is about the ensemble, and your other options choose a "
+                "certificate of drawn weights. Leave them out, or give "
+                f"{setting('predictor', 'ensemble')}."
             )
         _require(set(self.further_losses) <= set(FURTHER_LOSSES), "further_losses", "be nll")
         if self.target_range is not None:
             low, high = self.target_range
-            _require(-math.inf < low < high < math.inf, "range", "be two finite numbers, low first")
+            _require(
+                -math.inf < low < high < math.inf,
+                "target_range",
+                "be two finite numbers, low first",
+            )
         if sum(value is not None for value in (self.tolerance, self.cap, self.target_range)) > 1:
-            raise UsageError("Give only one of --tolerance, --cap and --range.")
+            raise UsageError(
+                f"Give only one of {setting('tolerance')}, {setting('cap')} and "
+                f"{setting('target_range')}."
+            )
+
+    @property
+    def method(self) -> str:
+        """PAC-Bayes if the model learns from the counted rows too, and otherwise the hold-out."""
+        return "pac-bayes" if self.updates else "holdout"
+
+    def tuned(self, **changes: Any) -> "Settings":
+        """With these changes to the method's own training: the update, or the only one."""
+        if self.updates:
+            return replace(self, training=replace(self.training, **changes))
+        return replace(self, prior_training=replace(self.prior_training, **changes))
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -152,4 +173,4 @@ class Settings:
 
 def _require(holds: bool, name: str, rule: str) -> None:
     if not holds:
-        raise UsageError(f"--{name.replace('_', '-')} must {rule}.")
+        raise UsageError(f"{setting(name)} must {rule}.")

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from pyro_pacbnn.workflow.settings import UsageError
+from pyro_pacbnn.errors import UsageError
 
 
 def is_user_code(spec: str) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pyro_pacbnn.workflow.settings import UsageError
+from pyro_pacbnn.errors import UsageError
 from studies import STUDIES
 from studies.runner.cells import Cache, Cell
 from studies.runner.comparison import side_by_side

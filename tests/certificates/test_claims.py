@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from pyro_pacbnn.certificates.rows import divide_rows
 from scipy import stats
 
 import pyro_pacbnn as pb
 from pyro_pacbnn import claims
 from pyro_pacbnn.certificates.claims import thresholds
-from pyro_pacbnn.certificates.rows import divide_rows
 from tests.support import blobs, exact_upper, line, scored, scorer
 
 OFFSETS, FREE_OFFSETS = len(thresholds.COARSE_STEPS), len(thresholds.FINE_OFFSETS)

@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 from pyro.infer.autoguide import AutoLowRankMultivariateNormal
+from pyro_pacbnn.certificates.predictors import gibbs
 from scipy import optimize, special
 from torch import nn
 
 import pyro_pacbnn as pb
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.certificates import certification
-from pyro_pacbnn.certificates.predictors import gibbs
 from pyro_pacbnn.training import prior_fitting
 from studies.coverage import CERTIFICATES, CLAIMS, FAULTS, coverage
 from studies.coverage_problems import linear, stream

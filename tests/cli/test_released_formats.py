@@ -16,6 +16,14 @@ import pyro_pacbnn as pb
 from tests.support import Tutorial, blobs, fit, mlp, normalised_mlp
 
 
+def released_predictions(path):
+    """Under today's names: the certified prediction is `prediction`, and an average is `mean`."""
+    then = pd.read_csv(path).drop(columns="dont_know")
+    if "std" in then and "answered" not in then:
+        then["mean"] = then.prediction
+    return then.assign(prediction=then.pop("certified_prediction"))
+
+
 @pytest.fixture
 def format1(pacbnn, tmp_path):
     shutil.copytree(Path(__file__).parent / "format1", tmp_path, dirs_exist_ok=True)
@@ -35,13 +43,13 @@ def test_a_released_run_verifies_against_its_data(pacbnn, format1, run, promise)
     ("run", "columns", "monte_carlo_error"),
     [
         ("classification", ["p(melon)", "entropy"], 0.005),
-        ("regression", ["prediction", "std"], 20.0),
-        ("regression", ["certified_prediction"], 0.01),
+        ("regression", ["mean", "std"], 20.0),
+        ("regression", ["prediction"], 0.01),
     ],
 )
 def test_a_released_run_predicts_as_it_did(pacbnn, format1, run, columns, monte_carlo_error):
     now = pd.read_csv(io.StringIO(pacbnn(f"predict {run} new.csv --draws 2000").stdout))
-    then = pd.read_csv(f"{run}-predictions.csv")
+    then = released_predictions(f"{run}-predictions.csv")
     assert set(then) <= set(now)
     assert now[columns].to_numpy() == pytest.approx(then[columns].to_numpy(), abs=monte_carlo_error)
 
@@ -123,7 +131,7 @@ def test_a_run_of_format_2_verifies_and_keeps_its_note(pacbnn, tmp_path):
     output = " ".join(pacbnn("verify run").stdout.split())
     assert "the data is that of the run" in output and "written in per cent" in output
     predictions = pd.read_csv(io.StringIO(pacbnn("predict run yields.csv").stdout))
-    assert predictions.certified_prediction.mean() == pytest.approx(0.4, abs=0.02)
+    assert predictions.prediction.mean() == pytest.approx(0.4, abs=0.02)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +165,7 @@ def test_a_run_of_format_3_verifies_predicts_and_resumes(pacbnn, tmp_path):
     shutil.copytree(FORMAT_3, tmp_path, dirs_exist_ok=True)
     assert "the claims and their thresholds match the data" in pacbnn("verify run").stdout
     pacbnn("predict run visits.csv --out now.csv")
-    then = pd.read_csv("predictions.csv")
+    then = released_predictions("predictions.csv")
     pd.testing.assert_frame_equal(pd.read_csv("now.csv")[: len(then)][[*then]], then, atol=1e-4)
 
     stored = json.loads(Path("run/run.json").read_text())["settings"]["claims"]
@@ -202,7 +210,7 @@ def test_text_of_format_4_verifies_and_predicts(pacbnn, tmp_path, monkeypatch):
     shutil.copytree(FORMAT_4, tmp_path, dirs_exist_ok=True)
     assert "thresholds match the data" in pacbnn("verify text-run").stdout
     pacbnn("predict text-run reviews.csv --out now.csv")
-    then = pd.read_csv("predictions.csv")
+    then = released_predictions("predictions.csv")
     pd.testing.assert_frame_equal(pd.read_csv("now.csv")[: len(then)][[*then]], then, atol=1e-3)
 
     body, reviews = pb.nets.backbone("bert"), pd.read_csv("reviews.csv")

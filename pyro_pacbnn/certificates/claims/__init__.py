@@ -11,8 +11,7 @@ from pyro_pacbnn.certificates.claims.kinds import (
     Precision,
     Recall,
 )
-from pyro_pacbnn.certificates.claims.own import Claim
-from pyro_pacbnn.certificates.claims.rates import Outcomes
+from pyro_pacbnn.certificates.claims.own import Claim, Outcomes
 from pyro_pacbnn.certificates.claims.results import ProvenClaim
 
 __all__ = [

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from pyro_pacbnn._checks import require_probability
-from pyro_pacbnn.certificates.claims.rates import DECLINED_TOO, Asked, Rate, Scope
+from pyro_pacbnn.certificates.claims.rates import DECLINED_TOO, ClaimSpec, Rate, Scope
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.wording import listed
 
@@ -14,7 +14,7 @@ _MOST_GROUPS = 100
 
 
 @dataclass(frozen=True)
-class _Plain(Asked):
+class _Plain(ClaimSpec):
     """Its fields are a label and levels, which a certificate can store."""
 
     def __post_init__(self) -> None:
@@ -24,7 +24,8 @@ class _Plain(Asked):
                     require_probability(f"{type(self).__name__}'s {name}", value)
                 except ValueError as error:
                     raise CertificateError(*error.args) from None
-            vars(self)[name] = value.item() if hasattr(value, "item") else value
+            if hasattr(value, "item"):  # JSON cannot hold NumPy's numbers.
+                object.__setattr__(self, name, value.item())
 
     def stored(self) -> dict[str, Any] | None:
         is_shipped = STORABLE.get(type(self).__name__) is type(self)
@@ -55,7 +56,7 @@ class Recall(_Plain):
                 is_monotone=True,
             )
 
-        return [*map(rate, scope.labels(self.label, "Recall"))]
+        return [rate(label) for label in scope.labels(self.label, "Recall")]
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Precision(_Plain):
                 label=label,
             )
 
-        return [*map(rate, scope.labels(self.label, "Precision"))]
+        return [rate(label) for label in scope.labels(self.label, "Precision")]
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class AnsweredError(_Plain):
 
     at_most: float | None = None
     threshold: float | None = None
-    needs_reference = True
+    reads_novelty = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -152,7 +153,7 @@ class Coverage(_Plain):
 
 
 @dataclass(frozen=True, eq=False)
-class GroupError(Asked):
+class GroupError(ClaimSpec):
     """An upper bound on the error in each group that occurs outside the bound's examples.
 
     Attributes:
@@ -163,14 +164,15 @@ class GroupError(Asked):
     by: Any = field(repr=False)
     _: KW_ONLY
     name: str | None = None
-    needs_reference = True
+    lists_groups = True
 
     def rates(self, scope: Scope) -> list[Rate]:
         scope.require_wrong("GroupError")
         values = scope.column(self.by)
         own = self.by if isinstance(self.by, str) else getattr(self.by, "name", None)
         title = self.name or own or "group"
-        groups, counted = sorted({*values[scope.reference.numpy()]}), values[scope.counted.numpy()]
+        groups = sorted(set(values[scope.split.reference_rows.numpy()]))
+        counted = values[scope.split.counted_rows.numpy()]
         require_few_groups(title, len(groups))
 
         def rate(group: str) -> Rate:
@@ -182,8 +184,8 @@ class GroupError(Asked):
                 among=lambda _: members,
             )
 
-        rates = [*map(rate, groups)]
-        if unlisted := sorted({*counted} - {*groups}):
+        rates = [rate(group) for group in groups]
+        if unlisted := sorted(set(counted) - set(groups)):
             before, after = rates[-1].words
             after += f". No claim covers {listed(unlisted)}, which only the bound's examples have"
             rates[-1] = replace(rates[-1], words=(before, after))

@@ -1,29 +1,131 @@
 """The user's own claims, of which nothing is taken on trust."""
 
 from collections.abc import Callable
-from dataclasses import fields
 from functools import partial
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_pacbnn.certificates.claims.rates import (
-    DECLINED_TOO,
-    Asked,
-    Outcomes,
-    Rate,
-    Scope,
-    everyone,
-)
+from pyro_pacbnn.certificates.claims.rates import DECLINED_TOO, ClaimSpec, Decided, Rate, Scope
 from pyro_pacbnn.errors import CertificateError
 
+_ROWS_TRIED_ALONE = 200
 
-class Claim(Asked):
+
+class Outcomes:
+    """How the certified function fares, with a row for each example, in your own labels.
+
+    Numbers come as tensors. Labels that are texts come as NumPy arrays, which refuse to be compared
+    with anything that is no label.
+    """
+
+    def __init__(self, claim: str, scope: Scope, decided: Decided, rows: Tensor) -> None:
+        self._claim = claim
+        self._scope = scope
+        self._decided = decided
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @property
+    def y(self) -> Any:
+        """The targets."""
+        labels = self._scope.split.labels
+        if labels is None or not self._scope.classes:
+            return self._as_labels(self._decided.y)
+        return self._checked(labels[self._positions])
+
+    @property
+    def prediction(self) -> Any:
+        """The predicted class or number."""
+        return self._as_labels(self._decided.prediction)
+
+    @property
+    def wrong(self) -> Tensor:
+        """Whether that differs from `y`. A number is wrong beyond the loss's tolerance."""
+        self._scope.require_wrong(self._claim)
+        return self._decided.wrong[self._rows]
+
+    @property
+    def outputs(self) -> Tensor:
+        """The log-probabilities, with a column for each of `classes`, or the predicted number."""
+        return self._decided.outputs[self._rows]
+
+    @property
+    def classes(self) -> tuple[Any, ...]:
+        """The labels that the model knows."""
+        return tuple(self._scope.classes)
+
+    @property
+    def columns(self) -> pd.DataFrame:
+        """The rows' inputs, if the data is a table."""
+        table = self._scope.split.columns
+        if table is None:
+            raise CertificateError(
+                f"the claim {self._claim} reads columns, and the inputs are no DataFrame"
+            )
+        return table.iloc[self._positions].reset_index(drop=True)
+
+    def probability(self, label: Any) -> Tensor:
+        """The model's probability of one class."""
+        (index,) = self._scope.labels(label, self._claim)
+        return self.outputs[:, index].exp()
+
+    @property
+    def _positions(self) -> np.ndarray:
+        return self._scope.split.counted_rows[self._rows].numpy()
+
+    def _as_labels(self, values: Tensor) -> Any:
+        values = values[self._rows]
+        if not self._scope.classes:
+            return values
+        # The index -1 stands for a class that the model does not know.
+        labels = pd.Series(self._scope.classes).to_numpy()[values.numpy()]
+        if (values < 0).any():
+            labels = np.where(values.numpy() < 0, -1 if labels.dtype.kind in "if" else None, labels)
+        return self._checked(labels)
+
+    def _checked(self, labels: np.ndarray) -> Any:
+        if labels.dtype.kind in "biuf":
+            return torch.from_numpy(labels)
+        checked = labels.astype(object).view(_Labels)
+        checked.scope = self._scope
+        return checked
+
+
+class _Labels(np.ndarray):
+    """Texts are simply unequal to an index or to a slip, which would make a claim look proven."""
+
+    scope: Scope
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.scope = getattr(source, "scope", None)  # type: ignore[assignment]
+
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
+        if np.ndim(other) == 0 and not self._is_label(other):  # type: ignore[arg-type]
+            raise CertificateError(
+                f"a claim compares labels with {other!r}, but the classes are "
+                f"{self.scope.listed_classes}"
+            )
+        return torch.as_tensor(np.asarray(self) == np.asarray(other, dtype=object))
+
+    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
+        return ~self.__eq__(other)
+
+    def _is_label(self, value: object) -> bool:
+        of_the_rows = self.scope.split.labels
+        return value in self.scope.classes or (of_the_rows is not None and value in of_the_rows)
+
+
+class Claim(ClaimSpec):
     """Subclass it for an upper bound on how often `failed` holds, among the examples of `among`.
 
     Each returns a boolean for each row, from that row alone and from nothing that was fitted to
-    the bound's examples.
+    the bound's examples. Neither sees which rows are declined, so declining never makes one right.
 
     Attributes:
         name: The claim's name. By default, its class's.
@@ -33,11 +135,11 @@ class Claim(Asked):
     name: str | None = None
     sentence: str | None = None
 
-    def among(self, rows: Outcomes) -> Tensor:
+    def among(self, rows: Outcomes) -> Any:
         """The examples that the claim is about: by default all."""
-        return everyone(rows)
+        return torch.ones(len(rows), dtype=torch.bool)
 
-    def failed(self, rows: Outcomes) -> Tensor:
+    def failed(self, rows: Outcomes) -> Any:
         """Those that count against the model: by default the wrong ones."""
         return rows.wrong
 
@@ -47,34 +149,31 @@ class Claim(Asked):
         before, blank, after = sentence.rstrip(".").partition("{}")
         if not blank:
             raise CertificateError(f"the sentence of {name} needs {{}} where the amount goes")
-        words = (before.rstrip(), after.lstrip() + DECLINED_TOO)
-        among, failed = (
-            partial(_row_by_row, name, event, scope) for event in (self.among, self.failed)
+        rate = Rate(
+            name=name,
+            words=(before.rstrip(), after.lstrip() + DECLINED_TOO),
+            among=partial(_row_by_row, name, self.among, scope),
+            failed=partial(_row_by_row, name, self.failed, scope),
         )
-        return [Rate(name=name, words=words, among=among, failed=failed)]
+        return [rate]
 
 
 def _row_by_row(
-    name: str, event: Callable[[Outcomes], Tensor], scope: Scope, rows: Outcomes
+    name: str, event: Callable[[Outcomes], Any], scope: Scope, decided: Decided
 ) -> Tensor:
-    class Guarded(Outcomes):
-        def __getattribute__(self, field: str) -> Any:
-            if field == "wrong":
-                scope.require_wrong(name)
-            return super().__getattribute__(field)
-
-    def on(part: Tensor) -> Tensor:
-        found = event(Guarded(*(getattr(rows, f.name)[part] for f in fields(Outcomes))))
-        if (found := torch.as_tensor(found)).dtype != torch.bool or found.shape != part.shape:
+    def on(rows: Tensor) -> Tensor:
+        found = np.array(event(Outcomes(name, scope, decided, rows)))
+        if found.dtype != bool or found.shape != rows.shape:
             raise CertificateError(f"the claim {name} must give one boolean for each row")
-        return found
+        return torch.from_numpy(found)
 
-    positions = torch.arange(len(rows.y))
+    positions = torch.arange(len(decided.y))
     whole = on(positions)
     # Pairs of one row: a mean or a rank among the others cannot survive that.
-    if any((on(row.repeat(2)) != whole[row]).any() for row in positions[:: 1 + len(whole) // 200]):
-        raise CertificateError(
-            f"what the claim {name} says of a row depends on the other rows, or on chance. "
-            "Fix any threshold beforehand"
-        )
+    for row in positions[:: 1 + len(whole) // _ROWS_TRIED_ALONE]:
+        if (on(row.repeat(2)) != whole[row]).any():
+            raise CertificateError(
+                f"what the claim {name} says of a row depends on the other rows, or on chance. "
+                "Fix any threshold beforehand"
+            )
     return whole

@@ -9,38 +9,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.data.subjects import require_aligned, row_labels
 from pyro_pacbnn.errors import CertificateError
+from pyro_pacbnn.vocabulary import setting
 
 DECLINED_TOO = ", declined examples included"
+_CLASSES_SHOWN = 20
 
 
 @dataclass(frozen=True)
-class Outcomes:
-    """How the certified function fares, with a row for each example.
+class Decided:
+    """How a rule fares on each counted row, with classes by their index.
 
     Attributes:
         y: The targets.
         prediction: The predicted class or number.
         wrong: Whether that differs from `y`. A number is wrong beyond the loss's tolerance.
         outputs: The log-probabilities of the classes, or the predicted number.
+        answered: Whether the rule gives an answer.
+        covered: Whether its set or interval holds the target.
     """
 
     y: Tensor
     prediction: Tensor
     wrong: Tensor
     outputs: Tensor
-
-
-@dataclass(frozen=True)
-class Decided(Outcomes):
-    """Kept from users' claims, for which declining must never make an example right."""
-
     answered: Tensor
     covered: Tensor
 
 
-def everyone(rows: Outcomes) -> Tensor:
+def everyone(rows: Decided) -> Tensor:
     return torch.ones(len(rows.y), dtype=torch.bool)
 
 
@@ -50,6 +49,8 @@ class Rate:
 
     Attributes:
         words: Its sentence, before and after the amount.
+        among: The rows that it is about.
+        failed: The rows that count against the model.
         is_lower: Whether it is stated as a lower bound on one minus the rate.
         target: The bound that is asked for, as it is stated.
         reads: The last threshold that it reads. The answer reads the prediction too.
@@ -69,76 +70,86 @@ class Rate:
 
     @property
     def allowed_rate(self) -> float:
+        """The rate of failures that meets the target."""
         assert self.target is not None
         return 1 - self.target if self.is_lower else self.target
 
     def counts(self, rows: Decided) -> tuple[int, int]:
+        """The failures, and the rows that they are among."""
         among = self.among(rows)
         return int((self.failed(rows) & among).sum()), int(among.sum())
 
 
 @dataclass(frozen=True)
 class Scope:
-    """All that may decide which bounds there are. None of it comes from the bound's examples.
+    """What a claim may consult. Which bounds there are must not depend on the counted rows.
 
     Attributes:
-        classes: The name of each class, or none for a regression.
+        classes: The label of each class, or none for a regression.
         has_wrong: Whether a prediction is plainly right or wrong.
-        rows: The length of the data as it was passed.
-        counted: Where the bound's examples are in it.
-        reference: Where the rows are that may shape the rule.
-        data: The data as it was passed.
-        columns: The inputs, if they came as a DataFrame.
+        split: The rows, with the user's columns and labels.
     """
 
     classes: Sequence[Any]
     has_wrong: bool
-    rows: int
-    counted: Tensor
-    reference: Tensor
-    data: Any = None
-    columns: Any = None
+    split: Split
 
     def labels(self, label: Any, claim: str) -> list[int]:
         """The index of the class that a claim names, or all of them for None."""
         if not self.classes:
             raise CertificateError(f"{claim} is a claim about classes, and this is a regression")
         if label is None:
-            return [*range(len(self.classes))]
+            return list(range(len(self.classes)))
         if label in self.classes:
             return [self.classes.index(label)]
-        are_names = all(isinstance(name, str) for name in self.classes)
-        if are_names and isinstance(label, Integral) and 0 <= int(label) < len(self.classes):
+        # Where the user's own targets are indices, a claim may give an index too.
+        takes_indices = self.split.labels is None and all(isinstance(c, str) for c in self.classes)
+        if takes_indices and isinstance(label, Integral) and 0 <= int(label) < len(self.classes):
             if str(label) in self.classes and self.classes[int(label)] != str(label):
                 raise CertificateError(f"{claim}({label}) is ambiguous: pass the name as text")
             return [int(label)]
-        known = ", ".join(map(repr, self.classes[:20])) + ", ..." * (len(self.classes) > 20)
-        raise CertificateError(f"{claim} names the class {label!r}, but the classes are {known}")
+        raise CertificateError(
+            f"{claim} names the class {label!r}, but the classes are {self.listed_classes}"
+        )
+
+    @property
+    def listed_classes(self) -> str:
+        shown = ", ".join(map(repr, self.classes[:_CLASSES_SHOWN]))
+        return f"{shown}, ..." if len(self.classes) > _CLASSES_SHOWN else shown
 
     def require_wrong(self, claim: str) -> None:
         if not self.has_wrong:
             raise CertificateError(
-                f"{claim} needs to know when a number is wrong, so the loss must be a tolerance: "
-                "losses.Tolerance(t), or --tolerance on the command line"
+                f"{claim} needs to know when a number is wrong, so the loss must be a "
+                f"{setting('tolerance')}, as losses.Tolerance(t) is"
             )
 
     def column(self, by: Any) -> np.ndarray:
+        """A text for each row of the data, from a column's name or from an entry for each row."""
         if isinstance(by, str):
-            if by not in getattr(self.columns, "columns", ()):
+            if self.split.columns is None or by not in self.split.columns:
                 raise CertificateError(
                     f"the inputs have no column {by!r}: give GroupError an entry for each row"
                 )
-            by = self.columns[by]
-        require_aligned(by, self.data, "GroupError")
-        return row_labels(by, self.rows, "GroupError")
+            by = self.split.columns[by]
+        else:
+            require_aligned(by, self.split.given, "GroupError")
+        return row_labels(by, len(self.split.examples), "GroupError")
 
 
-class Asked:
-    """What a user passes in `claims`."""
+class ClaimSpec:
+    """What a user passes in `claims`.
 
-    needs_reference = False
+    Attributes:
+        reads_novelty: Whether it needs rows by which an input counts as familiar.
+        lists_groups: Whether it needs rows, other than the counted ones, to list its bounds by.
+    """
+
+    reads_novelty = False
+    lists_groups = False
 
     def rates(self, scope: Scope) -> list[Rate]:
+        """The bounds that it comes down to."""
         raise NotImplementedError
 
     def stored(self) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from decimal import ROUND_CEILING, ROUND_FLOOR
 
-from pyro_pacbnn.certificates.proven import rounded
+from pyro_pacbnn.certificates.wording import rounded
 from pyro_pacbnn.stats.binomial import rate_upper
 
 
@@ -39,9 +39,6 @@ class ProvenClaim:
     needed: int | None = field(default=None, repr=False)
     mean_size: float | None = field(default=None, repr=False)
 
-    def __post_init__(self) -> None:
-        vars(self)["words"] = (*self.words,)
-
     @property
     def met(self) -> bool:
         """Whether the bound is as good as the target. Without a target it is true."""
@@ -59,7 +56,8 @@ class ProvenClaim:
     def statement(self) -> str:
         """The claim in words, rounded to the safe side."""
         before, after = self.words
-        said = [f"{before} {self._amount(self.bound)}{' ' * (after[:1] != ',')}{after}.".lstrip()]
+        space = "" if after.startswith(",") else " "
+        said = [f"{before} {self._amount(self.bound)}{space}{after}.".lstrip()]
         if not self.n:
             said.append("That says nothing, as none of the bound's examples is of this kind.")
         if self.mean_size is not None:

@@ -19,45 +19,48 @@ from torch import Tensor
 
 from pyro_pacbnn.certificates.claims.rates import Decided, Rate
 from pyro_pacbnn.certificates.claims.results import ProvenClaim, stated_bound
-from pyro_pacbnn.predictors.ensemble import Reading
+from pyro_pacbnn.predictors.base import Scores
 from pyro_pacbnn.predictors.rule import Rule
 from pyro_pacbnn.stats.binomial import allowed_count, examples_needed, proves
 from pyro_pacbnn.stats.inequalities import kl_inverse
 
 # Changing a grid changes every stored certificate that has a target. The shift keeps its points
 # off round scores, and the ends lie beyond every log-probability.
-_SHIFT, _END = 1e-4 * math.pi, 200.0
+_SHIFT = 1e-4 * math.pi
+_END = 200.0
 _FINE_STEPS = np.concatenate([np.arange(241) / 20, 12 * 1.05 ** np.arange(1, 44), [_END]])
 FINE_OFFSETS = (np.union1d(-_FINE_STEPS, _FINE_STEPS) + _SHIFT).tolist()
 COARSE_STEPS = [*(np.arange(38) / 8).tolist(), *(5 * 1.3 ** np.arange(12)).tolist()]
 _CONFIDENT_LOGITS = np.concatenate([0.3 * np.arange(21), 6 * 1.19 ** np.arange(1, 11)])
 CONFIDENCES = [0.0, *(1 / (1 + np.exp(-_SHIFT - _CONFIDENT_LOGITS))).tolist()]
 _MOST_RULES = 256
-_MARGIN, _NO_LIMIT = 1e-4, 1e30
+_MARGIN = 1e-4
+_NO_LIMIT = 1e30
 
 
 @dataclass(frozen=True)
-class Sample:
-    """The bound's examples, as the ensemble reads them."""
+class ScoredRows:
+    """The bound's examples, with the scores that the model gives them."""
 
-    reading: Reading
+    scores: Scores
     y: Tensor
 
     def under(self, rule: Rule, reads: str = "set") -> Decided:
         """What `reads` does not need is left false."""
-        prediction = rule.predictions(self.reading)
+        prediction = rule.predictions(self.scores)
         if rule.offsets:
             wrong = prediction != self.y
         else:
             wrong = (prediction - self.y).abs() > (rule.tolerance or math.nan)
         answered = covered = torch.zeros_like(wrong)
         if reads != "prediction":
-            answered = rule.answered(self.reading)
+            answered = rule.answered(self.scores)
         if reads == "set" and rule.limit is not None:
-            covered = rule.least_limits(self.reading, self.y) <= rule.limit
+            covered = rule.least_limits(self.scores, self.y) <= rule.limit
             # The prediction only enlarges a set whose bound holds without it, so it is not paid.
-            covered |= ~wrong if rule.offsets else False
-        return Decided(self.y, prediction, wrong, self.reading.outputs, answered, covered)
+            if rule.offsets:
+                covered |= ~wrong
+        return Decided(self.y, prediction, wrong, self.scores.outputs, answered, covered)
 
 
 class Search:
@@ -67,8 +70,11 @@ class Search:
         grid: The number of rules among which the predictions were chosen.
     """
 
-    def __init__(self, rates: Sequence[Rate], sample: Sample, start: Rule, log_level: float):
-        self.rates, self.sample, self.rule, self.log_level = rates, sample, start, log_level
+    def __init__(self, rates: Sequence[Rate], rows: ScoredRows, start: Rule, log_level: float):
+        self.rates = rates
+        self.rows = rows
+        self.rule = start
+        self.log_level = log_level
         self.grid = 1
         self.terms: dict[str, dict[str, Any]] = {rate.name: {} for rate in rates}
         targets = {
@@ -88,7 +94,7 @@ class Search:
             self._move_limit(rate)
 
     def claims(self) -> tuple[ProvenClaim, ...]:
-        rows = self.sample.under(self.rule)
+        rows = self.rows.under(self.rule)
         return tuple(self._proven(rate, *rate.counts(rows)) for rate in self.rates)
 
     def _proven(self, rate: Rate, count: int, n: int) -> ProvenClaim:
@@ -112,7 +118,8 @@ class Search:
         moved = [1] if classes == 2 else sorted({rate.label or 0 for rate in targets})
         is_free = len(moved) == 1 and all(rate.is_monotone for rate in targets)
         grid = _offset_grid(targets, moved, classes, is_free)
-        self.grid, rules = len(grid), [replace(self.rule, offsets=offsets) for offsets in grid]
+        self.grid = len(grid)
+        rules = [replace(self.rule, offsets=offsets) for offsets in grid]
         if is_free:
             self._take_freely(targets, rules, moved[0])
         else:
@@ -126,9 +133,9 @@ class Search:
         for rate in targets:
 
             def misses(rule: Rule, rate: Rate = rate) -> int:
-                return rate.counts(self.sample.under(rule, "prediction"))[0]
+                return rate.counts(self.rows.under(rule, "prediction"))[0]
 
-            n = rate.counts(self.sample.under(self.rule, "prediction"))[1]
+            n = rate.counts(self.rows.under(self.rule, "prediction"))[1]
             allowed = self._allow(rate, n)
             loosening = sorted(rules, key=lambda r: r.offsets[moved], reverse=rate.label != moved)
             first = bisect_left(loosening, True, key=lambda rule: misses(rule) <= allowed)
@@ -144,10 +151,12 @@ class Search:
 
     def _take_from_grid(self, targets: Sequence[Rate], rules: Sequence[Rule], grid: int) -> None:
         """The first rule that proves all, or else the one that serves the earlier targets best."""
-        level, reads = self.log_level - math.log(grid), targets[0].reads
-        counts, passed = [], []
+        level = self.log_level - math.log(grid)
+        reads = targets[0].reads
+        counts = []
+        passed = []
         for rule in rules:
-            rows = self.sample.under(rule, reads)
+            rows = self.rows.under(rule, reads)
             counts.append([rate.counts(rows) for rate in targets])
             pairs = zip(counts[-1], targets, strict=True)
             passed.append([proves(*count, rate.allowed_rate, level) for count, rate in pairs])
@@ -164,7 +173,8 @@ class Search:
             near = sorted(candidates, key=lambda rule: bound(rule, target))[:16]
             return min(near, key=lambda rule: stated_bound(*counts[rule][target], level, False))
 
-        kept, unmet = [*range(len(rules))], []
+        kept = list(range(len(rules)))
+        unmet = []
         for index in range(len(targets)):
             if passing := [rule for rule in kept if passed[rule][index]]:
                 kept = passing
@@ -173,20 +183,25 @@ class Search:
         chosen = best(kept, unmet[0])
         self.rule = rules[chosen]
         for index in unmet:
-            rate, own = targets[index], counts[best(range(len(rules)), index)][index]
+            rate = targets[index]
+            own = counts[best(range(len(rules)), index)][index]
             if stated_bound(*own, level, False) < stated_bound(
                 *counts[chosen][index], level, False
             ):
                 self.terms[rate.name]["alone"] = stated_bound(*own, level, rate.is_lower)
 
     def _move_limit(self, rate: Rate) -> None:
-        reading, y = self.sample.reading, self.sample.y
-        needed = self.rule.least_limits(reading, y).sort(descending=True).values
+        scores = self.rows.scores
+        y = self.rows.y
+        needed = self.rule.least_limits(scores, y).sort(descending=True).values
         limit = float(needed[self._allow(rate, len(y))])
         # A row scores a little differently alone and in a batch, and a tie must stay covered.
         self.rule = replace(self.rule, limit=min(limit + _MARGIN * (1 + limit), _NO_LIMIT))
-        sizes = self.rule.sets(reading).sum(1) if self.rule.offsets else None
-        sizes = 2 * self.rule.half_widths(reading) if sizes is None else sizes
+        if self.rule.offsets:
+            sizes = self.rule.sets(scores).sum(1)
+        else:
+            low, high = self.rule.intervals(scores)
+            sizes = high - low
         self.terms[rate.name]["mean_size"] = float(sizes.double().mean())
 
 

@@ -1,8 +1,10 @@
 """What a loss says about itself: its value, its range, its surrogate and its sentence."""
 
+import copy
 from dataclasses import asdict
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from pyro_pacbnn.errors import CertificateError
@@ -53,6 +55,29 @@ class Loss:
 
     def assumptions(self, likelihood: Any) -> list[str]:
         return []
+
+
+def is_shipped(loss: Loss) -> bool:
+    """A subclass may compute anything, so it counts as the user's own."""
+    return type(loss) in SHIPPED.values()
+
+
+def require_one_by_one(
+    loss: Loss, likelihood: Any, outputs: Tensor, targets: Tensor, limits: tuple[float, float]
+) -> None:
+    """Refuse a loss whose value for an example reads anything but its output and its target."""
+    other = copy.deepcopy(likelihood)
+    for parameter in other.parameters():
+        parameter.detach().sub_(3)
+    values = loss(likelihood, outputs, targets).double()
+    together = within_limits(loss.name, values, len(targets), *limits)
+    pairs = torch.arange(len(targets)).expand(2, -1).T  # One row would not survive `squeeze`.
+    alone = torch.stack([loss(other, outputs[pair], targets[pair])[0] for pair in pairs])
+    if not torch.allclose(alone.double().flatten(), together, atol=1e-8 * (limits[1] - limits[0])):
+        raise CertificateError(
+            f"the loss {loss.name!r} of an example depends on its batch-mates, on chance or on the "
+            "likelihood's fitted noise. Compute it from that example's output and target alone"
+        )
 
 
 def within_limits(name: str, values: Tensor, count: int, low: float, high: float) -> Tensor:

@@ -1,14 +1,14 @@
 """The audit of a model: nothing but its guide may have learned from the data."""
 
-import hashlib
 import math
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from pyro_pacbnn._private_names import is_batch_norm
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.errors import CertificateError
@@ -19,9 +19,9 @@ from pyro_pacbnn.model.forward.modes import evaluating
 from pyro_pacbnn.model.priors.latents import latent_sites, probe_values
 from pyro_pacbnn.model.priors.patterns import some_names
 from pyro_pacbnn.model.provenance import record
-from pyro_pacbnn.model.provenance.attributes import changed_attributes
 from pyro_pacbnn.model.pyro_models.discovery import reaches
-from pyro_pacbnn.model.tensors import alike, all_tensors, digest
+from pyro_pacbnn.model.tensors import alike, all_tensors
+from pyro_pacbnn.predictors.network import tensor_digest
 from pyro_pacbnn.sampling.density import require_normalised_prior
 from pyro_pacbnn.sampling.draws import weight_draws
 
@@ -38,7 +38,7 @@ def check_model(bnn: BNN) -> None:
     _check_prior_is_fixed(bnn)
     _check_tensors(bnn)
     for name, layer in bnn.net.named_modules():
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.running_mean is None:
+        if is_batch_norm(layer) and layer.running_mean is None:
             raise CertificateError(
                 f"the batch norm {name!r} has no running statistics, so each output depends on its "
                 "batch-mates. Use track_running_stats=True, or group or layer norm"
@@ -87,7 +87,8 @@ def _is_read(bnn: BNN, tensors: list[Any], batches: Iterable[Tensor]) -> bool:
 
 def _check_tensors(bnn: BNN) -> dict[str, Tensor | None]:
     """Returns the tensors that were fitted without harm, as far as a made-up input shows."""
-    tensors, before = bnn.outside_the_guide(), bnn.provenance.digests
+    tensors = bnn.outside_the_guide()
+    before = bnn.provenance.digests
     now = record.digests(tensors)
     changed = fitted = {n: tensors.get(n) for n in before | now if before.get(n) != now.get(n)}
     if bnn.observer is not None and fitted:
@@ -112,15 +113,15 @@ def _check_tensors(bnn: BNN) -> dict[str, Tensor | None]:
 
 def check_network_is_as_built(bnn: BNN, examples: Examples) -> None:
     """Refuse a change to any attribute that alters an output. Caches and counters alter none."""
-    fitted, changed = _check_tensors(bnn), changed_attributes(bnn.first_net, bnn.net)
+    fitted = _check_tensors(bnn)
     inputs = (x for x, _ in examples.batches(512))
     if (fitted or bnn.nuisance_latents) and _is_read(bnn, [*fitted.values()], inputs):
         raise CertificateError(
             f"on some inputs the prediction reads {some_names([*fitted, *bnn.nuisance_latents])}, "
             "which is fitted and outside the KL. Use it in the same way on all inputs"
         )
-    if bnn.observer is not None and bnn.examined:
-        changed += [f"likelihood.{n}" for n in changed_attributes(bnn.examined[1], bnn.likelihood)]
+    likelihood = None if bnn.observer is None else bnn.likelihood
+    changed = bnn.provenance.changed_attributes(bnn.net, likelihood)
     if not changed:
         return
     weights = next(weight_draws(bnn, 1, 0, "attributes"))
@@ -144,9 +145,4 @@ def check_network_is_as_built(bnn: BNN, examples: Examples) -> None:
 
 def model_digest(bnn: BNN) -> str:
     """Names everything that shapes the predictions and the KL."""
-    tensors = all_tensors(bnn)
-    listing = ";".join(f"{name}={digest(tensors[name])}" for name in sorted(tensors))
-    for option, default in {"class_axis": -1, "ignore_label": None}.items():
-        if (value := getattr(bnn.output_likelihood, option, default)) != default:
-            listing += f";{option}={value}"
-    return hashlib.sha256(listing.encode()).hexdigest()[:16]
+    return tensor_digest(all_tensors(bnn), bnn.output_likelihood)

@@ -1,48 +1,43 @@
-"""Measure empirical risks by shortcuts, with the plain definition looking over each."""
+"""Measure empirical risks by shortcuts, with the reference forward pass looking over each."""
 
-import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import repeat
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from pyro_pacbnn._processes import Team
 from pyro_pacbnn._random import generator_state, seeded
-from pyro_pacbnn.certificates.losses.base import SHIPPED, Loss, within_limits
+from pyro_pacbnn.certificates.losses.base import Loss, is_shipped, require_one_by_one, within_limits
 from pyro_pacbnn.certificates.losses.constant import best_constant_risk
 from pyro_pacbnn.data.bundles import as_rows
 from pyro_pacbnn.data.examples import Examples
-from pyro_pacbnn.errors import CertificateError
+from pyro_pacbnn.errors import CertificateError, NoisyNetworkError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.dry_run import require_finite
 from pyro_pacbnn.model.forward.modes import evaluating
+from pyro_pacbnn.predictors.network import DRAWS_NOISE
 from pyro_pacbnn.sampling.draws import device_generator, weight_draws
 from pyro_pacbnn.sampling.layers import UnplannedUseError
 from pyro_pacbnn.sampling.per_example import PerExampleDraws, plan_per_example
 from pyro_pacbnn.sampling.reference_forward import DEPENDS_ON_BATCH, ReferenceForward, Weights
-from pyro_pacbnn.stats.scalars import positive, round_up
+from pyro_pacbnn.stats.scalars import positive
 
 # From the outputs of some independent draws, and the targets, to a value in [0, 1] an example.
 Statistic: TypeAlias = Callable[[list[Tensor], Tensor], Tensor]
 # One batch's outputs under a fresh draw, and the weights that the given rows of it had.
 Sampler: TypeAlias = Callable[[Sequence[int]], tuple[Tensor, Iterable[Weights]]]
 
-T = TypeVar("T")
-
-_SHARED_BATCH, _FIXED_BATCH = 100, 512
+_SHARED_BATCH = 100
+_FIXED_BATCH = 512
 _JUDGED_BATCHES = 3
 _TARGETS_KEPT = 2**22
 _USE_SHARED_DRAWS = 'pass mc_method="shared-betting"'
-
-
-class NoisyNetworkError(CertificateError):
-    """Only a certificate that draws anew for each prediction fits this network."""
 
 
 class Risks:
@@ -51,34 +46,44 @@ class Risks:
     Attributes:
         stream: The seed of all draws.
         team: The processes that share out the batches. Each has draws of its own.
-        rounding: While this is set the network runs under it, and is not judged.
+        reference: The plain forward pass, which judges each shortcut.
     """
 
     def __init__(self, bnn: BNN, examples: Examples, loss: Loss, stream: int, team: Team) -> None:
         self.team = team
         bnn = bnn.predicting() if loss.reads_predictions else bnn
-        self.bnn, self.examples, self.loss, self.stream = bnn, examples, loss, stream
+        self.bnn = bnn
+        self.examples = examples
+        self.loss = loss
+        self.stream = stream
         self.likelihood: Any = bnn.output_likelihood
-        self.definition = ReferenceForward(bnn, examples)
-        self.outputs = self.definition.outputs.double()
+        self.reference = ReferenceForward(bnn, examples)
+        self.outputs = self.reference.outputs.double()
         self.predictions = self.outputs
         if bnn.observer is not None:
-            self.predictions = bnn.observe(
-                bnn.mean_weights(), self.definition.x
-            ).prediction.double()
+            self.predictions = bnn.observe(bnn.mean_weights(), self.reference.x).prediction.double()
         self.limits = loss.limits(self.likelihood, self.outputs)
         positive("the width of the loss's range", self.limits[1] - self.limits[0])
-        targets = self._checked(self.definition.y)
+        targets = self._checked(self.reference.y)
         self.several_targets = targets[0].numel() > 1
         self.rounding: AbstractContextManager[Any] | None = None
         # Filled while measuring, which saves a reading of the data.
         kept = min(len(examples), 1 + _TARGETS_KEPT // targets[0].numel())
         self._targets = targets.new_empty(kept, *targets.shape[1:])
-        if type(loss) not in SHIPPED.values():
-            self._require_a_loss_of_one_example(targets)
-        self.definition.loss = lambda o, y: self.unit_loss([o.double()], self._checked(y))
-        self.definition.require_separate_examples()
-        self.frozen = self.definition.frozen_features()
+        if not is_shipped(loss):
+            require_one_by_one(loss, self.likelihood, self.outputs, targets, self.limits)
+        self.reference.loss = lambda o, y: self.unit_loss([o.double()], self._checked(y))
+        self.reference.require_separate_examples()
+        self.frozen = self.reference.frozen_features()
+
+    @contextmanager
+    def under(self, rounding: AbstractContextManager[Any] | None) -> Iterator[None]:
+        """Inside it the network runs under this other rounding, and is not judged."""
+        self.rounding = rounding
+        try:
+            yield
+        finally:
+            self.rounding = None
 
     def inputs(self, x: Tensor) -> Any:
         """What `bnn.run` may take in place of `x`. Other rounding must reach the whole network."""
@@ -101,33 +106,8 @@ class Risks:
         return min(1.0, math.fsum(self._all_sums(self.unit_loss, start, _FIXED_BATCH)) / len(self))
 
     def require_no_noise(self) -> None:
-        if self.definition.is_noisy:
-            raise NoisyNetworkError(
-                "the network draws noise of its own, so fixed weights do not make it one "
-                'predictor: use predictor="gibbs"'
-            )
-
-    def judged_pass(
-        self, run: Callable[[Tensor], tuple[Tensor, T]], weights: Weights
-    ) -> list[tuple[T, Tensor]]:
-        """Call `run` on each batch, and return its second result beside the targets, in order.
-
-        The first is the predictions of the network at `weights`, by which the definition judges it.
-        """
-        results: list[T] = []
-        targets: list[Tensor] = []
-
-        def start(x: Tensor) -> Sampler:
-            predictions, result = self._rounded(run, x)
-            results.append(result)
-            return lambda shown: (predictions, [weights] * len(shown))
-
-        def keep(_: list[Tensor], y: Tensor) -> Tensor:
-            targets.append(y.cpu())
-            return y.new_zeros(())
-
-        self._all_sums(keep, start, _FIXED_BATCH)
-        return self.team.in_turns(lambda: [*zip(results, targets, strict=True)])
+        if self.reference.is_noisy:
+            raise NoisyNetworkError(DRAWS_NOISE)
 
     def per_example(
         self, plan: PerExampleDraws, statistic: Statistic, passes: int, at_once: int
@@ -150,7 +130,7 @@ class Risks:
 
     def plan(self, at_any_cost: bool) -> PerExampleDraws | str:
         frozen = self.frozen if self.rounding is None else None
-        return plan_per_example(self.definition, at_any_cost=at_any_cost, frozen=frozen)
+        return plan_per_example(self.reference, at_any_cost=at_any_cost, frozen=frozen)
 
     def shared(self, statistic: Statistic, passes: int, at_once: int) -> tuple[int, Counter[float]]:
         """The size of a batch that shares a draw, and how often each mean occurred.
@@ -173,7 +153,7 @@ class Risks:
 
         def sample(shown: Sequence[int]) -> tuple[Tensor, Iterable[Weights]]:
             weights = next(networks)
-            return self._rounded(self.definition.run, weights, x), [weights] * len(shown)
+            return self._rounded(self.reference.run, weights, x), [weights] * len(shown)
 
         return sample
 
@@ -208,7 +188,9 @@ class Risks:
         judged_every = math.ceil(len(self) / size / _JUDGED_BATCHES)
         for index in self.team.share(range(math.ceil(len(self) / size))):
             x, y = self.examples.take(slice(index * size, (index + 1) * size))
-            x, targets, first = self.bnn.place(x), self._checked(y), index * size
+            x = self.bnn.place(x)
+            targets = self._checked(y)
+            first = index * size
             self._targets[first : first + size] = targets[: max(0, len(self._targets) - first)]
             is_judged = index % judged_every == 0 and self.rounding is None
             # A small data set repeats within a batch, to fill it.
@@ -225,38 +207,23 @@ class Risks:
                     drawn = [sample(shown) for _ in range(at_once)]
                     outputs = [_finite(outputs) for outputs, _ in drawn]
                     yield float(statistic(outputs, labels).sum())
-                if generator_state(self.bnn.device) != before or self.definition.is_noisy:
+                if generator_state(self.bnn.device) != before or self.reference.is_noisy:
                     if not may_be_noisy:
                         raise CertificateError(
                             "the network draws noise of its own on some batches: use "
                             f'predictor="gibbs" and {_USE_SHARED_DRAWS}'
                         )
-                elif shown and not self.definition.agrees(
+                elif shown and not self.reference.agrees(
                     outputs[0][torch.tensor(shown)],
                     y[torch.tensor(shown)],
                     [first + row for row in shown],
                     drawn[0][1],
                 ):
                     other_cause = f". Or else per-example draws fail on it: {_USE_SHARED_DRAWS}"
-                    raise CertificateError(DEPENDS_ON_BATCH + other_cause * per_example)
+                    raise CertificateError(DEPENDS_ON_BATCH + (other_cause if per_example else ""))
 
     def _checked(self, y: Tensor) -> Tensor:
         return self.likelihood.targets(self.predictions, y)
-
-    def _require_a_loss_of_one_example(self, targets: Tensor) -> None:
-        other = copy.deepcopy(self.likelihood)
-        for parameter in other.parameters():
-            parameter.sub_(3)
-        pairs = torch.arange(len(targets)).expand(2, -1).T  # One row would not survive `squeeze`.
-        together = self.unit_loss([self.outputs], targets)
-        alone = torch.stack([self.loss(other, self.outputs[p], targets[p])[0] for p in pairs])
-        low, high = self.limits
-        if not torch.allclose((alone.double().flatten() - low) / (high - low), together):
-            raise CertificateError(
-                f"the loss {self.loss.name!r} of an example depends on its batch-mates, on chance "
-                "or on the likelihood's fitted noise. Compute it from that example's output and "
-                "target alone"
-            )
 
 
 @contextmanager
@@ -266,14 +233,6 @@ def measuring(
     team = team or Team()
     with evaluating(bnn), torch.no_grad(), seeded(stream, "network noise", *team.purpose):
         yield Risks(bnn, examples, loss, stream, team)
-
-
-def in_units(unit_risk: float, limits: tuple[float, float]) -> float:
-    """A bound in [0, 1] as one on the loss itself, rounded up."""
-    low, high = limits
-    if (low, high) == (0, 1):
-        return min(1.0, unit_risk)
-    return min(high, math.nextafter(low + round_up((high - low) * unit_risk), math.inf))
 
 
 def _extremes(x: Tensor) -> list[int]:

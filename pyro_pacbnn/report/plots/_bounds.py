@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from pyro_pacbnn.certificates.certificate import Certificate
-from pyro_pacbnn.certificates.predictors import PREDICTORS
-from pyro_pacbnn.certificates.proven import rounded
+from pyro_pacbnn.certificates.pac_bayes.gibbs import Gibbs
+from pyro_pacbnn.certificates.wording import rounded
 from pyro_pacbnn.paper.estimates.estimate import Estimate
 from pyro_pacbnn.report.plots._axes import (
     BLUE,
@@ -83,7 +83,8 @@ def certificate_parts(
     is_rate = certificate.is_rate
     factor, unit = (100, "%") if is_rate else (1, "")
     risk, corrected = certificate.empirical_risk, certificate.empirical_risk_bound
-    multiplied = PREDICTORS[certificate.predictor].factor(certificate.loss) > 1
+    proof = certificate.proof
+    multiplied = isinstance(proof, Gibbs) and proof.variant.factor(certificate.loss) > 1
     complexity = "+ complexity" + (", and the\nfactor for combining draws" if multiplied else "")
     steps = [
         ("empirical risk", 0.0, risk, BLUE),

@@ -1,0 +1,83 @@
+"""Certificates of one fixed function, on rows that it has not seen."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from pyro_pacbnn._guard import in_full_precision
+from pyro_pacbnn._processes import Team
+from pyro_pacbnn.certificates.assumptions import NOT_SEEN
+from pyro_pacbnn.certificates.certificate import Certificate
+from pyro_pacbnn.certificates.holdout import foreign_models
+from pyro_pacbnn.certificates.holdout.measuring import Measurement
+from pyro_pacbnn.certificates.holdout.modules import PlainNetwork
+from pyro_pacbnn.certificates.holdout.proof import HoldOut
+from pyro_pacbnn.certificates.request import Request
+from pyro_pacbnn.data.examples import Data
+from pyro_pacbnn.data.frames import column_names
+from pyro_pacbnn.data.split import Split
+from pyro_pacbnn.predictors.base import Predictor
+from pyro_pacbnn.predictors.deployed import DeployedFunction
+
+
+@in_full_precision()
+def certify_predictor(
+    predictor: Predictor,
+    split: Split,
+    request: Request,
+    proof_of: Callable[..., HoldOut] = HoldOut,
+) -> Certificate:
+    """The hold-out certificate of a fixed function.
+
+    Args:
+        predictor: It has seen at most the split's first part.
+        split: The rows, with targets as the predictor's likelihood reads them.
+        request: A settled one.
+        proof_of: The kind of proof, with any fields that only the caller knows.
+    """
+    team = Team.joined(lambda: _identity(predictor, split, request))
+    measurement = Measurement.of(predictor, split, request, team)
+    proof = proof_of(
+        predictor=predictor.name,
+        members=predictor.members,
+        first_part=split.first_part_size,
+        set_aside=split.set_aside,
+        asked=tuple(claim.stored() for claim in request.claims),
+    ).measured(measurement)
+    function = DeployedFunction(predictor, proof.rule, request.classes or predictor.classes)
+    return Certificate.of(measurement.terms, proof, function)
+
+
+def certify_held_out(model: Any, data: Data, groups: Any, request: Request) -> Certificate:
+    """For a model that was trained elsewhere, on the caller's word that it has not seen `data`."""
+    predictor: Predictor
+    if isinstance(model, nn.Module):
+        network = PlainNetwork.of(model)
+        split = network.split(data, groups, request.seed)
+        likelihood = network.likelihood(split.examples, request.task)
+        request, split = request.settled(split, likelihood.task)
+        predictor = network.predictor(likelihood, split, column_names(data))
+    else:
+        split = foreign_models.split_of_user_rows(data, groups, request.seed)
+        predictor = foreign_models.foreign_predictor(model, split, request)
+        request, split = foreign_models.ready_to_count(predictor, split, request)
+    certificate = certify_predictor(predictor, split, request)
+    return replace(
+        certificate,
+        proof=replace(certificate.proof, held_out=True),  # type: ignore[call-arg]
+        assumptions=(*certificate.assumptions, NOT_SEEN),
+    )
+
+
+def _identity(predictor: Predictor, split: Split, request: Request) -> dict[str, object]:
+    """What processes must agree on before their scores may be joined."""
+    outputs = predictor(split.counted.take(slice(32))[0]).outputs
+    loss = getattr(request.loss, "name", request.loss)
+    return {
+        "model": (predictor.digest, predictor.members, repr(predictor.network)),
+        "data": split.digest,
+        "options": (loss, request.seed),
+        "networks' outputs": f"{outputs.abs().sum():.4g}",
+    }

@@ -1,0 +1,205 @@
+"""From a fitted estimator or a function, and its data, to a `Predictor` and a `Split`."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import is_classifier, is_regressor
+from sklearn.exceptions import NotFittedError
+
+from pyro_pacbnn.certificates.claims.kinds import Precision, Recall
+from pyro_pacbnn.certificates.holdout.proof import HoldOut
+from pyro_pacbnn.certificates.losses import Tolerance
+from pyro_pacbnn.certificates.proof import Terms
+from pyro_pacbnn.certificates.request import Request
+from pyro_pacbnn.data.frames import column_names, frame_of
+from pyro_pacbnn.data.split import Split
+from pyro_pacbnn.data.subjects import Subjects, require_aligned
+from pyro_pacbnn.data.user_rows import (
+    as_indexable,
+    as_targets,
+    take_rows,
+    user_examples,
+    with_targets,
+)
+from pyro_pacbnn.errors import CertificateError, DataError, UnusableDataError
+from pyro_pacbnn.predictors.foreign import (
+    EstimatorPredictor,
+    ForeignPredictor,
+    FunctionPredictor,
+    are_labels,
+    as_array,
+)
+from pyro_pacbnn.wording import listed
+
+_ROWS_TRIED = 8
+
+
+def split_of_user_rows(data: Any, groups: Any, seed: int) -> Split:
+    """All of a pair (inputs, targets) as held rows. The inputs stay what they are."""
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        raise UnusableDataError(
+            f"for a model that is no network, data must be a pair (X, y), not {type(data).__name__}"
+        )
+    try:
+        x = as_indexable(data[0])
+        y = as_targets(data[1], x)
+        subjects = None
+        if groups is not None:
+            require_aligned(groups, data, "groups")
+            subjects = Subjects.of(groups, len(y))
+    except DataError as error:
+        raise UnusableDataError(*error.args) from error
+    examples = user_examples(x, y)
+    details = {"subjects": subjects, "seed": seed, "columns": frame_of(data), "labels": y}
+    return Split.undivided(examples, given=(x, data[1]), **details)
+
+
+def foreign_predictor(model: Any, split: Split, request: Request) -> ForeignPredictor:
+    """A fitted estimator or a function, with its task and classes told from it or from the data."""
+    x, y = _pair(split)
+    if hasattr(model, "predict"):
+        return estimator_predictor(model, column_names(x), request.classes)
+    if not callable(model):
+        raise CertificateError(
+            "the model must be a BNN, an nn.Module, a fitted scikit-learn estimator or a function, "
+            f"not {type(model).__name__}"
+        )
+    outputs = model(take_rows(x, np.arange(min(len(y), _ROWS_TRIED)).repeat(2)))
+    classes = _classes_of_a_function(model, outputs, y, request)
+    return FunctionPredictor(model, classes, column_names(x))
+
+
+def estimator_predictor(
+    model: Any, columns: Sequence[str], classes: tuple[Any, ...] = ()
+) -> EstimatorPredictor:
+    """It keeps a copy, which a later `fit` of the user's own does not change."""
+    has_tags = hasattr(model, "__sklearn_tags__")
+    is_classifying = is_classifier(model) if has_tags else hasattr(model, "classes_")
+    if has_tags and not is_classifying and not is_regressor(model):
+        raise CertificateError(f"{type(model).__name__} is neither a classifier nor a regressor")
+    own: tuple[Any, ...] = ()
+    if is_classifying:
+        if not hasattr(model, "classes_"):
+            raise NotFittedError(
+                f"this {type(model).__name__} is not fitted. Fit it on other rows, or pass it to "
+                "CertifiedClassifier, which does that"
+            )
+        if isinstance(model.classes_, list) and np.ndim(model.classes_[0]):
+            raise CertificateError("a classifier with several targets: certify each on its own")
+        own = tuple(np.asarray(model.classes_).tolist())
+    if classes and classes != own:
+        raise CertificateError(f"the model has classes of its own, {listed(own)}: pass none")
+    names = getattr(model, "feature_names_in_", None)
+    columns = columns if names is None else [str(name) for name in names]
+    return EstimatorPredictor(copy.deepcopy(model), own, columns)
+
+
+def as_certified(model: Any, terms: Terms, proof: HoldOut) -> ForeignPredictor:
+    """The user's model again, read as a certificate of it says."""
+    predictor: ForeignPredictor
+    if hasattr(model, "predict"):
+        predictor = estimator_predictor(model, terms.columns)
+    elif callable(model):
+        predictor = FunctionPredictor(model, terms.classes, terms.columns)
+    else:
+        raise CertificateError(f"a {type(model).__name__} is not the model that was certified")
+    predictor.unit = proof.rule.tolerance or 1.0
+    return predictor
+
+
+def ready_to_count(
+    predictor: ForeignPredictor, split: Split, request: Request
+) -> tuple[Request, Split]:
+    """Settle the request, and turn the user's targets into the numbers that a loss reads."""
+    x, y = _pair(split)
+    labels = None
+    if predictor.classes:
+        labels = _as_labels(y, predictor)
+        targets = _class_indices(labels, predictor.classes)
+    else:
+        targets = _quantities(y)
+    examples = with_targets(split.examples, x, torch.from_numpy(targets))
+    split = replace(split, examples=examples, labels=labels)
+    request, split = request.settled(split, predictor.likelihood.task, measures_novelty=False)
+    if type(request.loss) is Tolerance:
+        predictor.unit = request.loss.tolerance
+    return request, split
+
+
+def _pair(split: Split) -> tuple[Any, np.ndarray]:
+    assert isinstance(split.given, tuple) and split.labels is not None
+    return split.given[0], split.labels
+
+
+def _classes_of_a_function(
+    function: Callable[[Any], Any], outputs: Any, y: np.ndarray, request: Request
+) -> tuple[Any, ...]:
+    """None for a regression."""
+    if request.task == "regression":
+        return ()
+    owner = getattr(function, "__self__", None)
+    if known := request.classes or tuple(np.asarray(getattr(owner, "classes_", ())).tolist()):
+        return known
+    values = as_array(outputs)
+    columns = values[0].size if values.ndim else 1
+    if isinstance(outputs, pd.DataFrame) and y.ndim == 1 and columns > 1:
+        return tuple(outputs.columns.tolist())
+    if y.dtype.kind not in "biuf":
+        raise CertificateError(
+            "the targets are labels, and a function does not say which classes it knows or in "
+            "what order: pass them as classes=[...]"
+        )
+    if y.ndim == 1 and columns > 1:
+        return tuple(range(columns))
+    if y.ndim == 1 and np.isin(y, (0, 1)).all():
+        return (False, True) if y.dtype == bool else (0, 1)
+    asks_for_classes = any(isinstance(claim, Recall | Precision) for claim in request.claims)
+    if request.task or asks_for_classes or (request.loss is None and are_labels(values)):
+        raise CertificateError(
+            "the function gives one value for each example, which may be a class or a quantity. "
+            "Pass classes=[...] for the first, or a loss such as losses.Tolerance for the second"
+        )
+    return ()
+
+
+def _as_labels(y: np.ndarray, predictor: ForeignPredictor) -> np.ndarray:
+    """As for a network, texts in `classes` may name a function's targets 0, 1, 2, ..."""
+    classes = predictor.classes
+    are_names = isinstance(predictor, FunctionPredictor) and all(
+        isinstance(c, str) for c in classes
+    )
+    if not (are_names and y.dtype.kind in "biuf" and np.isin(y, range(len(classes))).all()):
+        return y
+    if any(name.isdecimal() and name != str(index) for index, name in enumerate(classes)):
+        return y  # The numbers might be these labels just as well.
+    return np.array(classes, dtype=object)[y.astype(int)]
+
+
+def _class_indices(y: np.ndarray, classes: tuple[Any, ...]) -> np.ndarray:
+    """Each target's index among the classes, or -1 for another."""
+    if y.ndim != 1:
+        raise UnusableDataError("a classifier needs one label for each example")
+    codes, distinct = pd.factorize(y)
+    index_of = {label: index for index, label in enumerate(classes)}
+    indices = np.array([index_of.get(label, -1) for label in distinct.tolist()])[codes]
+    if (indices >= 0).any():
+        return indices
+    raise UnusableDataError(
+        f"none of the targets is among the model's classes: they are {distinct.tolist()[:4]}, and "
+        f"the classes are {list(classes[:4])}. Give the targets as the model has them"
+    )
+
+
+def _quantities(y: np.ndarray) -> np.ndarray:
+    try:
+        numbers = y.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise UnusableDataError(f"the targets of a regression must be numbers: {error}") from error
+    if not np.isfinite(numbers).all():
+        raise UnusableDataError("the targets hold infinite values: remove those rows")
+    return numbers

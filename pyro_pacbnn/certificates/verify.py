@@ -1,0 +1,225 @@
+"""`verify`: recompute a certificate from the model, and from the data where it is at hand."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import nn
+
+from pyro_pacbnn._guard import in_full_precision
+from pyro_pacbnn.certificates.base import CertificateBase
+from pyro_pacbnn.certificates.certificate import Certificate
+from pyro_pacbnn.certificates.claims.kinds import STORABLE
+from pyro_pacbnn.certificates.claims.rates import ClaimSpec
+from pyro_pacbnn.certificates.holdout import foreign_models
+from pyro_pacbnn.certificates.holdout.modules import PlainNetwork
+from pyro_pacbnn.certificates.holdout.proof import HoldOut
+from pyro_pacbnn.certificates.losses.base import SHIPPED, Loss
+from pyro_pacbnn.certificates.losses.choosing import named
+from pyro_pacbnn.certificates.losses.classification import SmoothedNLL
+from pyro_pacbnn.certificates.pac_bayes import audit
+from pyro_pacbnn.certificates.pac_bayes.members import Ensembles
+from pyro_pacbnn.certificates.pac_bayes.proof import same_values
+from pyro_pacbnn.certificates.pac_bayes.terms import split_for
+from pyro_pacbnn.certificates.proof import Remeasuring
+from pyro_pacbnn.certificates.rechecking import require_close, require_positive_counts
+from pyro_pacbnn.certificates.request import Request, as_claims
+from pyro_pacbnn.data.examples import Data
+from pyro_pacbnn.data.split import Split
+from pyro_pacbnn.errors import CertificateError
+from pyro_pacbnn.model.likelihoods import Categorical
+from pyro_pacbnn.model.tensors import all_tensors
+from pyro_pacbnn.predictors.ensemble import Ensemble
+from pyro_pacbnn.predictors.network import tensor_digest
+from pyro_pacbnn.predictors.state_digest import state_digest
+from pyro_pacbnn.storage import migrations
+
+CAUTION = "Caution: "
+_OTHER_MODEL = "the model is not the one that this certificate was made for"
+
+
+@runtime_checkable
+class _ChecksItself(Protocol):
+    def recheck(self, bnn: Any, data: Any) -> list[str]: ...
+
+
+@dataclass(frozen=True)
+class _Passed:
+    """The arguments of `verify` with these names."""
+
+    data: Any
+    loss: Loss | None
+    claims: Sequence[ClaimSpec] | None
+    groups: Any
+
+
+@in_full_precision()
+def verify(
+    certificate: CertificateBase,
+    model: Any,
+    data: Data | Split | None = None,
+    *,
+    loss: Loss | None = None,
+    claims: Sequence[ClaimSpec] | None = None,
+    groups: Any = None,
+) -> list[str]:
+    """Check a certificate against its model.
+
+    It recomputes the KL from the model and the bound from its parts. Only with `data` can it
+    check the empirical risk, the best constant, the hold-out bound, the network's code, and n
+    under a data-free prior. It accepts a difference that another platform's rounding explains, or
+    its Monte Carlo error if the draws cannot be repeated here, and says so. Nothing can check that
+    `choices` is honest, or that the assumptions hold.
+
+    Args:
+        certificate: The certificate. If it holds a `network`, that must be the certified one.
+        model: The model that it was made for. An estimator or a function is known by its fitted
+            values and its code, or with `data` by its outputs.
+        data: The data that it was made from.
+        loss: The user's own loss again, if that was certified and `data` is given.
+        claims: The claims again, with `data`, if one was a `GroupError` or your own.
+        groups: The subjects again, with `data`.
+
+    Returns:
+        The checks that passed, in words, and then each of the certificate's cautions.
+
+    Raises:
+        CertificateError: At the first mismatch, which it names.
+    """
+    if isinstance(certificate, _ChecksItself):
+        return certificate.recheck(model, data)
+    if not isinstance(certificate, Certificate):
+        raise TypeError(f"expected a certificate, not {type(certificate).__name__}")
+    _check_terms(certificate)
+    passed = _Passed(data, loss, claims, groups)
+    needs_groups = data is not None and not isinstance(data, Split)
+    if needs_groups and certificate.by_subject != (groups is not None):
+        raise CertificateError("pass groups if, and only if, the certificate was made with them")
+    if certificate.predictor == "fixed":
+        identity, checks = _of_a_foreign_model(certificate, model, passed)
+    elif certificate.held_out:
+        identity, checks = _of_a_plain_network(certificate, model, passed)
+    else:
+        identity, checks = _of_a_posterior(certificate, model, passed)
+    require_close("bound", certificate.bound, certificate.proof.bound(certificate), 1e-9)
+    function = certificate.function
+    if function is not None and certificate.rule not in (None, function.rule):
+        raise CertificateError("the certificate's function has other thresholds than its proof")
+    cautions = [f"{CAUTION}{caution}" for caution in certificate.cautions]
+    return [*identity, "the bound follows from its parts", *checks, *cautions]
+
+
+def _check_terms(c: Certificate) -> None:
+    require_positive_counts(c.n, c.choices)
+    if c.format == 1 and not c.platform.startswith("pyro-pacbnn 0.1."):
+        raise CertificateError("the certificate claims format 1, which its release never wrote")
+    if not c.loss_range[0] <= c.empirical_risk <= c.loss_range[1]:
+        raise CertificateError("the certificate's empirical risk lies outside its loss range")
+    if c.loss in SHIPPED:
+        loss = named(c.loss, c.loss_settings)
+        # Only the NLL's lower limit reads the outputs, for the number of classes.
+        low, high = loss.limits(Categorical(), torch.zeros(1, 2))
+        require_close("greatest loss", c.loss_range[1], high, 1e-12)
+        if not isinstance(loss, SmoothedNLL):
+            require_close("least loss", c.loss_range[0], low, 1e-12)
+
+
+def _of_a_posterior(c: Certificate, bnn: Any, passed: _Passed) -> tuple[list[str], list[str]]:
+    """What was confirmed of the model, and what of the data."""
+    audit.check_model(bnn)
+    if audit.model_digest(bnn) != c.model_digest:
+        raise CertificateError(_OTHER_MODEL)
+    if record := bnn.provenance.split:
+        require_close("flag for subjects", c.by_subject, bool(record.tagged))
+        held = c.n + c.set_aside
+        ignores_a_label = getattr(bnn.output_likelihood, "ignore_label", None) is not None
+        may_be_fewer = c.by_subject or ignores_a_label
+        require_close("n", held, min(held, record.n) if may_be_fewer else record.n)
+    again = None
+    if passed.data is not None:
+        again = _remeasuring(c, split_for(bnn, passed.data, passed.groups, c.seed), passed)
+    identity = "the model is the certified one, and only its guide was trained"
+    if not isinstance(c.proof, HoldOut):
+        price, *checks = c.proof.recheck(c, bnn, c.network, again)
+        return [identity, price], checks
+    reference = None if again is None else again.split.reference
+    ensembles = Ensembles(bnn, c.model_digest, c.seed, reference)
+    checks = c.proof.recheck(c, ensembles.certified(c.proof, c.network), None, again)
+    if again is not None:
+        audit.check_network_is_as_built(bnn, again.split.counted)
+    return [identity, "the ensemble's members and their price match the model"], checks
+
+
+def _of_a_plain_network(c: Certificate, model: Any, passed: _Passed) -> tuple[list[str], list[str]]:
+    if not isinstance(model, nn.Module):
+        raise CertificateError(f"{_OTHER_MODEL}, which is a network")
+    network = PlainNetwork.of(model)
+    tensors = migrations.tensors_of_a_held_out_network(all_tensors(network.net), c.format)
+    if tensor_digest(tensors, network.stated or Categorical()) != c.model_digest:
+        raise CertificateError(_OTHER_MODEL)
+    stored = c.network
+    if isinstance(stored, Ensemble) and not same_values(stored.members[0], network.net):
+        raise CertificateError("the stored network is not the certified one")
+    again = None
+    candidates = []
+    if passed.data is not None:
+        split = network.split(passed.data, passed.groups, c.seed, c.columns)
+        again = _remeasuring(c, split, passed)
+        likelihood = network.likelihood(split.examples, _task_of(c))
+        candidates.append(network.predictor(likelihood, again.split, c.columns))
+        if stored is not None:
+            candidates[0].ensemble.require_same_familiarity(stored)
+    return ["the network is the certified one"], c.proof.recheck(c, candidates, None, again)
+
+
+def _of_a_foreign_model(c: Certificate, model: Any, passed: _Passed) -> tuple[list[str], list[str]]:
+    if passed.data is None:
+        if state_digest(model) != c.model_digest:
+            raise CertificateError(
+                f"{_OTHER_MODEL}: its fitted values or its code differ. If it is the same function "
+                "in another form, pass the data too, and its outputs will be compared"
+            )
+        return ["the model is the certified one"], c.proof.recheck(c, [], None, None)
+    assert isinstance(c.proof, HoldOut)
+    split = foreign_models.split_of_user_rows(passed.data, passed.groups, c.seed)
+    if c.proof.first_part:
+        units = len(split.examples if split.subjects is None else split.subjects)
+        require_close("first part", c.proof.first_part, min(c.proof.first_part, units - 1))
+        split = split.drawn(c.proof.first_part / units)
+    request = Request(loss=_loss_of(c, passed.loss))
+    predictor = foreign_models.as_certified(model, c, c.proof)
+    split = foreign_models.ready_to_count(predictor, split, request)[1]
+    checks = c.proof.recheck(c, [predictor], None, _remeasuring(c, split, passed))
+    return ["the model gives the certified outputs"], checks
+
+
+def _task_of(c: Certificate) -> str:
+    return "classification" if c.rule is not None and c.rule.offsets else "regression"
+
+
+def _remeasuring(c: Certificate, split: Split, passed: _Passed) -> Remeasuring:
+    loss = _loss_of(c, passed.loss)
+    claims = _claims_of(c, passed.claims)
+    split = split.changed(needs_reference=c.set_aside > 0)
+    require_close("n", c.n, len(split.counted_rows))
+    if split.digest != c.data_digest:
+        raise CertificateError("the data is not what this certificate was made from")
+    return Remeasuring(split, loss, claims)
+
+
+def _loss_of(c: Certificate, loss: Loss | None) -> Loss:
+    if c.loss in SHIPPED:
+        return named(c.loss, c.loss_settings)
+    if loss is None:
+        raise CertificateError(f"pass the loss {c.loss!r} again, as loss=losses.Bounded(...)")
+    return loss
+
+
+def _claims_of(c: Certificate, claims: Sequence[ClaimSpec] | None) -> Sequence[ClaimSpec]:
+    if claims is not None:
+        return as_claims(claims)
+    if None in c.asked:
+        raise CertificateError("pass the claims again: a GroupError or one's own is not stored")
+    described = [dict(stored) for stored in c.asked]
+    return [STORABLE[description.pop("type")](**description) for description in described]

@@ -1,0 +1,115 @@
+"""`Predictor`: one fixed function, from the user's own inputs to scores."""
+
+import platform
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyro_pacbnn import __version__
+from pyro_pacbnn.data.examples import Examples
+from pyro_pacbnn.data.seen import Seen
+from pyro_pacbnn.model.likelihoods import Categorical, Gaussian
+
+
+@dataclass(frozen=True)
+class Scores:
+    """All that a decision may read about each example, in float64.
+
+    Attributes:
+        outputs: Log-probabilities of the classes, or the predicted number.
+        spread: The members' standard deviation on the top class's probability, or the
+            standard deviation of the predicted number with its noise.
+        novelty: The distance from the training inputs. Above 1 an input is unfamiliar. It is
+            NaN where no rows were free to measure it by.
+        epistemic: The mutual information, or the standard deviation of the members' numbers. A
+            model that is no network has none.
+        choice: The model's own prediction, where that need not follow from `outputs`.
+    """
+
+    outputs: Tensor
+    spread: Tensor
+    novelty: Tensor
+    epistemic: Tensor | None = None
+    choice: Tensor | None = None
+
+    def of_rows(self, rows: Tensor) -> "Scores":
+        """Those of some of the examples."""
+        return Scores(**{n: part[rows] for n, part in vars(self).items() if part is not None})
+
+    @classmethod
+    def joined(cls, parts: Sequence["Scores"]) -> "Scores":
+        """The scores of several batches as one, on the CPU."""
+        names = [f.name for f in fields(cls) if getattr(parts[0], f.name) is not None]
+        return cls(**{n: torch.cat([getattr(part, n) for part in parts]).cpu() for n in names})
+
+
+class Predictor(ABC):
+    """One fixed function, from the user's own inputs to `Scores`.
+
+    A subclass defines `__call__`, `digest` and `likelihood`. The hold-out proof needs no more.
+
+    Attributes:
+        likelihood: Reads the outputs and checks the targets: `Categorical` or `Gaussian`.
+        name: What a certificate calls this kind of predictor.
+        members: The number of networks that it averages.
+        columns: The names of its inputs, if it matches a DataFrame's columns by them.
+        classes: The user's label for each of its classes, if it knows them.
+        seen: The examples on which it is known to have been trained.
+        assumptions: What a certificate of it takes on trust.
+        cautions: What its user must be told with the certificate.
+        batch_size: How many examples it scores at once.
+        rows_tried_alone: How many examples are scored again without their batch-mates.
+        has_exact_digest: Whether the same model is sure to have the same `digest` anywhere.
+        dtype: The precision in which it computes.
+    """
+
+    likelihood: Categorical | Gaussian
+    name = "fixed"
+    members = 1
+    columns: tuple[str, ...] = ()
+    classes: tuple[Any, ...] = ()
+    seen: tuple[Seen, ...] = ()
+    assumptions: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()
+    batch_size = 512
+    rows_tried_alone = 16
+    has_exact_digest = True
+    dtype = torch.float32
+
+    @abstractmethod
+    def __call__(self, x: Any) -> Scores:
+        """Score a batch of inputs. A row's scores must not depend on the other rows."""
+
+    @property
+    @abstractmethod
+    def digest(self) -> str:
+        """A hash that tells it from another model."""
+
+    @property
+    def network(self) -> nn.Module | None:
+        """The plain module at its heart, if it has one."""
+        return None
+
+    @property
+    def device(self) -> torch.device:
+        """Where it computes."""
+        return torch.device("cpu")
+
+    def own_outputs(self, examples: Examples) -> tuple[Callable[[Tensor], Tensor], Tensor | None]:
+        """What a user's own loss was written for.
+
+        Returns:
+            A function from `Scores.outputs` to the form in which the model itself gives them; and,
+            if that cannot restore their values, what the model itself gives for these examples.
+        """
+        return lambda outputs: outputs, None
+
+
+def platform_of(device: torch.device, dtype: torch.dtype) -> str:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    versions = f"pyro-pacbnn {__version__}, torch {torch.__version__}"
+    return f"{versions}, {platform.machine()}, {name}, {dtype}"

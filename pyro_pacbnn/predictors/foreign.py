@@ -1,0 +1,202 @@
+"""A model that is no network, as a `Predictor`: a fitted scikit-learn estimator, or a function."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyro_pacbnn._guard import in_full_precision
+from pyro_pacbnn.data.examples import Examples
+from pyro_pacbnn.data.frames import in_order
+from pyro_pacbnn.data.user_rows import as_indexable, count_rows
+from pyro_pacbnn.errors import CertificateError, DataError, UnusableDataError
+from pyro_pacbnn.model.likelihoods import Categorical, Gaussian
+from pyro_pacbnn.predictors.base import Predictor, Scores
+from pyro_pacbnn.predictors.ensemble import LEAST_LOG_PROBABILITY
+from pyro_pacbnn.predictors.state_digest import state_digest
+from pyro_pacbnn.wording import listed
+
+UNKNOWN_LABEL = -1
+
+# These define their prediction as the likeliest class, so asking for it would double the work.
+_PREDICT_THE_LIKELIEST = (
+    "HistGradientBoostingClassifier",
+    "GradientBoostingClassifier",
+    "RandomForestClassifier",
+    "ExtraTreesClassifier",
+    "XGBClassifier",
+    "LGBMClassifier",
+    "CatBoostClassifier",
+)
+_NO_PROBABILITIES = (
+    "The model gives no probabilities, so `confidence` only ranks its predictions, and is not the "
+    "chance that one is right. The bounds do not rest on it."
+)
+
+
+class ForeignPredictor(Predictor):
+    """It gets its inputs as the user gives them, and is never stored.
+
+    Args:
+        model: The user's model.
+        classes: The label of each class, or none for a regression.
+        columns: The names of its inputs, if it was certified on a DataFrame.
+        unit: For a regression, a length in the targets' units in which intervals are measured.
+    """
+
+    batch_size = 8192
+    has_exact_digest = False
+    assumptions = ("The model is the same function whenever it is called.",)
+
+    def __init__(
+        self, model: Any, classes: Sequence[Any], columns: Sequence[str] = (), unit: float = 1.0
+    ) -> None:
+        self.model = model
+        self.classes = tuple(classes)
+        self.columns = tuple(columns)
+        self.unit = unit
+        self.likelihood = Categorical(unknown_label=UNKNOWN_LABEL) if classes else Gaussian()
+
+    @in_full_precision()
+    @torch.no_grad()
+    def __call__(self, x: Any) -> Scores:
+        x = in_order(x, self.columns) if isinstance(x, pd.DataFrame) else as_indexable(x)
+        rows = count_rows(x)
+        outputs, choice = self._run(x, rows)
+        if not outputs.isfinite().all():
+            raise UnusableDataError("the model gave an output that is not a finite number")
+        novelty = outputs.new_full([rows], torch.nan)
+        spread = outputs.new_zeros(rows) if self.classes else torch.full_like(outputs, self.unit)
+        return Scores(outputs, spread, novelty, choice=choice)
+
+    @cached_property
+    def digest(self) -> str:
+        return state_digest(self.model)
+
+    @abstractmethod
+    def _run(self, x: Any, rows: int) -> tuple[Tensor, Tensor | None]:
+        """`Scores.outputs` and `Scores.choice`."""
+
+    def _from_probabilities(self, given: Any, rows: int) -> Tensor:
+        values = _numbers(given, rows)
+        if values.ndim == 1 and len(self.classes) == 2:
+            values = torch.stack([1 - values, values], 1)
+        if values.shape != (rows, len(self.classes)):
+            raise CertificateError(
+                f"the model must give a probability for each of {len(self.classes)} classes, and "
+                f"gave outputs of shape {list(values.shape)}"
+            )
+        if (values < -1e-6).any() or ((values.sum(1) - 1).abs() > 0.02).any():
+            raise CertificateError(
+                "the model must give probabilities: from 0 to 1, and for each example with a sum "
+                "of 1. Apply a softmax to logits, or a sigmoid to a single score"
+            )
+        return values.clamp(0, 1).log().clamp_min(LEAST_LOG_PROBABILITY)
+
+    def _indices(self, given: Any) -> Tensor:
+        labels = as_array(given).reshape(-1)
+        indices = pd.Index(self.classes, dtype=object).get_indexer(labels.astype(object))
+        if (indices < 0).any():
+            raise CertificateError(
+                f"the model predicted {labels[indices < 0].tolist()[0]!r}, and the classes are "
+                f"{listed(self.classes)}"
+            )
+        return torch.from_numpy(indices).long()
+
+    def _certain_of(self, indices: Tensor) -> Tensor:
+        return certain_of(indices, len(self.classes))
+
+
+class EstimatorPredictor(ForeignPredictor):
+    """A fitted estimator or `Pipeline`. With no threshold moved, it predicts as `predict` does."""
+
+    @property
+    def cautions(self) -> tuple[str, ...]:  # type: ignore[override]
+        lacks_probabilities = self.classes and not hasattr(self.model, "predict_proba")
+        return (_NO_PROBABILITIES,) if lacks_probabilities else ()
+
+    def own_outputs(self, examples: Examples) -> tuple[Callable[[Tensor], Tensor], Tensor | None]:
+        return (torch.exp if self.classes else torch.clone), None
+
+    def _run(self, x: Any, rows: int) -> tuple[Tensor, Tensor | None]:
+        model = self.model
+        if not self.classes:
+            return _numbers(model.predict(x), rows), None
+        last_step = model.steps[-1][1] if hasattr(model, "steps") else model
+        if type(last_step).__name__ in _PREDICT_THE_LIKELIEST:
+            return self._from_probabilities(model.predict_proba(x), rows), None
+        choice = self._indices(model.predict(x))
+        if hasattr(model, "predict_proba"):
+            return self._from_probabilities(model.predict_proba(x), rows), choice
+        if hasattr(model, "decision_function"):
+            margins = _numbers(model.decision_function(x), rows)
+            if margins.ndim == 1:
+                margins = torch.stack([torch.zeros_like(margins), margins], 1)
+            if margins.shape[1] == len(self.classes):  # Otherwise they are of pairs of classes.
+                return margins.log_softmax(1).clamp_min(LEAST_LOG_PROBABILITY), choice
+        return self._certain_of(choice), None
+
+
+class FunctionPredictor(ForeignPredictor):
+    """A function that gives probabilities, or numbers, or the labels themselves."""
+
+    def own_outputs(self, examples: Examples) -> tuple[Callable[[Tensor], Tensor], Tensor | None]:
+        x = examples.take([0, 0])[0]
+        given = as_array(self.model(x))
+        shape = given.shape[1:]
+
+        def as_given(outputs: Tensor) -> Tensor:
+            if self.classes and are_labels(given):
+                return outputs.argmax(1)
+            values = outputs.exp() if self.classes else outputs
+            is_second_of_two = values[0].numel() > np.prod(shape)
+            return (values[:, 1] if is_second_of_two else values).reshape(-1, *shape)
+
+        return as_given, None
+
+    def _run(self, x: Any, rows: int) -> tuple[Tensor, Tensor | None]:
+        given = self.model(x)
+        if not self.classes:
+            return _numbers(given, rows), None
+        if are_labels(as_array(given)):
+            indices = _numbers(self._indices(given), rows).long()
+            return self._certain_of(indices), None
+        if isinstance(given, pd.DataFrame) and set(given) == set(self.classes):
+            given = given[list(self.classes)]
+        return self._from_probabilities(given, rows), None
+
+
+def certain_of(indices: Tensor, classes: int) -> Tensor:
+    """Log-probabilities that leave no doubt about these classes."""
+    is_chosen = torch.arange(classes) == indices[..., None]
+    return torch.where(is_chosen, 0.0, LEAST_LOG_PROBABILITY).double()
+
+
+def are_labels(outputs: np.ndarray) -> bool:
+    """One value for each example, of a type that cannot be a probability."""
+    return outputs.dtype.kind != "f" and outputs.shape[1:] in ((), (1,))
+
+
+def as_array(values: Any) -> np.ndarray:
+    return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
+
+
+def _numbers(given: Any, rows: int) -> Tensor:
+    """A model's outputs, with a row for each example and no axis of length one after it."""
+    try:
+        values = torch.from_numpy(as_array(given).astype(np.float64))
+    except (TypeError, ValueError) as error:
+        raise DataError(f"the model must give an array of numbers: {error}") from error
+    if rows == 1 and values.shape[:1] != (1,):  # A final `squeeze()` took the batch axis too.
+        values = values[None]
+    if values.shape[:1] != (rows,):
+        raise DataError(
+            f"the model must give a row for each of its {rows:,} inputs, and gave outputs of shape "
+            f"{list(values.shape)}"
+        )
+    return values[:, 0] if values.shape[1:] == (1,) else values

@@ -1,0 +1,351 @@
+"""`BNNClassifier` and `BNNRegressor`: the workflow of `pacbnn run` as estimators."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, is_classifier
+
+from pyro_pacbnn._warn import warn
+from pyro_pacbnn.certificates.certificate import Certificate
+from pyro_pacbnn.data.frames import column_names
+from pyro_pacbnn.data.user_rows import as_indexable
+from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.predictors.deployed import DeployedFunction
+from pyro_pacbnn.scikit import sources
+from pyro_pacbnn.scikit.any_model import without_column
+from pyro_pacbnn.scikit.base import FEWEST_ROWS, CertifiedEstimator, Classifying, Regressing
+from pyro_pacbnn.scikit.preprocessing import FittedStep, PreprocessedPredictor
+from pyro_pacbnn.tables.read.options import ReadOptions
+from pyro_pacbnn.tables.read.source import Source
+from pyro_pacbnn.tables.read.typed import frame_table
+from pyro_pacbnn.training.loop import choose_device
+from pyro_pacbnn.wording import Caution
+from pyro_pacbnn.workflow.defaults import choose_settings
+from pyro_pacbnn.workflow.encoded import EncodedPredictor
+from pyro_pacbnn.workflow.inputs import Inputs, prepare
+from pyro_pacbnn.workflow.job import Job
+from pyro_pacbnn.workflow.new_inputs import InputReader, as_frame, as_images
+from pyro_pacbnn.workflow.settings import Settings
+from pyro_pacbnn.workflow.training import Trainer
+
+READING_ARGUMENTS = (
+    *("categorical", "numeric", "text", "drop", "missing", "not_missing", "exact_labels"),
+    *("decimal", "date_order"),
+)
+_OF_READING = {field.name for field in fields(ReadOptions)}
+
+
+class _AroundOurNetwork(CertifiedEstimator):
+    """What the two share. Their arguments are the settings of `pacbnn run`."""
+
+    def __init__(
+        self,
+        claims: Any = (),
+        *,
+        group: str | None = None,
+        preprocess: BaseEstimator | None = None,
+        delta: float = 0.05,
+        choices: int = 1,
+        net: str | None = None,
+        fraction: float | None = None,
+        epochs: int | None = None,
+        categorical: Sequence[str] | str = (),
+        numeric: Sequence[str] | str = (),
+        text: Sequence[str] | str = (),
+        backbone: Any = None,
+        drop: Sequence[str] | str = (),
+        missing: Sequence[Any] | str = (),
+        not_missing: Sequence[str] | str = (),
+        exact_labels: bool = False,
+        decimal: str | None = None,
+        date_order: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        device: str = "auto",
+        random_state: Any = 0,
+    ) -> None:
+        self.claims = claims
+        self.group = group
+        self.preprocess = preprocess
+        self.delta = delta
+        self.choices = choices
+        self.net = net
+        self.fraction = fraction
+        self.epochs = epochs
+        self.categorical = categorical
+        self.numeric = numeric
+        self.text = text
+        self.backbone = backbone
+        self.drop = drop
+        self.missing = missing
+        self.not_missing = not_missing
+        self.exact_labels = exact_labels
+        self.decimal = decimal
+        self.date_order = date_order
+        self.options = options
+        self.device = device
+        self.random_state = random_state
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _certified(self, X: Any, y: Any, groups: Any) -> Certificate:
+        rows, images = self._rows(X)
+        targets = self._targets(y, rows)
+        source = self._source(rows, images, y, targets, has_names=hasattr(X, "columns"))
+        # After `preprocess` the table may no longer have the subjects' column.
+        if isinstance(groups, str) and self.preprocess is not None:
+            inputs_given = without_column(rows, groups)
+            groups = rows[groups]
+        else:
+            inputs_given = rows
+        if groups is not None and not isinstance(groups, str):
+            source = sources.with_subjects(source, groups, (X, y))
+            groups = sources.SUBJECTS
+        source, claims = sources.with_groupings(source, rows, self._listed_claims())
+        settings = choose_settings(source, None, self._options(claims=claims, group=groups))
+
+        device = choose_device(self.device)
+        step = _Preprocessing(self.preprocess, inputs_given, targets)
+        inputs = prepare(
+            source,
+            settings,
+            device=device,
+            progress=sys.stderr.isatty(),
+            preprocess=None if self.preprocess is None else step,
+        )
+        inputs = self._in_the_users_terms(inputs, rows if images is None else None, targets)
+        job = Job.set_up(inputs, settings)
+        notes = list(inputs.notes)
+        _warn_of(notes)
+        trainer = Trainer(job.settings, inputs.encoder, device, tell=notes.append)
+        model, self.history_ = job.run(trainer)
+        _warn_of(trainer.cautions)
+
+        self.bnn_ = model.bnn
+        self.notes_ = tuple(map(str, notes))
+        self._remember_columns(X if hasattr(X, "columns") or images is not None else rows.values)
+        table = step.transformed if self.preprocess is not None else rows
+        names = () if images is not None else tuple(map(str, table.columns))
+        knows_names = self.preprocess is not None or bool(column_names(X))
+        reader = InputReader(names, knows_names, self._notation(), type(self).__name__)
+        certificate = model.certificate(classes=inputs.classes, reader=reader)
+        if self.preprocess is None:
+            return certificate
+        self.preprocess_ = step.fitted.transformer
+        return behind(step.fitted, certificate)
+
+    def _rows(self, X: Any) -> tuple[Any, Any]:
+        """The inputs with an entry for each row, and the images if that is what they are."""
+        if self.preprocess is not None:
+            return as_indexable(X), None
+        has_text = bool(self._read_options().text)
+        if has_text and isinstance(X, pd.Series):
+            X = X.to_frame()
+        if self.backbone is None or has_text or hasattr(X, "columns"):
+            return as_frame(X, type(self).__name__, FEWEST_ROWS), None
+        images = as_images(X)
+        return as_frame(np.arange(len(images))[:, None], type(self).__name__, FEWEST_ROWS), images
+
+    def _source(
+        self, rows: Any, images: Any, y: Any, targets: np.ndarray, has_names: bool
+    ) -> Source:
+        name = str(getattr(y, "name", None) or getattr(y, "columns", ["target"])[0])
+        task: Any = "classification" if is_classifier(self) else "regression"
+        options = replace(self._read_options(), task=task)
+        source = Source(
+            inputs=frame_table(pd.DataFrame(index=range(len(targets))), options),
+            target=sources.target_cells(name, targets, getattr(self, "classes_", None)),
+            options=options,
+            lines=range(len(targets)),
+        )
+        if images is not None:
+            return replace(source, inputs=images)
+        if self.preprocess is not None:  # Its table comes once the first part is known.
+            return source
+        return sources.with_inputs(source, rows, targets, has_names)
+
+    def _read_options(self) -> ReadOptions:
+        further = {n: value for n, value in (self.options or {}).items() if n in _OF_READING}
+        return ReadOptions(**{name: getattr(self, name) for name in READING_ARGUMENTS} | further)
+
+    def _notation(self) -> ReadOptions:
+        given: dict[str, Any] = {"decimal": self.decimal, "date_order": self.date_order}
+        return ReadOptions(**given)
+
+    def _options(self, **more: Any) -> dict[str, Any]:
+        """Those of `choose_settings`."""
+        if not isinstance(self.net, str | None):
+            raise DataError(
+                f"net takes a text such as 'mlp:100,100', not a {type(self.net).__name__}. For a "
+                "model of your own, use CertifiedClassifier or CertifiedRegressor."
+            )
+        further = {n: value for n, value in (self.options or {}).items() if n not in _OF_READING}
+        known = {field.name for field in fields(Settings)} | {"method", "prior_epochs", "lr"}
+        if unknown := further.keys() - known - {"epochs", "batch_size"}:
+            raise DataError(f"options has no setting {min(unknown)!r}.")
+        given = {
+            "delta": self.delta,
+            "choices": self.choices,
+            "net": self.net,
+            "fraction": self.fraction,
+            "epochs": self.epochs,
+            "backbone": self.backbone and str(self.backbone),
+            "tolerance": getattr(self, "tolerance", None),
+            "test_fraction": 0.0,
+            "seed": self._seed(),
+            **more,
+        }
+        return {name: value for name, value in given.items() if value is not None} | further
+
+    def _in_the_users_terms(self, inputs: Inputs, rows: Any, targets: np.ndarray) -> Inputs:
+        """So that claims see the labels of `y` and the columns of `X`."""
+        at = inputs.positions.numpy()
+        split = inputs.split
+        if isinstance(rows, pd.DataFrame):
+            split = replace(split, columns=rows.iloc[at])
+        if not is_classifier(self):
+            return replace(inputs, split=split)
+        labels = {str(label): label for label in self.classes_.tolist()}  # type: ignore[attr-defined]
+        classes = tuple(labels[text] for text in inputs.encoder.classes)
+        return replace(inputs, split=replace(split, labels=targets[at]), classes=classes)
+
+    def _function(self) -> DeployedFunction:
+        """New rows may be written in another notation, which `set_params` then states."""
+        function = super()._function()
+        predictor = function.predictor
+        if not isinstance(predictor, EncodedPredictor):
+            return function
+        reader = replace(predictor.reader, options=self._notation())
+        return replace(function, predictor=replace(predictor, reader=reader))
+
+
+class BNNClassifier(_AroundOurNetwork, Classifying):
+    """A Bayesian neural network for a table, with a certificate of its error and other claims.
+
+    It does its own preprocessing, on the training part alone. Give it the raw columns, and any
+    step of your own as `preprocess`: one that is fitted on all the rows voids the certificate.
+    `X` is a DataFrame with numbers, text, categories, dates and missing values, or an array. With
+    a `backbone` for images, it is an array of them or a list of their files.
+
+    Args:
+        claims: Objects from `claims`, with labels as `y` has them, or the command's texts of them.
+        group: The column that names each row's subject, if rows share subjects. It is no input.
+        preprocess: A transformer, of which a clone is fitted on the training part. The arguments
+            that name columns then refer to its result.
+        delta: The total probability that a claim fails.
+        choices: The size of the grid that the arguments were picked from with these rows in view.
+        net: As the command takes it, such as `"linear"` or `"mlp:100,100"`.
+        fraction: The share of the rows that trains the model. The rest certify it.
+        epochs: The length of training.
+        categorical: Columns to read as categories.
+        numeric: Columns to read as numbers, with any text in them as missing.
+        text: Columns to read as sentences, with the backbone.
+        backbone: The name or folder of a pretrained model. `text` has a default.
+        drop: Columns that are no inputs.
+        missing: Further values that mean "missing", such as -999.
+        not_missing: Spellings that are real values here, such as `"NA"`.
+        exact_labels: Keep apart categories that differ only in spelling, like Yes and yes.
+        decimal: The decimal mark of numbers that come as text.
+        date_order: `"dmy"` or `"mdy"`, for dates that come as text.
+        options: Any other option of `pacbnn run`, such as `{"batch_size": 64}`.
+        device: Where to train and predict.
+        random_state: Seeds the split, training and the ensemble.
+
+    Attributes:
+        certificate_: What is proven about `predict` and `decide`.
+        bnn_: The model, which takes encoded inputs.
+        classes_: The labels, in the order of `predict_proba`.
+        preprocess_: The fitted clone of `preprocess`.
+        notes_: How the columns were read, in sentences.
+        history_: The training history. A model from `load_run` has it in history.csv.
+    """
+
+
+class BNNRegressor(_AroundOurNetwork, Regressing):
+    """A Bayesian neural network for a table, certified for how often it misses by much.
+
+    The target may have any unit. The other arguments, and the attributes, are those of
+    `BNNClassifier`.
+
+    Args:
+        claims: Such as `claims.Coverage(0.9)`, which gives `decide` certified intervals.
+        tolerance: A miss by more than this counts as wrong. By default it is half the standard
+            deviation of the target.
+    """
+
+    def __init__(
+        self,
+        claims: Any = (),
+        *,
+        tolerance: float | None = None,
+        group: str | None = None,
+        preprocess: BaseEstimator | None = None,
+        delta: float = 0.05,
+        choices: int = 1,
+        net: str | None = None,
+        fraction: float | None = None,
+        epochs: int | None = None,
+        categorical: Sequence[str] | str = (),
+        numeric: Sequence[str] | str = (),
+        text: Sequence[str] | str = (),
+        backbone: Any = None,
+        drop: Sequence[str] | str = (),
+        missing: Sequence[Any] | str = (),
+        not_missing: Sequence[str] | str = (),
+        exact_labels: bool = False,
+        decimal: str | None = None,
+        date_order: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        device: str = "auto",
+        random_state: Any = 0,
+    ) -> None:
+        # scikit-learn reads the arguments from the signature, so they are spelled out again.
+        given = {n: v for n, v in locals().items() if n not in ("self", "__class__")}
+        self.tolerance = given.pop("tolerance")
+        super().__init__(**given)
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The certified prediction, and if asked its standard deviation with the noise."""
+        scores = self._scores(X)
+        predictions = self._function().rule.predictions(scores).numpy()
+        return (predictions, scores.spread.numpy()) if return_std else predictions
+
+
+class _Preprocessing:
+    """Fits the user's step when the workflow says which rows are the first part."""
+
+    fitted: FittedStep
+    transformed: pd.DataFrame
+
+    def __init__(self, transformer: BaseEstimator | None, X: Any, y: np.ndarray) -> None:
+        self.transformer = transformer
+        self.X = X
+        self.y = y
+
+    def __call__(self, source: Source, first_rows: np.ndarray) -> Source:
+        assert self.transformer is not None
+        self.fitted, self.transformed = FittedStep.fitted(
+            self.transformer, self.X, self.y, first_rows
+        )
+        has_names = any(name != f"x{index}" for index, name in enumerate(self.transformed))
+        return sources.with_inputs(source, self.transformed, self.y, has_names)
+
+
+def behind(step: FittedStep, certificate: Certificate) -> Certificate:
+    """The certificate, with the step as the start of its function."""
+    function = certificate.function
+    assert function is not None
+    predictor = PreprocessedPredictor(step, function.predictor)
+    return replace(certificate, function=replace(function, predictor=predictor))
+
+
+def _warn_of(notes: Sequence[str]) -> None:
+    for note in notes:
+        if isinstance(note, Caution):
+            warn(str(note))

@@ -1,0 +1,75 @@
+"""A predictor behind its encoder, so that it takes the user's own tables, texts and images."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from pyro_pacbnn._guard import in_full_precision
+from pyro_pacbnn._warn import warn
+from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.predictors.base import Predictor, Scores
+from pyro_pacbnn.tables.encode.encoder import Encoder
+from pyro_pacbnn.tables.read.source import Source
+from pyro_pacbnn.wording import Caution
+from pyro_pacbnn.workflow.backbones import Embedder, recorded
+from pyro_pacbnn.workflow.networks import apply_features
+from pyro_pacbnn.workflow.new_inputs import InputReader
+from pyro_pacbnn.workflow.settings import Settings
+
+_CHUNK_VALUES = 2**20  # Bounds the rows x classes of each network that are held at once.
+
+
+@dataclass(eq=False)
+class EncodedPredictor(Predictor):
+    """It takes what was read from a file, a DataFrame, an array, or a list of image files.
+
+    Attributes:
+        encoder: From those to numbers.
+        inner: The predictor on the numbers.
+        settings: Those that name the network and its fixed features.
+        reader: From inputs in memory to what the encoder takes.
+        largest_input: An encoded input beyond it is known to be in another unit.
+    """
+
+    encoder: Encoder
+    inner: Predictor
+    settings: Settings
+    reader: InputReader
+    largest_input: float = math.inf
+
+    def __post_init__(self) -> None:
+        self.likelihood = self.inner.likelihood
+
+    def __call__(self, x: Any) -> Scores:
+        source = x if isinstance(x, Source) else self.reader.source(x, self.encoder)
+        scores, notes = self.scores_and_notes(source)
+        for note in notes:
+            if isinstance(note, Caution):
+                warn(str(note))
+        return scores
+
+    @in_full_precision()
+    def scores_and_notes(self, source: Source) -> tuple[Scores, tuple[str, ...]]:
+        """The notes say what was skipped, filled in or unseen."""
+        encoder = self.encoder
+        if encoder.backbone is not None:
+            embedder = Embedder(recorded(encoder.backbone, self.inner.device), keep=False)
+            source = embedder.added_to(source, [text.name for text in encoder.texts])
+        encoded = encoder.encode(source)
+        x = torch.from_numpy(encoded.x)
+        if x.max() > self.largest_input:
+            raise DataError("This model takes pixels from 0 to 1. Divide scikit-learn's by 16.")
+        chunks = x.split(max(_CHUNK_VALUES // encoder.outputs, 1))
+        parts = [self.inner(apply_features(self.settings.features, chunk)) for chunk in chunks]
+        return Scores.joined(parts), (*source.notes, *encoded.notes)
+
+    @property
+    def digest(self) -> str:
+        return self.inner.digest
+
+    @property
+    def network(self) -> nn.Module | None:
+        return self.inner.network

@@ -1,0 +1,103 @@
+"""Inputs that are in memory, in the form in which an encoder gets those of a file."""
+
+import os
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.utils.validation import check_array
+
+from pyro_pacbnn._warn import warn
+from pyro_pacbnn.data.frames import column_names
+from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.tables.encode.encoder import Encoder
+from pyro_pacbnn.tables.encode.table_inputs import TableInputs
+from pyro_pacbnn.tables.read.arrays import as_inputs
+from pyro_pacbnn.tables.read.options import ReadOptions
+from pyro_pacbnn.tables.read.source import Source
+from pyro_pacbnn.tables.read.typed import frame_table
+from pyro_pacbnn.tables.sources import new_examples
+from pyro_pacbnn.wording import listed, shown
+
+
+@dataclass(frozen=True)
+class InputReader:
+    """Matches new inputs with those that a model was trained on.
+
+    Attributes:
+        names: The columns that training was given, in their order. There are none for images.
+        knows_names: Whether those were the user's names, and not made up for an array.
+        options: How numbers and dates that come as text are written.
+        owner: What messages call the model.
+    """
+
+    names: tuple[str, ...]
+    knows_names: bool = True
+    options: ReadOptions = field(default_factory=ReadOptions)
+    owner: str = "the model"
+
+    @classmethod
+    def of(cls, encoder: Encoder) -> "InputReader":
+        """For a model that was trained on a file."""
+        columns = encoder.inputs.columns if isinstance(encoder.inputs, TableInputs) else ()
+        return cls(tuple(column.name for column in columns))
+
+    def source(self, x: Any, encoder: Encoder) -> Source:
+        inputs = encoder.inputs
+        if not isinstance(inputs, TableInputs):
+            array = as_images(x) if encoder.backbone else as_inputs(np.asarray(x), "X")
+            return Source(inputs=array, target=None, options=self.options, lines=range(len(array)))
+        if encoder.texts and isinstance(x, pd.Series):
+            x = x.to_frame()
+        options = inputs.with_spellings(self.options)
+        return new_examples(frame_table(self._with_names(x), options), inputs, options)
+
+    def _with_names(self, x: Any) -> pd.DataFrame:
+        """Columns go by name, and by position only where one side has no names."""
+        frame = as_frame(x, self.owner)
+        is_frame = hasattr(x, "columns")
+        has_names = is_frame and bool(column_names(frame))
+        shares_names = is_frame and set(map(str, frame)) & set(self.names)
+        if shares_names or (has_names and self.knows_names):
+            return frame
+        order = f"The columns are taken to be {listed(self.names)}, in that order."
+        if frame.shape[1] != len(self.names):
+            raise DataError(
+                f"X has {frame.shape[1]} features, but {self.owner} is expecting "
+                f"{len(self.names)} features as input. {order}"
+            )
+        if has_names or self.knows_names:
+            warn(f"Only one of X and the training data has names. {order}")
+        return frame.set_axis(list(self.names), axis=1)
+
+
+def as_frame(x: Any, owner: str, fewest: int = 1) -> pd.DataFrame:
+    """An array's columns are named x0, x1, and so on."""
+    if not isinstance(x, pd.DataFrame):
+        if hasattr(x, "to_pandas"):  # Polars and Arrow
+            return as_frame(x.to_pandas(), owner, fewest)
+        array = check_array(
+            x, ensure_all_finite="allow-nan", ensure_min_samples=fewest, estimator=owner
+        )
+        return pd.DataFrame(array).add_prefix("x")
+    if len(x) < fewest or not x.shape[1]:
+        raise DataError(f"X has shape {x.shape}, and needs a column and {fewest} or more rows.")
+    return x
+
+
+def as_images(x: Any) -> np.ndarray | tuple[Path, ...]:
+    if isinstance(x, str | PathLike) or not len(x):
+        raise DataError("X must be an array of images, or a list of their files.")
+    if not all(isinstance(item, str | PathLike) for item in x):
+        if len({np.shape(item) for item in x}) > 1:
+            raise DataError("The images differ in size. Resize them, or pass their files.")
+        return as_inputs(np.asarray(x), "X")
+    if absent := [item for item in x if not os.path.isfile(item)]:  # noqa: PTH113 (any text)
+        raise DataError(
+            f"There is no image file {shown(absent[0])}. For texts, pass a DataFrame and name its "
+            "column with text=."
+        )
+    return tuple(map(Path, x))

@@ -1,0 +1,84 @@
+"""A user's table, arrays or images as the tensors of a run."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyro_pacbnn.data.examples import as_examples, row_hashes
+from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.tables.encode.encoder import Encoder, fit_encoder
+from pyro_pacbnn.tables.encode.table_inputs import TableInputs
+from pyro_pacbnn.tables.encode.targets import quantities, unit_note
+from pyro_pacbnn.tables.read.source import Source
+from pyro_pacbnn.tables.read.table import Table
+from pyro_pacbnn.wording import Caution, listed
+from pyro_pacbnn.workflow.named_sets import Pair
+from pyro_pacbnn.workflow.networks import is_table_network
+from pyro_pacbnn.workflow.settings import Settings
+
+# Beyond this, float32 targets keep fewer than three digits of their variation.
+_LARGEST_OFFSET = 1e4
+
+
+def fitted_encoder(source: Source, rows: Tensor, settings: Settings) -> Encoder:
+    """Fitted on these rows. A subject's id says nothing about a new subject, so it is no input."""
+    table = source.inputs
+    group = settings.group
+    if group is not None and group not in source.beside and isinstance(table, Table):
+        ids = table.find(group)
+        is_dropped = any(c is ids for name in source.options.drop for c in table.named(name))
+        kept = tuple(column for column in table.columns if column is not ids or is_dropped)
+        source = replace(source, inputs=replace(table, columns=kept))
+    return fit_encoder(source, rows.numpy(), embedded=is_table_network(settings.net))
+
+
+def encoded(source: Source, encoder: Encoder) -> tuple[Pair, tuple[str, ...]]:
+    """The examples, and what the encoder says of them."""
+    arrays = encoder.encode(source)
+    assert arrays.y is not None and source.target is not None
+    # Undoing the scaling would push a target that lies on a limit of its range beyond it.
+    y = arrays.y if encoder.classes else quantities(source.target).astype(np.float32)
+    return (torch.from_numpy(arrays.x), torch.from_numpy(y)), arrays.notes
+
+
+def encoded_with_notes(source: Source, encoder: Encoder) -> tuple[Pair, tuple[str, ...]]:
+    """`encoded`, with all that there is to say about how the training data was read."""
+    if abs(encoder.target_mean) > _LARGEST_OFFSET * encoder.target_scale:
+        raise DataError(
+            f"The target varies by about {encoder.target_scale:.3g} around "
+            f"{encoder.target_mean:.9g}, too little for single precision. Subtract a round number."
+        )
+    examples, notes = encoded(source, encoder)
+    return examples, (*source.notes, *encoder.notes, *notes, *_repeats(source, encoder, examples))
+
+
+def note_on_the_unit(source: Source, encoder: Encoder) -> str:
+    if source.target is None or encoder.classes:
+        return ""
+    return unit_note(source.target)
+
+
+def _repeats(source: Source, encoder: Encoder, examples: Pair) -> tuple[str, ...]:
+    """A table's rows count as it has them, since encoding makes more of them equal."""
+    table = source.inputs
+    if not (isinstance(table, Table) and isinstance(encoder.inputs, TableInputs)):
+        repeats = len(source) - len(row_hashes(as_examples(examples)).unique())
+        return caution_of_repeats(repeats, len(source))
+    # Copies get row numbers of their own.
+    left_out = (c for c in table.columns if c.name in encoder.inputs.identifiers)
+    numbering = [c.name for c in left_out if not np.isnan(c.numbers[c.filled]).any()]
+    columns = (c for c in (*table.columns, source.target) if c and c.name not in numbering)
+    repeats = int(pd.DataFrame(dict(enumerate(c.codes for c in columns))).duplicated().sum())
+    apart = f", apart from {listed(numbering)}" if numbering else ""
+    return caution_of_repeats(repeats, len(source), apart)
+
+
+def caution_of_repeats(repeats: int, rows: int, apart: str = "") -> tuple[str, ...]:
+    caution = Caution(
+        f"Examples that repeat an earlier one exactly: {repeats:,} of {rows:,}{apart}. If they "
+        "are copies, and not separate observations, the certificate does not hold."
+    )
+    return (caution,) if repeats else ()
