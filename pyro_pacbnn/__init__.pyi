@@ -29,13 +29,14 @@ from pyro_pacbnn.report.export import to_arviz as to_arviz
 from pyro_pacbnn.runs.stored import load_run as load_run
 from pyro_pacbnn.sampling.kl import KL as KL
 from pyro_pacbnn.sampling.kl import kl as kl
+from pyro_pacbnn.saving.loading import load_certificate as load_certificate
+from pyro_pacbnn.saving.writing import save as save
 from pyro_pacbnn.scikit.any_model import CertifiedClassifier as CertifiedClassifier
 from pyro_pacbnn.scikit.any_model import CertifiedRegressor as CertifiedRegressor
 from pyro_pacbnn.scikit.networks import BNNClassifier as BNNClassifier
 from pyro_pacbnn.scikit.networks import BNNRegressor as BNNRegressor
 from pyro_pacbnn.stats import inequalities as inequalities
 from pyro_pacbnn.storage import load as load
-from pyro_pacbnn.storage import save as save
 from pyro_pacbnn.training import augment as augment
 from pyro_pacbnn.training import baselines as baselines
 from pyro_pacbnn.training.last_layer import laplace as laplace

@@ -61,6 +61,7 @@ class Ensemble(nn.Module):
         self.members = nn.ModuleList(net[depth:] if depth else net for net in networks)
         self.familiarity = familiarity
         self.random_names = tuple(random_names) if not depth and len(networks) > 1 else ()
+        self.input_form = input_form
         self.takes = Takes.of(networks[0], input_form)
         self.takes_reals = input_form is not None and input_form[1] == "float32"
         self.reader: Any = copy.deepcopy(likelihood)

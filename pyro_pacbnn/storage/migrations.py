@@ -4,14 +4,16 @@ This is the only file that knows how the formats differ. It has a section for ea
 thing. A migration works on plain stored values, before any object is built from them.
 """
 
+import json
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyro_pacbnn.data.split import Split, split_indices
+from pyro_pacbnn.model.forward.calling import Takes
 from pyro_pacbnn.stats.scalars import in_range
 
 # --- Models ---------------------------------------------------------------------------------------
@@ -168,6 +170,81 @@ def tensors_of_a_held_out_network(
     empty_guide = dict.fromkeys(("variational.loc", "variational.log_scale"), torch.empty(0))
     own = {f"net.{name}": tensor for name, tensor in tensors.items()}
     return own | empty_guide | {"program.anchor": torch.zeros(())}
+
+
+# --- Pickled certificates -------------------------------------------------------------------------
+
+_PACKAGE = "pyro_pacbnn."
+# The modules of up to 0.4.0 that have moved, as far as a certificate's network can name them.
+_MOVED_MODULES = {
+    "_scattering": "nets.scattering",
+    "model.calling": "model.forward.calling",
+    "model.hand_written": "model.pyro_models.pyro_module",
+    "model.isolation": "model.local_params",
+    "model.observing": "model.pyro_models.likelihood_runner",
+    "model.ownership": "model.provenance.ownership",
+    "model.sequences": "model.forward.sequences",
+    "uncertainty.ensemble": "predictors.ensemble",
+    "uncertainty.familiarity": "predictors.familiarity",
+}
+_RENAMED = {("model.observing", "Predictor"): "WithFixedLatents"}
+# The classes that are read as plain values, with the one below that takes each one's place.
+_READ_AS_VALUES = {
+    ("bounds.certificate", "Certificate"): "PickledCertificate",
+    ("bounds.certificates.certificate", "Certificate"): "PickledCertificate",
+    ("bounds.logistic_certificate", "LogisticCertificate"): "PickledCertificate",
+    ("bounds.certificates.logistic", "LogisticCertificate"): "PickledCertificate",
+    ("bounds.certificates.claims.results", "ProvenClaim"): "PickledRecord",
+    ("uncertainty.decisions", "Rule"): "PickledRecord",
+}
+# How the assumptions begin that only an estimator, or a run on a table, added.
+_OF_AN_ENCODER = ("How the file is written", "Nothing else was fitted or chosen on these rows")
+
+
+def present_name(module: str, name: str) -> tuple[str, str]:
+    """The module and the name that a class or a function of a pickle has now."""
+    if not module.startswith(_PACKAGE):
+        return module, name
+    old = module.removeprefix(_PACKAGE)
+    if (old, name) in _READ_AS_VALUES:
+        return __name__, _READ_AS_VALUES[old, name]
+    return _PACKAGE + _MOVED_MODULES.get(old, old), _RENAMED.get((old, name), name)
+
+
+class PickledRecord:
+    """Takes the attributes of a pickled record of an earlier release."""
+
+
+class PickledCertificate(PickledRecord):
+    """A certificate of up to 0.4.0, whose attributes are its entries and its network."""
+
+    network: nn.Module | None = None
+    assumptions: tuple[str, ...] = ()
+    classes: tuple[Any, ...] = ()
+
+    def entries(self) -> dict[str, Any]:
+        """What its `to_dict` gave, but for the checksum."""
+        values = {name: value for name, value in vars(self).items() if name != "network"}
+        values = json.loads(json.dumps(values, default=vars))
+        return values if "radius" in values else certificate_entries(values)
+
+    def lacks_its_encoder(self) -> bool:
+        """Whether it came from an estimator or a run, and so has a network for encoded inputs."""
+        if any(sentence.startswith(_OF_AN_ENCODER) for sentence in self.assumptions):
+            return True
+        # A run on arrays, on images or on a named set shows only in how its network was built.
+        layers = () if self.network is None else self.network.modules()
+        if any(type(layer).__module__ == f"{_PACKAGE}workflow.networks" for layer in layers):
+            return True
+        likelihood = getattr(self.network, "reader", None)
+        return bool(self.classes) and getattr(likelihood, "unknown_label", None) == -1
+
+
+def upgrade_pickled_ensemble(ensemble: nn.Module) -> None:
+    """Add, in place, the attributes that came after 0.3.0."""
+    for name, default in {"takes": Takes(), "random_names": (), "input_form": None}.items():
+        if not hasattr(ensemble, name):
+            setattr(ensemble, name, default)
 
 
 # --- Run folders ----------------------------------------------------------------------------------

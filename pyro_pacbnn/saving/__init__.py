@@ -1,0 +1,1 @@
+"""A certificate with its function, written without a pickle and opened again."""
