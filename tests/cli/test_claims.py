@@ -14,7 +14,7 @@ from pyro_pacbnn.data.files import ReadOptions
 from pyro_pacbnn.training import tempering
 from pyro_pacbnn.workflow.claims import parse_claim
 from pyro_pacbnn.workflow.defaults import choose_settings
-from pyro_pacbnn.workflow.inputs import open_data
+from pyro_pacbnn.workflow.named_sets import open_data
 from tests.support import exact_upper
 
 QUICK = "--net mlp:8 --prior-epochs 12 --no-reports"

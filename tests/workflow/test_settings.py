@@ -5,7 +5,7 @@ import pytest
 
 from pyro_pacbnn.data.files import ReadOptions
 from pyro_pacbnn.workflow.defaults import TUNED_CHOICES, choose_settings
-from pyro_pacbnn.workflow.inputs import open_data
+from pyro_pacbnn.workflow.named_sets import open_data
 from pyro_pacbnn.workflow.priors import PRIORS, build_prior
 from pyro_pacbnn.workflow.recipes import RECIPES, RESPLIT_CHOICES
 from pyro_pacbnn.workflow.settings import Settings
