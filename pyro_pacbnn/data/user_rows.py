@@ -19,6 +19,8 @@ def as_indexable(x: Any) -> Any:
     """The inputs in a form from which `take_rows` can pick, which is theirs wherever it can be."""
     if sparse.issparse(x):
         return x.tocsr()
+    if hasattr(x, "__array__") and not hasattr(x, "__getitem__"):
+        return np.asarray(x)
     if isinstance(x, str | bytes | dict) or not hasattr(x, "__len__"):
         raise DataError(
             "the inputs must be a DataFrame, an array or a list, with an entry for each example; "

@@ -2,7 +2,6 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,16 +12,12 @@ from torch import Tensor, nn
 
 from pyro_pacbnn._files import write_bytes, write_json
 from pyro_pacbnn._random import generator
-from pyro_pacbnn.data.files import Encoder
 from pyro_pacbnn.errors import UsageError
 from pyro_pacbnn.predictors.deployed import DeployedFunction
 from pyro_pacbnn.predictors.network import NetworkPredictor
 from pyro_pacbnn.runs import folder
+from pyro_pacbnn.runs.input_description import describe_inputs
 from pyro_pacbnn.runs.stored import StoredRun, open_run
-from pyro_pacbnn.tables.encode.columns import CategoryColumn
-from pyro_pacbnn.tables.encode.features import TextColumn
-from pyro_pacbnn.tables.encode.table_inputs import TableInputs
-from pyro_pacbnn.tables.read.cells import MISSING, PLACEHOLDERS
 from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import first_line
 from pyro_pacbnn.workflow.networks import FEATURES
@@ -38,15 +33,6 @@ _OUTPUTS = {
     "low": "The lower end of the certified interval.",
     "high": "Its upper end.",
 }
-_NUMBER = "(value - mean) / scale, and 0 if it is missing."
-_DATE = "(days since 1970-01-01 - mean) / scale, and 0 if it is missing."
-_INDEX = 'The entry of values for this cell, where "" is a missing one, and 0 if there is none.'
-_CATEGORY = '1 if the cell is this category, where "" is a missing one, and otherwise 0.'
-_READING = (
-    "Trim each cell. It is missing if it is one of the listed values, in any letter case or as the "
-    "same number. Unless exact is true, a category matches in any letter case, with or without a "
-    "final full stop, and as the same number. Parse numbers and dates in your own notation."
-)
 
 
 class _CertifiedFunction(nn.Module):
@@ -102,8 +88,7 @@ def export_run(path: str | Path, *, net: str | None, prior: str | None) -> tuple
     description = {
         "format": FORMAT,
         "input": {"name": "x", "type": "float32", "shape": ["rows", *run.encoder.input_shape]},
-        "preprocessing": list(_preprocessing(run.encoder)),
-        **_reading(run.encoder),
+        **describe_inputs(run.encoder),
         "classes": run.encoder.classes,
         "outputs": {name: _OUTPUTS[name] for name in expected},
         "statement": certificate.statement,
@@ -159,41 +144,3 @@ def _require_agreement(content: bytes, x: Tensor, expected: dict[str, Tensor]) -
         size = float(ours.double().nan_to_num().abs().mean())
         if not np.allclose(theirs, ours.numpy(), 1e-3, 1e-4 * size, equal_nan=True):
             raise UsageError(f"In ONNX this network gives another {name}, so nothing was written.")
-
-
-def _reading(encoder: Encoder) -> dict[str, Any]:
-    if not isinstance(inputs := encoder.inputs, TableInputs):
-        return {}
-    real = {text.lower() for text in inputs.not_missing}
-    return {
-        "missing": sorted(MISSING - real | {"", *inputs.missing}),
-        "also_missing_among_numbers": sorted(PLACEHOLDERS - real),
-        "reading": _READING,
-    }
-
-
-def _preprocessing(encoder: Encoder) -> Iterator[dict[str, Any]]:
-    """An entry for each position along the second axis of x."""
-    inputs = encoder.inputs
-    if not isinstance(inputs, TableInputs):
-        rule = "With pixels from 0 to 1: " * inputs.eight_bit + _NUMBER
-        for mean, scale in zip(inputs.mean, inputs.scale, strict=True):
-            yield {"mean": mean, "scale": scale, "rule": rule}
-        return
-    for column in inputs.columns:
-        assert not isinstance(column, TextColumn)
-        entry: dict[str, Any] = {"column": column.name}
-        if isinstance(column, CategoryColumn):
-            entry["exact"] = column.labels.exact
-        if isinstance(column, CategoryColumn) and column.indexed:
-            values = dict(zip(column.labels.names, column.indices.tolist(), strict=True))
-            yield entry | {"values": values, "rule": _INDEX}
-            continue
-        if isinstance(column, CategoryColumn):
-            yield from (entry | {"category": n, "rule": _CATEGORY} for n in column.labels.names)
-            continue
-        rule = _DATE if column.dates else "With 12% as 0.12: " * bool(column.percent) + _NUMBER
-        rule += " Any text is missing." * column.lenient
-        yield entry | {"mean": column.mean, "scale": column.scale, "rule": rule}
-        if column.flagged:
-            yield entry | {"rule": "1 if it is missing, and otherwise 0."}

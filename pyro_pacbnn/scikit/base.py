@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 
 from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.data.frames import column_names
+from pyro_pacbnn.data.subjects import require_aligned
 from pyro_pacbnn.data.user_rows import as_targets
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.predictors.base import Scores
@@ -76,7 +77,10 @@ class CertifiedEstimator(BaseEstimator, ABC):
     def _checked_targets(self, y: np.ndarray) -> np.ndarray: ...
 
     def _targets(self, y: Any, X: Any) -> np.ndarray:
-        if np.ndim(y) != 1:
+        if not isinstance(y, pd.Series):
+            require_aligned(
+                y.squeeze(axis=1) if isinstance(y, pd.DataFrame) else None, (X, None), "y"
+            )
             y = column_or_1d(y, warn=True)
         return self._checked_targets(as_targets(y, X))
 

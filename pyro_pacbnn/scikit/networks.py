@@ -108,6 +108,8 @@ class _AroundOurNetwork(CertifiedEstimator):
             source = sources.with_subjects(source, groups, (X, y))
             groups = sources.SUBJECTS
         source, claims = sources.with_groupings(source, rows, self._listed_claims())
+        if groups != sources.SUBJECTS and groups in source.beside:
+            raise DataError(f"group and a GroupError are both called {groups!r}: rename one.")
         settings = choose_settings(source, None, self._options(claims=claims, group=groups))
 
         device = choose_device(self.device)
@@ -129,7 +131,8 @@ class _AroundOurNetwork(CertifiedEstimator):
 
         self.bnn_ = model.bnn
         self.notes_ = tuple(map(str, notes))
-        self._remember_columns(X if hasattr(X, "columns") or images is not None else rows.values)
+        is_array = images is None and self.preprocess is None and not hasattr(X, "columns")
+        self._remember_columns(rows.to_numpy() if is_array else X)
         table = step.transformed if self.preprocess is not None else rows
         names = () if images is not None else tuple(map(str, table.columns))
         knows_names = self.preprocess is not None or bool(column_names(X))

@@ -10,11 +10,8 @@ import pandas as pd
 import pytest
 
 import pyro_pacbnn as pb
-from pyro_pacbnn.data.files import ReadOptions
 from pyro_pacbnn.training import tempering
 from pyro_pacbnn.workflow.claims import parse_claim
-from pyro_pacbnn.workflow.defaults import choose_settings
-from pyro_pacbnn.workflow.named_sets import open_data
 from tests.support import exact_upper
 
 QUICK = "--net mlp:8 --prior-epochs 12 --no-reports"
@@ -61,14 +58,13 @@ def test_the_printed_predictions_are_the_ones_that_the_claims_count(pacbnn, clin
         f"error:site={next(n for n in claims if 'orth' in n)[11:]}": wrong[site == "north"],
         "error:site=South": wrong[site == "south"],
         "answered-error": wrong[rows.answered],
-        "answered-share": rows.dont_know,
+        "answered-share": ~rows.answered,
     }
     assert {name: (c["count"], c["n"]) for name, c in claims.items()} == {
         name: (failed.sum(), len(failed)) for name, failed in recounted.items()
     }
     level = 0.05 / 8 / certificate["grid"]
     assert certificate["bound"] == pytest.approx(exact_upper(wrong.sum(), 750, level))
-    assert rows.prediction.equals(rows.certified_prediction)
     assert (rows.prediction != np.where(rows["p(well)"] > 0.5, "well", "<ill>")).any()
 
     assert "Verified. It finds at least" in pacbnn("verify runs/clinic").stdout
@@ -89,7 +85,7 @@ def test_a_rare_class_gets_its_recall_and_precision_and_the_report_opens_with_th
 
     Path("new.csv").write_text("marker,age,site\n0,50,South\n40,50,South\n0,5000,South\n")
     guesses = predicted(pacbnn, "runs/clinic new.csv")
-    assert guesses.dont_know.tolist() == [False, True, True] and guesses.confidence[1:].max() < 0.6
+    assert guesses.answered.tolist() == [True, False, False] and guesses.confidence[1:].max() < 0.6
     assert {"entropy", "mutual_information", "p(well)"} <= {*guesses}
     strict = predicted(pacbnn, "runs/clinic new.csv --threshold 1")
     assert strict.dont_know.all() and strict.answered.equals(guesses.answered)
@@ -122,7 +118,7 @@ def visits(pacbnn):
     "path", ["", "--epochs 1 --passes 9", "--prior gaussian --predictor ensemble --epochs 1"]
 )
 def test_subjects_are_split_tested_and_counted_whole(pacbnn, visits, path):
-    run = f"run visits.csv --target y --no-reports {path} --fraction 0.5"
+    run = f"run visits.csv --target y --no-reports {path} --fraction 0.5 --test-fraction 0.2"
     run += " --prior-epochs 20" * ("gaussian" not in path)
     assert "--group patient" not in pacbnn(f"{run} --group patient").stdout
     summary = read("runs/visits/summary.json")
@@ -135,34 +131,8 @@ def test_subjects_are_split_tested_and_counted_whole(pacbnn, visits, path):
         assert read("runs/visits/certificate.json")["bound"] < 0.2
 
 
-@pytest.mark.parametrize(
-    ("options", "predictor", "updates", "bayesian"),
-    [
-        ({}, "ensemble", False, "*"),
-        ({"net": "mlp:9", "prior_epochs": 3, "fraction": 0.3, "seed": 1}, "ensemble", False, "*"),
-        ({"prior": "split:0.1"}, "ensemble", False, None),
-        ({"predictor": "draw"}, "draw", True, None),
-        ({"predictor": "gibbs"}, "gibbs", True, None),
-        *(({name: 2}, None, True, None) for name in ("epochs", "lr", "batch_size", "passes")),
-        ({"objective": "elbo"}, None, True, None),
-        ({"further_losses": ("nll",)}, None, True, None),
-        ({"prior": "laplace"}, None, True, None),
-        ({"predictor": "ensemble", "epochs": 2}, "ensemble", True, "*"),
-        ({"predictor": "ensemble", "further_losses": ("nll",)}, "ensemble", False, "*"),
-        ({"predictor": "ensemble", "prior": "laplace"}, "ensemble", True, None),
-    ],
-)
-def test_which_options_choose_which_certificate(options, predictor, updates, bayesian):
-    settings = choose_settings(open_data("digits", ReadOptions()), None, options)
-    assert (settings.predictor, settings.updates, settings.bayesian) == (
-        predictor,
-        updates,
-        bayesian,
-    )
-
-
 def test_an_updated_ensemble_pays_and_shares_its_network_with_the_nll(pacbnn):
-    asked = "--predictor ensemble --epochs 2 --nll --claim answered-error"
+    asked = "--method pac-bayes --predictor ensemble --epochs 2 --nll --claim answered-error"
     pacbnn(f"run fruit.csv --target fruit {QUICK} {asked}")
     assert not read("runs/fruit/certificate.json")["is_hold_out"]
     assert "certificate-nll.json: the empirical risk matches" in pacbnn("verify runs/fruit").stdout
@@ -223,7 +193,7 @@ def test_a_run_of_format_1_with_no_option_resumes_on_its_own_path(pacbnn, tmp_pa
     ],
 )
 def test_spellings(text, claim):
-    assert parse_claim(text, ("<=50K", ">50K", "=1"), {}) == claim
+    assert parse_claim(text, {name: name for name in ("<=50K", ">50K", "=1")}, {}) == claim
 
 
 @pytest.mark.parametrize(
@@ -237,7 +207,7 @@ def test_spellings(text, claim):
         ("fruit.csv --target fruit --claim accuracy=0.9", "write it as"),
         ("fruit.csv --target fruit --claim recall --claim recall:melon=0.9", "twice"),
         ("fruit.csv --target fruit --claim group-error:skn", "skin"),
-        ("fruit.csv --target fruit --claim recall --epochs 3", "--predictor ensemble"),
+        ("fruit.csv --target fruit --claim recall --passes 3", "--predictor ensemble"),
         ("fruit.csv --target fruit --group patient", "no column 'patient'"),
         ("fruit.csv --target fruit --group fruit", "names the target"),
         ("prices.csv --target price --claim recall", "--task classification"),

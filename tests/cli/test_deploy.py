@@ -75,9 +75,9 @@ def test_load_run_predicts_a_released_run_as_the_command_does(pacbnn, name):
     written = pd.read_csv(io.StringIO(pacbnn(f"predict old {FORMAT_1}/new.csv").stdout))
     predicted = pb.load_run("old").predict(pd.read_csv(FORMAT_1 / "new.csv"))
     if name == "regression":
-        np.testing.assert_allclose(predicted, written["certified_prediction"], 1e-6)
+        np.testing.assert_allclose(predicted, written["prediction"], 1e-6)
     else:
-        assert [*predicted] == [*written["certified_prediction"].str.removeprefix("'")]
+        assert [*predicted] == [*written["prediction"].str.removeprefix("'")]
 
 
 @pytest.mark.parametrize("file", ["new.csv", "new.parquet"])

@@ -77,7 +77,7 @@ def test_the_certified_prediction_of_a_draw_is_that_of_the_stored_network(pacbnn
     )
     bias, weight = sorted(load_file("runs/t/network.safetensors").values(), key=torch.numel)
     by_hand = ((x - mean) / scale @ weight[0] + bias) * encoder["output"]["scale"]
-    assert pd.read_csv("guesses.csv")["certified_prediction"].tolist() == pytest.approx(
+    assert pd.read_csv("guesses.csv")["prediction"].tolist() == pytest.approx(
         (by_hand + encoder["output"]["mean"]).tolist(), rel=1e-5
     )
 

@@ -13,7 +13,6 @@ def test_columns_are_matched_by_name_and_labels_stay_text(pacbnn, done):
     guesses = pd.read_csv(io.StringIO(result.stdout))
     assert guesses["id"].tolist() == ["A", "B", "C"] and guesses["row"].tolist() == [2, 3, 4]
     assert guesses["prediction"][:2].tolist() == ["melon", "'=apple"]
-    assert guesses["certified_prediction"][:2].tolist() == ["melon", "'=apple"]
     assert (guesses["p(melon)"] + guesses["p(=apple)"]).tolist() == pytest.approx([1, 1, 1])
     assert "skin" in result.stderr.lower()  # The unseen category is counted.
 
@@ -26,7 +25,7 @@ def test_by_default_a_tie_between_two_classes_is_flagged(pacbnn, done):
     weights = pd.DataFrame({"weight": range(0, 1200, 5), "skin": None})
     weights.to_csv("new.csv", index=False)
     guesses = pd.read_csv(io.StringIO(pacbnn("predict done new.csv").stdout))
-    flagged = guesses["dont_know"]
+    flagged = ~guesses["answered"]
     assert flagged[guesses["confidence"].idxmin()]
     assert not flagged[guesses["confidence"].idxmax()]
 
@@ -37,7 +36,7 @@ def test_a_regression_answers_in_the_users_units_and_flags_far_inputs(pacbnn):
     guesses = pd.read_csv(io.StringIO(pacbnn("predict runs/prices new.csv").stdout))
     assert guesses["prediction"][:2].tolist() == pytest.approx([800, 2300], rel=0.15)
     assert guesses["prediction"].between(guesses["low"], guesses["high"]).all()
-    assert guesses["dont_know"].tolist() == [False, False, True]
+    assert guesses["answered"].tolist() == [True, True, False]
     assert "misses by more than 300 at most" in pacbnn("verify runs/prices").stdout
 
 

@@ -11,8 +11,10 @@ from pyro_pacbnn.data.examples import as_examples, row_hashes
 from pyro_pacbnn.data.files import ReadOptions
 from pyro_pacbnn.data.split import locate
 from pyro_pacbnn.workflow import modelling
-from pyro_pacbnn.workflow.inputs import open_data, prepare, take
+from pyro_pacbnn.workflow.inputs import prepare, take
+from pyro_pacbnn.workflow.named_sets import open_data
 from pyro_pacbnn.workflow.settings import Settings, Training
+from pyro_pacbnn.workflow.training import Trainer
 
 ROWS = 100
 
@@ -37,14 +39,15 @@ def frame():
 def test_preprocessing_and_tolerance_ignore_the_bound_and_test_rows(tmp_path, frame, prior):
     settings = Settings(prior=prior, fraction=0.25, seed=3)
     first = prepared(tmp_path / "t.csv", frame, settings)
-    bound, test = rows_of(first.train[1][first.bound_rows]), rows_of(first.test[1])
-    assert (len(bound), len(test), len(bound | test), first.prior_size) == (60, 20, 80, 20)
+    bound, test = rows_of(first.train[1][first.split.held_rows]), rows_of(first.test[1])
+    assert (len(bound), len(test), len(bound | test), first.first_part) == (60, 20, 80, 20)
     assert 20 < np.mean(list(test)) < 80  # Not a block of the sorted file.
 
     frame.loc[list(bound | test), ["x", "kind", "y"]] = [7.25, "new", 999.5]
     second = prepared(tmp_path / "t.csv", frame, settings)
     assert second.encoder.to_dict() == first.encoder.to_dict()
-    assert modelling.make_losses(settings, second) == modelling.make_losses(settings, first)
+    losses = [modelling.make_losses(settings, i.encoder, [i.train[1]]) for i in (first, second)]
+    assert losses[0] == losses[1]
     assert second.fingerprint != first.fingerprint
 
 
@@ -60,21 +63,22 @@ def test_the_split_prior_holds_back_the_same_rows_and_never_learns_from_them(tmp
         net="linear", prior_training=Training(epochs=2), prior_weight_decays=(0.0, 50.0), seed=5
     )
     inputs = prepared(tmp_path / "t.csv", frame, settings)
-    net = modelling.make_network(settings, inputs.encoder, inputs.train[0])
-    prior = modelling.train_prior(net, inputs, settings, tmp_path / "a", progress=False)
-    counted = row_hashes(as_examples(take(inputs.train, inputs.bound_rows)))
+    net = modelling.make_network(settings, inputs.encoder)
+    trainer = Trainer(settings, inputs.encoder, torch.device("cpu"))
+    prior = trainer.on_the_first_part(net, inputs.split.train)[0].prior
+    counted = row_hashes(as_examples(take(inputs.train, inputs.split.held_rows)))
     assert len(prior.bound_rows) == 40 and locate(prior.bound_rows, counted)[1] == 0
 
-    spoiled = replace(inputs, train=(inputs.train[0], inputs.train[1].clone()))
-    spoiled.train[1][inputs.bound_rows] = -1000.0
-    other = modelling.train_prior(net, spoiled, settings, tmp_path / "b", progress=False)
+    y = inputs.train[1].index_fill(0, inputs.split.held_rows, -1000.0)
+    spoiled = replace(inputs.split, examples=as_examples((inputs.train[0], y)))
+    other = trainer.on_the_first_part(net, spoiled.train)[0].prior
     assert all(torch.equal(value, other.state[name]) for name, value in prior.state.items())
 
 
 def test_a_named_table_is_scaled_by_the_priors_rows_and_named_images_by_constants():
     diabetes = prepare(open_data("diabetes", ReadOptions()), Settings())
-    is_prior = torch.ones(354, dtype=torch.bool).index_fill(0, diabetes.bound_rows, False)
+    is_prior = torch.ones(354, dtype=torch.bool).index_fill(0, diabetes.split.held_rows, False)
     assert diabetes.train[0][is_prior].mean(0).abs().max() < 1e-5
     assert diabetes.train[0].mean(0).abs().max() > 1e-2
     digits = prepare(open_data("digits", ReadOptions()), Settings(prior="gaussian"))
-    assert (digits.prior_size, len(digits.bound_rows)) == (0, 1438)
+    assert (digits.first_part, len(digits.split.held_rows)) == (0, 1438)

@@ -8,7 +8,7 @@ import pyro_pacbnn as pb
 from pyro_pacbnn.nets.backbones import ImageBackbone
 from pyro_pacbnn.runs import pipeline
 from pyro_pacbnn.runs.verification import verify_run
-from pyro_pacbnn.workflow import backbones, inputs, recipes
+from pyro_pacbnn.workflow import backbones, inputs, named_sets, recipes
 from pyro_pacbnn.workflow.defaults import choose_settings
 from pyro_pacbnn.workflow.recipes import RECIPES
 
@@ -33,13 +33,12 @@ def test_a_shortened_recipe_learns_and_certifies_small_images(settings, tmp_path
         pixels = ImageBackbone(
             "tiny", nn.Sequential(nn.Conv2d(3, 1, 1), nn.Flatten()), 10, 0.5, 0.5
         )
-        for module in (inputs, backbones):
-            monkeypatch.setattr(module, "backbone", lambda *_, **__: pixels)
+        monkeypatch.setattr(backbones, "backbone", lambda *_, **__: pixels)
         settings = replace(settings, backbone="tiny", subset=(480, 100))
     small = replace(
         digits, train=as_images(*digits.train), test=as_images(*digits.test), features=()
     )
-    monkeypatch.setattr(inputs, "load_dataset", lambda name: small)
+    monkeypatch.setattr(named_sets, "load_dataset", lambda name: small)
     short = replace(
         settings,
         prior_training=replace(settings.prior_training, epochs=5, batch_size=32),
@@ -52,7 +51,7 @@ def test_a_shortened_recipe_learns_and_certifies_small_images(settings, tmp_path
     certificate = summary["certificate"]
     assert (certificate["choices"], certificate["delta"]) == (settings.choices, 0.035)
     method = "shared-betting" if settings.net == "norm-cnn" else "per-example"
-    assert certificate["mc_method"] == (method if settings.updates else "none")
+    assert certificate.get("mc_method") == (method if settings.updates else None)
     assert verify_run(tmp_path / "run").checks[1] == "the data is that of the run"
     assert summary["test"]["gibbs"]["error"] < min(certificate["bound"], 0.8)
 
@@ -79,8 +78,8 @@ def test_another_seed_keeps_the_split_that_the_recipe_was_tuned_within():
         settings = choose_settings(named, "split-prior", options)
         prepared = inputs.prepare(named, settings)
         assert settings.choices == recipes.SPLIT_CHOICES
-        rows = pb.split_indices(len(prepared.train[1]), 0.6, settings.seed)[1]
-        assert rows.equal(prepared.bound_rows)
+        rows = pb.split_indices(len(prepared.train[1]), 0.6, 0)[1]
+        assert rows.equal(prepared.split.held_rows)
         return prepared.train[0][rows]
 
     assert counted(seed=5).equal(counted())
