@@ -70,6 +70,8 @@ class FilePredictions:
             frame = function.decisions(scores).join(function.details(scores, self.level))
             is_unsure = ~frame["answered"]
             if self.threshold is not None:
+                if self.certificate.rule is None:  # No claim rests on its own threshold.
+                    is_unsure = frame["novelty"] > 1
                 is_unsure |= self._is_beyond(scores, self.threshold)
                 frame.insert(1, "dont_know", is_unsure)
             self.parts += 1
