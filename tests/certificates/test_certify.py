@@ -9,8 +9,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 import pyro_pacbnn as pb
 from pyro_pacbnn.data.split import split_indices
-from tests import support
-from tests.support import blobs, fit, fit_prior, mlp, with_bound
+from tests.support import blobs, edited, fit, fit_prior, mlp, with_bound
 
 DATA = blobs(400)
 
@@ -200,7 +199,7 @@ def test_verify_passes_a_stored_certificate_and_catches_each_edit(split, options
         with pytest.raises(pb.CertificateError, match="edited"):
             pb.Certificate.from_dict(stored | {key: value})
         # A forger can mend the checksum.
-        forged = dataclasses.replace(pb.Certificate.from_dict(stored), **{key: value}).to_dict()
+        forged = edited(pb.Certificate.from_dict(stored), **{key: value}).to_dict()
         with pytest.raises(pb.CertificateError):
             pb.verify(pb.Certificate.from_dict(forged), split)
 
@@ -208,14 +207,14 @@ def test_verify_passes_a_stored_certificate_and_catches_each_edit(split, options
 def test_verify_needs_the_data_to_catch_a_consistent_forgery(bnn, split):
     true = pb.certify(bnn, DATA, passes=200)
     for platform in (true.platform, "elsewhere"):
-        forged = with_bound(dataclasses.replace(true, empirical_risk=0.0, platform=platform))
+        forged = with_bound(edited(true, empirical_risk=0.0, platform=platform))
         pb.verify(forged, bnn)
         with pytest.raises(pb.CertificateError, match="empirical risk"):
             pb.verify(forged, bnn, DATA)
-    elsewhere = dataclasses.replace(true, platform="elsewhere", seed=1)
+    elsewhere = edited(true, platform="elsewhere", seed=1)
     assert "Monte Carlo error" in pb.verify(elsewhere, bnn, DATA)[-1]
     with pytest.raises(pb.CertificateError, match="assumptions"):
-        pb.verify(dataclasses.replace(true, assumptions=()), bnn, DATA)
+        pb.verify(edited(true, assumptions=()), bnn, DATA)
     with pytest.raises(pb.CertificateError, match="data is not"):
         pb.verify(true, bnn, blobs(400, seed=1))
     with pytest.raises(pb.CertificateError, match="model is not"):
@@ -226,5 +225,7 @@ def test_verify_knows_the_drawn_network_among_equal_candidates():
     untrained = pb.BNN(mlp(), pb.priors.Gaussian(0.5, "init"))
     c = pb.certify(untrained, DATA, predictor="draw", candidates=4)
     pb.verify(c, untrained, DATA)
+    predictor = dataclasses.replace(c.function.predictor, drawn=mlp())
+    function = dataclasses.replace(c.function, predictor=predictor)
     with pytest.raises(pb.CertificateError, match="not the certified draw"):
-        pb.verify(dataclasses.replace(c, network=support.mlp()), untrained)
+        pb.verify(dataclasses.replace(c, function=function), untrained)

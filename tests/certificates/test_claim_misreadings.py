@@ -56,8 +56,18 @@ def test_ones_own_loss_keeps_its_meaning_or_is_refused():
     loss = missed(lambda outputs: outputs.softmax(1))
     expected = ((X.softmax(1)[:, 1] > 0.5) & (Y != 1)).double().mean()
     assert certify(loss=loss).empirical_risk == pytest.approx(float(expected))
-    moved = certify(loss=loss, claims=[claims.Recall(1, 0.95)])
-    assert "before its thresholds are moved" in moved.statement
+    with pytest.raises(pb.CertificateError, match="reads probabilities"):
+        certify(loss=loss, claims=[claims.Recall(1, 0.95)])
+
+
+def test_ones_own_loss_is_about_the_rule_with_its_thresholds_moved():
+    cost = pb.losses.Bounded(lambda outputs, y: 2.0 * (outputs.argmax(1) != y), 0, 2)
+    moved = certify(loss=cost, claims=[claims.Recall(1, 0.97)])
+    wrong = moved.decide(X).prediction != Y.numpy()
+    assert moved.empirical_risk == pytest.approx(2 * wrong.mean())
+    assert moved.empirical_risk > certify(loss=cost).empirical_risk
+    assert moved.grid > 1
+    assert "with the thresholds that it decides by" in moved.statement
 
 
 def test_ones_own_claim_cannot_read_wrong_where_it_has_no_meaning():

@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from pyro_pacbnn.certificates.rows import divide_rows
 from scipy import stats
 
 import pyro_pacbnn as pb
 from pyro_pacbnn import claims
 from pyro_pacbnn.certificates.claims import thresholds
-from tests.support import blobs, exact_upper, line, scored, scorer
+from pyro_pacbnn.certificates.holdout.modules import split_of_tensors
+from tests.support import blobs, edited, exact_upper, line, scored, scorer
 
 OFFSETS, FREE_OFFSETS = len(thresholds.COARSE_STEPS), len(thresholds.FINE_OFFSETS)
 CONFIDENCES = len(thresholds.CONFIDENCES)
@@ -26,8 +26,8 @@ def certify(data, *asked, **options):
 
 def decided(certificate, data):
     """The certified rule on the bound's examples."""
-    bnn = pb.BNN(scorer(data[0].shape[1]), None, pb.likelihoods.Gaussian())
-    rows = divide_rows(bnn, data, None, certificate.seed, certificate.set_aside > 0).counted_rows
+    split = split_of_tensors(data, None, certificate.seed)
+    rows = split.changed(needs_reference=certificate.set_aside > 0).counted_rows
     return certificate.decide(data[0][rows]).assign(y=data[1][rows].numpy(), row=rows.numpy())
 
 
@@ -245,5 +245,6 @@ def test_claims_survive_json_and_verify_catches_an_edit():
         {"grid": 1},
     ]
     for edit in edits:
-        with pytest.raises(pb.CertificateError):
-            pb.verify(replace(certificate, **edit), scorer(), data)
+        for true in (certificate, stored):
+            with pytest.raises(pb.CertificateError):
+                pb.verify(edited(true, **edit), scorer(), data)

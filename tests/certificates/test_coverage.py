@@ -6,13 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 from pyro.infer.autoguide import AutoLowRankMultivariateNormal
-from pyro_pacbnn.certificates.predictors import gibbs
 from scipy import optimize, special
 from torch import nn
 
 import pyro_pacbnn as pb
 from pyro_pacbnn._random import seeded
-from pyro_pacbnn.certificates import certification
+from pyro_pacbnn.certificates import posteriors
+from pyro_pacbnn.certificates.certify import PREDICTORS
+from pyro_pacbnn.certificates.pac_bayes import gibbs
 from pyro_pacbnn.training import prior_fitting
 from studies.coverage import CERTIFICATES, CLAIMS, FAULTS, coverage
 from studies.coverage_problems import linear, stream
@@ -46,18 +47,18 @@ def drop_the_kl(monkeypatch):
 
 
 def count_examples_as_draws(monkeypatch):
-    honest = gibbs.Gibbs.evidence
+    honest = gibbs.Gibbs.measured
 
     def miscounted(*arguments):
-        for found in honest(*arguments):
-            repeated = tuple((risk, count * found.batch_size) for risk, count in found.batch_risks)
-            yield replace(found, draws=found.draws * found.batch_size, batch_risks=repeated)
+        found = honest(*arguments)
+        repeated = tuple((risk, count * found.batch_size) for risk, count in found.batch_risks)
+        return replace(found, draws=found.draws * found.batch_size, batch_risks=repeated)
 
-    monkeypatch.setattr(gibbs.Gibbs, "evidence", miscounted)
+    monkeypatch.setattr(gibbs.Gibbs, "measured", miscounted)
 
 
 def let_training_know_the_noise(monkeypatch):
-    monkeypatch.setattr(certification, "draw_stream", lambda seed, model_digest: seed)
+    monkeypatch.setattr(posteriors, "draw_stream", lambda seed, model_digest: seed)
 
 
 @pytest.mark.parametrize(
@@ -169,7 +170,7 @@ def test_memorised_random_labels_never_certify_below_chance(build, prior, guide,
         prior = pb.fit_prior(net, data, fraction=0.3, scale=0.1, epochs=5, progress=False)
     bnn = pb.BNN(net, prior, guide=guide, init_scale=0.01)
     pb.fit(bnn, data, epochs=30, lr=0.1, kl_weight=1e-5, progress=False)
-    for predictor in certification.PREDICTORS if has_kl else ["draw"]:
+    for predictor in PREDICTORS if has_kl else ["draw"]:
         certificate = pb.certify(bnn, data, predictor=predictor, passes=3)
         assert certificate.empirical_risk < 0.1, "the labels must really be fitted"
         assert certificate.bound >= 0.5

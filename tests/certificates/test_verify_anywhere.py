@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 import pyro_pacbnn as pb
-from tests.support import blobs, fit, fit_prior, mlp, with_bound
+from tests.support import blobs, edited, fit, fit_prior, mlp, with_bound
 
 
 class TF32(TorchFunctionMode):
@@ -38,8 +38,8 @@ def test_flipped_predictions_are_accepted_and_named_and_a_changed_risk_is_not(no
         said += pb.verify(true, bnn, data)
     assert any("but for rounding" in check for check in said)
     for forged, figure in (
-        (with_bound(replace(true, empirical_risk=true.empirical_risk - 0.004)), "empirical risk"),
-        (replace(true, holdout_bound=true.holdout_bound - 0.004), "hold-out bound"),
+        (with_bound(edited(true, empirical_risk=true.empirical_risk - 0.004)), "empirical risk"),
+        (edited(true, holdout_bound=true.holdout_bound - 0.004), "hold-out bound"),
         (replace(true, trivial_risk=0.9), "trivial risk"),
     ):
         with pytest.raises(pb.CertificateError, match=figure):
@@ -52,7 +52,7 @@ def test_a_gibbs_risk_of_this_platform_may_differ_by_rounding_alone(noisy_proble
         true = pb.certify(bnn, data, passes=5, mc_method="shared-betting")
     assert "Monte Carlo" not in " ".join(pb.verify(true, bnn, data))
     true = pb.certify(bnn, data, passes=5)
-    forged = with_bound(replace(true, empirical_risk=true.empirical_risk - 0.002))
+    forged = with_bound(edited(true, empirical_risk=true.empirical_risk - 0.002))
     with pytest.raises(pb.CertificateError, match="empirical risk"):
         pb.verify(forged, bnn, data)
 
