@@ -52,23 +52,33 @@ def certify_predictor(
 
 def certify_held_out(model: Any, data: Data, groups: Any, request: Request) -> Certificate:
     """For a model that was trained elsewhere, on the caller's word that it has not seen `data`."""
-    predictor: Predictor
-    if isinstance(model, nn.Module):
-        network = PlainNetwork.of(model)
-        split = network.split(data, groups, request.seed)
-        likelihood = network.likelihood(split.examples, request.task)
-        request, split = request.settled(split, likelihood.task)
-        predictor = network.predictor(likelihood, split, column_names(data))
-    else:
-        split = foreign_models.split_of_user_rows(data, groups, request.seed)
-        predictor = foreign_models.foreign_predictor(model, split, request)
-        request, split = foreign_models.ready_to_count(predictor, split, request)
-    certificate = certify_predictor(predictor, split, request)
+    certify = _of_a_network if isinstance(model, nn.Module) else _of_a_foreign_model
+    certificate = certify(model, data, groups, request)
     return replace(
         certificate,
         proof=replace(certificate.proof, held_out=True),  # type: ignore[call-arg]
         assumptions=(*certificate.assumptions, NOT_SEEN),
     )
+
+
+def _of_a_network(model: nn.Module, data: Data, groups: Any, request: Request) -> Certificate:
+    network = PlainNetwork.of(model)
+    split = network.split(data, groups, request.seed)
+    likelihood = network.likelihood(split.examples, request.task)
+    request, split = request.settled(split, likelihood.task)
+    predictor = network.predictor(likelihood, split, column_names(data))
+    return certify_predictor(predictor, split, request)
+
+
+def _of_a_foreign_model(model: Any, data: Data, groups: Any, request: Request) -> Certificate:
+    split = foreign_models.split_of_user_rows(data, groups, request.seed)
+    predictor = foreign_models.foreign_predictor(model, split, request)
+    request, split = foreign_models.ready_to_count(predictor, split, request)
+    certificate = certify_predictor(predictor, split, request)
+    foreign_models.pin(predictor, split)
+    assert isinstance(certificate.proof, HoldOut)
+    cautions = foreign_models.cautions_on_use(predictor, split, certificate.proof)
+    return replace(certificate, cautions=(*certificate.cautions, *cautions))
 
 
 def _identity(predictor: Predictor, split: Split, request: Request) -> dict[str, object]:

@@ -69,12 +69,14 @@ class Proof(ABC, Generic[Model]):
 
     Attributes:
         kind: What a stored certificate calls it.
+        predictors: Those that it can be about.
         predictor: Whose risk is bounded.
         empirical_risk: The mean loss that was measured on the counted examples.
         inequality: The inequality that leads from there to the bound.
     """
 
     kind: ClassVar[str]
+    predictors: ClassVar[tuple[str, ...]]
     predictor: str
     empirical_risk: float
     inequality: str

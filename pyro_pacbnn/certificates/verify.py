@@ -31,9 +31,9 @@ from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.likelihoods import Categorical
 from pyro_pacbnn.model.tensors import all_tensors
 from pyro_pacbnn.predictors.ensemble import Ensemble
-from pyro_pacbnn.predictors.network import tensor_digest
-from pyro_pacbnn.predictors.state_digest import state_digest
+from pyro_pacbnn.predictors.state_digest import ModelState
 from pyro_pacbnn.storage import migrations
+from pyro_pacbnn.wording import listed
 
 CAUTION = "Caution: "
 _OTHER_MODEL = "the model is not the one that this certificate was made for"
@@ -112,6 +112,8 @@ def verify(
 
 def _check_terms(c: Certificate) -> None:
     require_positive_counts(c.n, c.choices)
+    if c.predictor not in c.proof.predictors:
+        raise CertificateError(f"a {c.proof.kind} proof is not about the predictor {c.predictor!r}")
     if c.format == 1 and not c.platform.startswith("pyro-pacbnn 0.1."):
         raise CertificateError("the certificate claims format 1, which its release never wrote")
     if not c.loss_range[0] <= c.empirical_risk <= c.loss_range[1]:
@@ -156,7 +158,7 @@ def _of_a_plain_network(c: Certificate, model: Any, passed: _Passed) -> tuple[li
         raise CertificateError(f"{_OTHER_MODEL}, which is a network")
     network = PlainNetwork.of(model)
     tensors = migrations.tensors_of_a_held_out_network(all_tensors(network.net), c.format)
-    if tensor_digest(tensors, network.stated or Categorical()) != c.model_digest:
+    if network.digest(tensors) != c.model_digest:
         raise CertificateError(_OTHER_MODEL)
     stored = c.network
     if isinstance(stored, Ensemble) and not same_values(stored.members[0], network.net):
@@ -175,12 +177,19 @@ def _of_a_plain_network(c: Certificate, model: Any, passed: _Passed) -> tuple[li
 
 def _of_a_foreign_model(c: Certificate, model: Any, passed: _Passed) -> tuple[list[str], list[str]]:
     if passed.data is None:
-        if state_digest(model) != c.model_digest:
+        state = ModelState(model)
+        if state.digest != c.model_digest:
             raise CertificateError(
                 f"{_OTHER_MODEL}: its fitted values or its code differ. If it is the same function "
                 "in another form, pass the data too, and its outputs will be compared"
             )
-        return ["the model is the certified one"], c.proof.recheck(c, [], None, None)
+        identity = "the model is the certified one"
+        if state.unread:
+            identity = (
+                f"the model is not confirmed, as its {listed(sorted(state.unread))} cannot be "
+                "read, though the rest of it matches: pass the data to compare its outputs"
+            )
+        return [identity], c.proof.recheck(c, [], None, None)
     assert isinstance(c.proof, HoldOut)
     split = foreign_models.split_of_user_rows(passed.data, passed.groups, c.seed)
     if c.proof.first_part:

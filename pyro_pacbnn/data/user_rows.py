@@ -14,6 +14,9 @@ from pyro_pacbnn.data.examples import Examples, hash_rows, unpacked
 from pyro_pacbnn.data.subjects import require_aligned, row_labels
 from pyro_pacbnn.errors import DataError
 
+_NUDGE = 2.0**-19  # Sixteen steps of a float32.
+_LARGEST_CODE = 2**16
+
 
 def as_indexable(x: Any) -> Any:
     """The inputs in a form from which `take_rows` can pick, which is theirs wherever it can be."""
@@ -42,9 +45,43 @@ def take_rows(x: Any, rows: np.ndarray) -> Any:
     return x[rows]
 
 
+def copy_rows(x: Any) -> Any:
+    """For a model that may work on its inputs in place."""
+    return take_rows(x, np.arange(count_rows(x)))
+
+
+def nudged(x: Any, attempt: int) -> Any:
+    """The inputs with other last digits. Each odd attempt mirrors the one before it."""
+    noise = np.random.default_rng(attempt // 2)
+    step = _NUDGE * (-1) ** attempt
+
+    def moved(values: np.ndarray) -> np.ndarray:
+        factors = 1 + step * noise.choice([-1, 1], values.shape)
+        # A small whole number may be the code of a category.
+        is_code = (values == values.round()) & (np.abs(values) < _LARGEST_CODE)
+        return np.where(is_code, values, values * factors).astype(values.dtype)
+
+    if isinstance(x, pd.DataFrame):
+        x = x.copy()
+        for position, dtype in enumerate(x.dtypes):
+            if dtype in (np.float32, np.float64):
+                x.isetitem(position, moved(x.iloc[:, position].to_numpy()))
+        return x
+    if isinstance(x, Tensor) and x.is_floating_point():
+        return torch.from_numpy(moved(x.cpu().double().numpy())).to(x)
+    if isinstance(x, np.ndarray) and x.dtype.kind == "f":
+        return moved(x)
+    if sparse.issparse(x) and x.dtype.kind == "f":
+        x = x.copy()
+        x.data = moved(x.data)
+    return x
+
+
 def as_targets(y: Any, x: Any) -> np.ndarray:
     """One label or number for each row of `x`, or for a regression a row of numbers."""
-    require_aligned(y, (x, None), "y")
+    if isinstance(y, pd.DataFrame) and y.shape[1] == 1:
+        y = y.iloc[:, 0]
+    require_aligned(y.index.to_series() if isinstance(y, pd.DataFrame) else y, (x, None), "y")
     if isinstance(y, pd.Series) and y.notna().all():  # A nullable type would become float.
         y = y.to_numpy(getattr(y.dtype, "numpy_dtype", None))
     targets = np.asarray(y.detach().cpu() if isinstance(y, Tensor) else y)

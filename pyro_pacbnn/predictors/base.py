@@ -13,6 +13,7 @@ from pyro_pacbnn import __version__
 from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.model.likelihoods import Categorical, Gaussian
+from pyro_pacbnn.sampling.rounding import ANY_PLATFORM, SUMMED_OTHERWISE, CoarseRounding
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class Predictor(ABC):
         cautions: What its user must be told with the certificate.
         batch_size: How many examples it scores at once.
         rows_tried_alone: How many examples are scored again without their batch-mates.
+        rows_regrouped: The least number that is scored again with other batch-mates.
+        leeway: A change in a log-probability that is always put down to rounding.
         has_exact_digest: Whether the same model is sure to have the same `digest` anywhere.
         dtype: The precision in which it computes.
     """
@@ -77,6 +80,8 @@ class Predictor(ABC):
     cautions: tuple[str, ...] = ()
     batch_size = 512
     rows_tried_alone = 16
+    rows_regrouped = 64
+    leeway = 0.0
     has_exact_digest = True
     dtype = torch.float32
 
@@ -98,6 +103,12 @@ class Predictor(ABC):
     def device(self) -> torch.device:
         """Where it computes."""
         return torch.device("cpu")
+
+    def with_other_rounding(self, x: Any, attempt: int) -> Scores:
+        """The scores of `x` under coarser rounding, which differs for each `attempt`."""
+        bits = SUMMED_OTHERWISE if self.device.type == "cpu" else ANY_PLATFORM
+        with CoarseRounding(self.dtype, bits, attempt):
+            return self(x)
 
     def own_outputs(self, examples: Examples) -> tuple[Callable[[Tensor], Tensor], Tensor | None]:
         """What a user's own loss was written for.

@@ -81,17 +81,17 @@ class NetworkPredictor(Predictor):
         ensemble = self.ensemble
         parts = []
         with evaluating(ensemble), seeded(0, "decide"):
-            before = generator_state(self._anchor.device)
             for given in ensemble.takes.batches(x, self.batch_size):
                 batch = self._placed(given)
+                before = generator_state(self._anchor.device)  # A DataLoader draws a seed too.
                 try:
                     parts.append(ensemble.scores(batch, ensemble.predictions(batch)))
                 except (RuntimeError, IndexError, TypeError) as error:
                     raise DataError(
                         f"the network cannot take inputs of {described(batch)}: {error}"
                     ) from error
-            if generator_state(self._anchor.device) != before:
-                raise NoisyNetworkError(DRAWS_NOISE)
+                if generator_state(self._anchor.device) != before:
+                    raise NoisyNetworkError(DRAWS_NOISE)
         scores = Scores.joined(parts)
         if not scores.outputs.isfinite().all():
             raise UnusableDataError(

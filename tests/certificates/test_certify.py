@@ -198,6 +198,8 @@ def test_verify_passes_a_stored_certificate_and_catches_each_edit(split, options
     for key, value in edits.items():
         with pytest.raises(pb.CertificateError, match="edited"):
             pb.Certificate.from_dict(stored | {key: value})
+        if key not in stored:  # One draw has no Monte Carlo step.
+            continue
         # A forger can mend the checksum.
         forged = edited(pb.Certificate.from_dict(stored), **{key: value}).to_dict()
         with pytest.raises(pb.CertificateError):

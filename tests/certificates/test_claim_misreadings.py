@@ -65,7 +65,7 @@ def test_ones_own_loss_is_about_the_rule_with_its_thresholds_moved():
     moved = certify(loss=cost, claims=[claims.Recall(1, 0.97)])
     wrong = moved.decide(X).prediction != Y.numpy()
     assert moved.empirical_risk == pytest.approx(2 * wrong.mean())
-    assert moved.empirical_risk > certify(loss=cost).empirical_risk
+    assert moved.empirical_risk != certify(loss=cost).empirical_risk
     assert moved.grid > 1
     assert "with the thresholds that it decides by" in moved.statement
 

@@ -14,7 +14,7 @@ from pyro_pacbnn._random import seeded
 from pyro_pacbnn.certificates import posteriors
 from pyro_pacbnn.certificates.certify import PREDICTORS
 from pyro_pacbnn.certificates.pac_bayes import gibbs
-from pyro_pacbnn.training import prior_fitting
+from pyro_pacbnn.data import split
 from studies.coverage import CERTIFICATES, CLAIMS, FAULTS, coverage
 from studies.coverage_problems import linear, stream
 
@@ -39,7 +39,7 @@ def test_the_library_avoids_each_mistake_about_claims(fault):
 
 
 def leak_the_split(monkeypatch):
-    monkeypatch.setattr(prior_fitting, "split_indices", lambda n, *_: (torch.arange(n),) * 2)
+    monkeypatch.setattr(split, "split_indices", lambda n, *_: (torch.arange(n),) * 2)
 
 
 def drop_the_kl(monkeypatch):
@@ -123,7 +123,7 @@ def test_a_drawn_network_pays_for_its_candidates_and_counts_only_unseen_examples
     weights = found.network.weight.detach()
     log_p = torch.distributions.Normal(prior.state["weight"], 0.5).log_prob(weights).sum()
     log_ratio = float(bnn.posterior()["weight"].log_prob(weights).sum() - log_p)
-    held_back = prior_fitting.split_indices(200, 0.3, 0)[1]
+    held_back = pb.split_indices(200, 0.3, 0)[1]
     error = float(((x.double() @ weights[0] > 0) != data[1])[held_back].double().mean())
     bound = inverse_kl(error, (log_ratio + math.log(2 * 3 * 4 * math.sqrt(140) / 0.1)) / 140)
     assert (found.n, found.delta_mc) == (140, 0)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +12,12 @@ from scipy import integrate, stats
 from torch import nn
 
 import pyro_pacbnn as pb
+from pyro_pacbnn.certificates.pac_bayes.gibbs import Gibbs
 from pyro_pacbnn.model.distributions import NormalScaleMixture
 from pyro_pacbnn.paper.estimates import gradient_terms, logistic
 from pyro_pacbnn.sampling.kl import gaussian_kl, scale_mixture_kl
 from pyro_pacbnn.stats import inequalities, monte_carlo
-from tests.support import with_bound
+from tests.support import edited, with_bound
 
 VECTORS = json.loads((Path(__file__).parents[1] / "vectors.json").read_text())["vectors"]
 
@@ -33,11 +34,15 @@ def double(*values):
 
 def assembled(risk, N, KL, n, delta, delta_mc, J=1, **own):
     """The path that `certify` takes from its measurements to its bound."""
-    unused = dict.fromkeys(field.name for field in fields(pb.Certificate))
     parts = {"loss": "zero-one", "loss_range": (0, 1), "predictor": "gibbs", "inequality": "kl"}
     parts |= {"empirical_risk": risk, "draws": N, "kl": KL, "n": n, "choices": J}
     parts |= {"delta": delta + delta_mc, "delta_mc": delta_mc, "mc_method": "per-example"}
-    return with_bound(pb.Certificate(**unused | parts | own))
+    blank = replace(unfilled(pb.Certificate), proof=unfilled(Gibbs))
+    return with_bound(edited(blank, **parts | own))
+
+
+def unfilled(record):
+    return record(**dict.fromkeys(field.name for field in fields(record)))
 
 
 def kl_inverse_upper(r, c):

@@ -9,17 +9,18 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyro_pacbnn.certificates.claims.labels import Numbers, TextLabels
 from pyro_pacbnn.certificates.claims.rates import DECLINED_TOO, ClaimSpec, Decided, Rate, Scope
 from pyro_pacbnn.errors import CertificateError
 
-_ROWS_TRIED_ALONE = 200
+_ROWS_TRIED_ALONE = 100  # Of those that it holds of, and as many of the others.
 
 
 class Outcomes:
     """How the certified function fares, with a row for each example, in your own labels.
 
     Numbers come as tensors. Labels that are texts come as NumPy arrays, which refuse to be compared
-    with anything that is no label.
+    with anything that is no label. Both combine with arrays, and with the Series of `columns`.
     """
 
     def __init__(self, claim: str, scope: Scope, decided: Decided, rows: Tensor) -> None:
@@ -48,12 +49,12 @@ class Outcomes:
     def wrong(self) -> Tensor:
         """Whether that differs from `y`. A number is wrong beyond the loss's tolerance."""
         self._scope.require_wrong(self._claim)
-        return self._decided.wrong[self._rows]
+        return self._decided.wrong[self._rows].as_subclass(Numbers)
 
     @property
     def outputs(self) -> Tensor:
         """The log-probabilities, with a column for each of `classes`, or the predicted number."""
-        return self._decided.outputs[self._rows]
+        return self._decided.outputs[self._rows].as_subclass(Numbers)
 
     @property
     def classes(self) -> tuple[Any, ...]:
@@ -82,7 +83,7 @@ class Outcomes:
     def _as_labels(self, values: Tensor) -> Any:
         values = values[self._rows]
         if not self._scope.classes:
-            return values
+            return values.as_subclass(Numbers)
         # The index -1 stands for a class that the model does not know.
         labels = pd.Series(self._scope.classes).to_numpy()[values.numpy()]
         if (values < 0).any():
@@ -91,34 +92,10 @@ class Outcomes:
 
     def _checked(self, labels: np.ndarray) -> Any:
         if labels.dtype.kind in "biuf":
-            return torch.from_numpy(labels)
-        checked = labels.astype(object).view(_Labels)
+            return torch.from_numpy(labels).as_subclass(Numbers)
+        checked = labels.astype(object).view(TextLabels)
         checked.scope = self._scope
         return checked
-
-
-class _Labels(np.ndarray):
-    """Texts are simply unequal to an index or to a slip, which would make a claim look proven."""
-
-    scope: Scope
-
-    def __array_finalize__(self, source: Any) -> None:
-        self.scope = getattr(source, "scope", None)  # type: ignore[assignment]
-
-    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
-        if np.ndim(other) == 0 and not self._is_label(other):  # type: ignore[arg-type]
-            raise CertificateError(
-                f"a claim compares labels with {other!r}, but the classes are "
-                f"{self.scope.listed_classes}"
-            )
-        return torch.as_tensor(np.asarray(self) == np.asarray(other, dtype=object))
-
-    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
-        return ~self.__eq__(other)
-
-    def _is_label(self, value: object) -> bool:
-        of_the_rows = self.scope.split.labels
-        return value in self.scope.classes or (of_the_rows is not None and value in of_the_rows)
 
 
 class Claim(ClaimSpec):
@@ -137,7 +114,7 @@ class Claim(ClaimSpec):
 
     def among(self, rows: Outcomes) -> Any:
         """The examples that the claim is about: by default all."""
-        return torch.ones(len(rows), dtype=torch.bool)
+        return torch.ones(len(rows), dtype=torch.bool).as_subclass(Numbers)
 
     def failed(self, rows: Outcomes) -> Any:
         """Those that count against the model: by default the wrong ones."""
@@ -162,7 +139,7 @@ def _row_by_row(
     name: str, event: Callable[[Outcomes], Any], scope: Scope, decided: Decided
 ) -> Tensor:
     def on(rows: Tensor) -> Tensor:
-        found = np.array(event(Outcomes(name, scope, decided, rows)))
+        found = np.asarray(event(Outcomes(name, scope, decided, rows))).copy()
         if found.dtype != bool or found.shape != rows.shape:
             raise CertificateError(f"the claim {name} must give one boolean for each row")
         return torch.from_numpy(found)
@@ -170,7 +147,8 @@ def _row_by_row(
     positions = torch.arange(len(decided.y))
     whole = on(positions)
     # Pairs of one row: a mean or a rank among the others cannot survive that.
-    for row in positions[:: 1 + len(whole) // _ROWS_TRIED_ALONE]:
+    sides = positions[whole], positions[~whole]
+    for row in torch.cat([side[:: 1 + len(side) // _ROWS_TRIED_ALONE] for side in sides]):
         if (on(row.repeat(2)) != whole[row]).any():
             raise CertificateError(
                 f"what the claim {name} says of a row depends on the other rows, or on chance. "

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.base import is_classifier, is_regressor
+from sklearn.base import BaseEstimator, is_classifier, is_regressor
 from sklearn.exceptions import NotFittedError
 
 from pyro_pacbnn.certificates.claims.kinds import Precision, Recall
@@ -33,10 +33,18 @@ from pyro_pacbnn.predictors.foreign import (
     FunctionPredictor,
     are_labels,
     as_array,
+    class_indices,
+    function_of,
 )
+from pyro_pacbnn.predictors.training_size import training_sizes
 from pyro_pacbnn.wording import listed
 
 _ROWS_TRIED = 8
+_ROWS_PINNED = 32
+_MOVED = (
+    "A target has moved the thresholds. The bounds are about the predictions with these "
+    "thresholds, as `decide` gives them, and do not hold for the model's own."
+)
 
 
 def split_of_user_rows(data: Any, groups: Any, seed: int) -> Split:
@@ -62,14 +70,17 @@ def split_of_user_rows(data: Any, groups: Any, seed: int) -> Split:
 def foreign_predictor(model: Any, split: Split, request: Request) -> ForeignPredictor:
     """A fitted estimator or a function, with its task and classes told from it or from the data."""
     x, y = _pair(split)
-    if hasattr(model, "predict"):
+    if _is_estimator(model):
         return estimator_predictor(model, column_names(x), request.classes)
-    if not callable(model):
+    if not callable(function_of(model)):
         raise CertificateError(
             "the model must be a BNN, an nn.Module, a fitted scikit-learn estimator or a function, "
             f"not {type(model).__name__}"
         )
-    outputs = model(take_rows(x, np.arange(min(len(y), _ROWS_TRIED)).repeat(2)))
+    if _is_estimator(getattr(model, "__self__", None)):
+        model = copy.deepcopy(model)  # A later `fit` of the method's owner must not change it.
+    tried = np.arange(min(len(y), _ROWS_TRIED)) if len(y) > 1 else np.zeros(2, dtype=int)
+    outputs = function_of(model)(take_rows(x, tried))
     classes = _classes_of_a_function(model, outputs, y, request)
     return FunctionPredictor(model, classes, column_names(x))
 
@@ -102,9 +113,9 @@ def estimator_predictor(
 def as_certified(model: Any, terms: Terms, proof: HoldOut) -> ForeignPredictor:
     """The user's model again, read as a certificate of it says."""
     predictor: ForeignPredictor
-    if hasattr(model, "predict"):
+    if _is_estimator(model):
         predictor = estimator_predictor(model, terms.columns)
-    elif callable(model):
+    elif callable(function_of(model)):
         predictor = FunctionPredictor(model, terms.classes, terms.columns)
     else:
         raise CertificateError(f"a {type(model).__name__} is not the model that was certified")
@@ -131,6 +142,31 @@ def ready_to_count(
     return request, split
 
 
+def pin(predictor: ForeignPredictor, split: Split) -> None:
+    """Let a function, of which there is no copy, notice if it changes after its certificate."""
+    if isinstance(predictor, FunctionPredictor):
+        predictor.pin(split.counted.take(slice(_ROWS_PINNED))[0])
+
+
+def cautions_on_use(predictor: ForeignPredictor, split: Split, proof: HoldOut) -> list[str]:
+    """The slips that are easy to make with a model that the user keeps."""
+    cautions = [_MOVED] if proof.rule.is_moved else []
+    rows = len(split.examples)
+    owner = getattr(predictor.model, "__self__", predictor.model)
+    if isinstance(owner, BaseEstimator) and rows in training_sizes(owner):
+        cautions.append(
+            f"The model was fitted on {rows:,} rows, exactly as many as were passed to certify it. "
+            "If they are the same rows, none of these bounds holds."
+        )
+    return cautions
+
+
+def _is_estimator(model: Any) -> bool:
+    """Another object's `predict` may give anything, so it is read as a function is."""
+    has_known_task = hasattr(model, "__sklearn_tags__") or hasattr(model, "classes_")
+    return hasattr(model, "predict") and has_known_task
+
+
 def _pair(split: Split) -> tuple[Any, np.ndarray]:
     assert isinstance(split.given, tuple) and split.labels is not None
     return split.given[0], split.labels
@@ -143,8 +179,11 @@ def _classes_of_a_function(
     if request.task == "regression":
         return ()
     owner = getattr(function, "__self__", None)
-    if known := request.classes or tuple(np.asarray(getattr(owner, "classes_", ())).tolist()):
-        return known
+    own = tuple(np.asarray(getattr(owner, "classes_", ())).tolist())
+    if request.classes != own and set(request.classes) == set(own):
+        raise CertificateError(f"the model has its classes in the order {listed(own)}: pass none")
+    if request.classes or own:
+        return request.classes or own
     values = as_array(outputs)
     columns = values[0].size if values.ndim else 1
     if isinstance(outputs, pd.DataFrame) and y.ndim == 1 and columns > 1:
@@ -154,17 +193,29 @@ def _classes_of_a_function(
             "the targets are labels, and a function does not say which classes it knows or in "
             "what order: pass them as classes=[...]"
         )
-    if y.ndim == 1 and columns > 1:
-        return tuple(range(columns))
-    if y.ndim == 1 and np.isin(y, (0, 1)).all():
+    if y.ndim == 1 and columns <= 2 and np.isin(y, (0, 1)).all():
         return (False, True) if y.dtype == bool else (0, 1)
+    if y.ndim == 1 and columns > 1:
+        is_index = np.isin(y, range(columns))
+        if not is_index.all():
+            raise CertificateError(
+                f"the function gives {columns} probabilities, and the label {y[~is_index][0]} is "
+                f"none of 0 to {columns - 1}: pass the label of each column as classes=[...]"
+            )
+        return tuple(range(columns))
     asks_for_classes = any(isinstance(claim, Recall | Precision) for claim in request.claims)
-    if request.task or asks_for_classes or (request.loss is None and are_labels(values)):
+    may_be_labels = are_labels(values) or len(np.unique(y)) == 2 or _are_all_among(values, y)
+    if request.task or asks_for_classes or (request.loss is None and may_be_labels):
         raise CertificateError(
             "the function gives one value for each example, which may be a class or a quantity. "
             "Pass classes=[...] for the first, or a loss such as losses.Tolerance for the second"
         )
     return ()
+
+
+def _are_all_among(outputs: np.ndarray, y: np.ndarray) -> bool:
+    """Whole numbers that all occur as targets may be labels, although their type is float."""
+    return bool((y % 1 == 0).all() and np.isin(outputs, y).all())
 
 
 def _as_labels(y: np.ndarray, predictor: ForeignPredictor) -> np.ndarray:
@@ -184,14 +235,12 @@ def _class_indices(y: np.ndarray, classes: tuple[Any, ...]) -> np.ndarray:
     """Each target's index among the classes, or -1 for another."""
     if y.ndim != 1:
         raise UnusableDataError("a classifier needs one label for each example")
-    codes, distinct = pd.factorize(y)
-    index_of = {label: index for index, label in enumerate(classes)}
-    indices = np.array([index_of.get(label, -1) for label in distinct.tolist()])[codes]
+    indices = class_indices(y, classes)
     if (indices >= 0).any():
         return indices
     raise UnusableDataError(
-        f"none of the targets is among the model's classes: they are {distinct.tolist()[:4]}, and "
-        f"the classes are {list(classes[:4])}. Give the targets as the model has them"
+        f"none of the targets is among the model's classes: they are {pd.unique(y).tolist()[:4]}, "
+        f"and the classes are {list(classes[:4])}. Give the targets as the model has them"
     )
 
 

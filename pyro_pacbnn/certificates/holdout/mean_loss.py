@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_pacbnn.certificates.claims.labels import Numbers
 from pyro_pacbnn.certificates.claims.thresholds import ScoredRows
 from pyro_pacbnn.certificates.losses import Loss, ZeroOne
 from pyro_pacbnn.certificates.losses.base import is_shipped, require_one_by_one, within_limits
@@ -116,7 +117,9 @@ class _OnOwnOutputs(Loss):
         return self.loss.limits(likelihood, outputs)
 
     def _apply(self, likelihood: Any, own: Tensor, targets: Tensor) -> Tensor:
-        targets = targets.as_subclass(_ClassIndices) if self.has_names else targets
+        if self.has_names:
+            targets = targets.as_subclass(_ClassIndices)
+            own = own.as_subclass(_ClassIndices)
         return self.loss(likelihood, own, targets).as_subclass(Tensor).double()
 
     def _require_same_meaning(self, predictor: Predictor, own: Tensor, y: Tensor) -> None:
@@ -137,25 +140,11 @@ class _OnOwnOutputs(Loss):
             )
 
 
-class _ClassIndices(Tensor):
-    """A plain tensor is simply unequal to a text, which would make a loss of 0 out of a slip."""
-
-    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
-        return super().__eq__(_no_text(other))
-
-    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
-        return super().__ne__(_no_text(other))
-
-    __hash__ = Tensor.__hash__
-
-
-def _no_text(value: Any) -> Any:
-    if isinstance(value, str):
-        raise CertificateError(
-            f"your loss compares the targets with {value!r}, but it gets each as the index of its "
-            "class: 0 for the first column of the outputs, 1 for the second, and so on"
-        )
-    return value
+class _ClassIndices(Numbers):
+    refusal = (
+        "your loss compares classes with {!r}, but it gets each as its index: 0 for the first "
+        "column of the outputs, 1 for the second, and so on"
+    )
 
 
 def _require_plain_indices(classes: tuple[Any, ...], y: Tensor) -> None:

@@ -1,5 +1,6 @@
 """From a network that was trained elsewhere, and its data, to a `Predictor` and a `Split`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,7 @@ from pyro_pacbnn.predictors.network import (
     rows_to_try_alone,
     tensor_digest,
 )
+from pyro_pacbnn.predictors.state_digest import state_digest
 
 _ROWS_READ = 256
 _ROWS_RUN = 8
@@ -109,8 +111,12 @@ class PlainNetwork:
             )
         return Bernoulli() if has_one_output else Categorical()
 
-    def digest(self) -> str:
-        return tensor_digest(all_tensors(self.net), self.stated or Categorical())
+    def digest(self, tensors: Mapping[str, Tensor] | None = None) -> str:
+        """A hash of its tensors, or of those given. A module without any is known by its code."""
+        tensors = all_tensors(self.net) if tensors is None else tensors
+        if not tensors:
+            return state_digest(self.net)
+        return tensor_digest(tensors, self.stated or Categorical())
 
     def predictor(
         self, likelihood: Likelihood, split: Split, columns: tuple[str, ...]

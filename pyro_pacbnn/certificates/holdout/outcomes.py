@@ -1,7 +1,8 @@
 """Score the counted rows, and refuse a function whose answer depends on its batch-mates."""
 
+import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
 import torch
 from torch import Tensor
@@ -12,9 +13,10 @@ from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.predictors.base import Predictor, Scores
-from pyro_pacbnn.sampling.rounding import ANY_PLATFORM, SUMMED_OTHERWISE, CoarseRounding
 
-_REGROUPED_BATCHES = 4
+_FEWEST_BATCHES = 4
+_LARGEST_BATCH = 512
+_ROWS_FOR_EACH_TIP = 1000
 _ROWS_FOR_EACH_ALONE = 4
 _OF_THE_VARIATION = 1e-3
 _NEXT_TO_ZERO = 1e-3
@@ -57,40 +59,71 @@ def require_row_by_row(predictor: Predictor, examples: Examples, scores: Scores)
     """Score some of the examples again, alone and in other company, and compare with `scores`."""
     values = _comparable(predictor, scores)
     variation = _variation(values)
-    changed_choices = 0
-    for rows in _other_batches(values, predictor.rows_tried_alone):
-        x = _inputs(examples, rows)
-        again = predictor(x)
+    choices = _choices(predictor, scores)
+    tried = 0
+    tipped = 0
+    for rows in _other_batches(predictor, values):
+        fed, again = _scored_again(predictor, examples, rows, scores)
         found = _comparable(predictor, again)[: len(rows)]
-        allowed = _allowed(values[rows], variation, predictor.dtype)
-        if found.shape != values[rows].shape:
-            raise CertificateError(_DEPENDS_ON_BATCH)
-        if not ((found - values[rows]).abs() <= allowed).all():
-            if not (
-                (_comparable(predictor, predictor(x))[: len(rows)] - found).abs() <= allowed
-            ).all():
+        allowed = _allowed(predictor, values[rows], variation)
+        excess = (found - values[rows]).abs() - allowed
+        if (excess > 0).any():
+            batch = examples.subset(fed)
+            repeated = _comparable(predictor, predictor(_inputs(batch)))[: len(rows)]
+            if ((repeated - found).abs() > allowed).any():
                 raise CertificateError(_NOT_REPEATABLE)
-            if not _is_rounding(predictor, x, found, (found - values[rows]).abs() - allowed):
+            if not _is_rounding(predictor, batch, found, excess):
                 raise CertificateError(_DEPENDS_ON_BATCH)
-        changed_choices += int((_choices(again)[: len(rows)] != _choices(scores)[rows]).sum())
+        # Scores that barely move may still change every prediction.
+        is_changed = _choices(predictor, again)[: len(rows)] != choices[rows]
+        tipped += int((is_changed.any(1) & (excess <= 0).all(1)).sum())
+        tried += len(rows)
     # Rounding may tip a prediction that lies on the border, but not many.
-    if scores.choice is not None and changed_choices > 1:
+    if tipped > 1 + tried // _ROWS_FOR_EACH_TIP:
         raise CertificateError(_DEPENDS_ON_BATCH)
 
 
-def _other_batches(values: Tensor, alone: int) -> Iterator[Tensor]:
+def _other_batches(predictor: Predictor, values: Tensor) -> Iterator[Tensor]:
     """Single rows from all over the data, and batches of rows that are unusually alike."""
     size = len(values)
     by_value = values[:, -1].argsort()
-    spread = torch.linspace(0, size - 1, min(size, alone)).long()
-    yield from torch.cat([spread, by_value[:1], by_value[-1:]]).unique().split(1)
-    regrouped = torch.linspace(0, size - 1, min(size, _ROWS_FOR_EACH_ALONE * max(alone, 16))).long()
-    yield from by_value[regrouped].chunk(_REGROUPED_BATCHES)
+    alone = _evenly_spaced(size, predictor.rows_tried_alone)
+    yield from torch.cat([alone, by_value[:1], by_value[-1:]]).unique().split(1)
+    count = max(predictor.rows_regrouped, _ROWS_FOR_EACH_ALONE * predictor.rows_tried_alone)
+    regrouped = by_value[_evenly_spaced(size, count)]
+    # In reverse, so that rows with equal scores change their places too.
+    yield from regrouped.flip(0).chunk(
+        max(_FEWEST_BATCHES, math.ceil(len(regrouped) / _LARGEST_BATCH))
+    )
 
 
-def _inputs(examples: Examples, rows: Tensor) -> object:
-    """A lone row goes twice, as a `squeeze()` inside a model would take its batch axis."""
-    return examples.take(rows.repeat(2) if len(rows) == 1 else rows)[0]
+def _evenly_spaced(size: int, count: int) -> Tensor:
+    return torch.linspace(0, size - 1, min(size, count), dtype=torch.float64).round().long()
+
+
+def _scored_again(
+    predictor: Predictor, examples: Examples, rows: Tensor, scores: Scores
+) -> tuple[Tensor, Scores]:
+    """The rows as they were fed, and their scores.
+
+    A lone row goes twice only if it fails alone, as when a `squeeze()` takes its batch axis.
+    """
+    failure = None
+    for fed in (rows, rows.repeat(2)) if len(rows) == 1 else (rows,):
+        try:
+            again = predictor(_inputs(examples.subset(fed)))
+        except Exception as error:  # The user's code, which took these rows in other company.
+            failure = error
+            continue
+        if again.outputs.shape == scores.outputs[fed].shape:
+            return fed, again
+    cause = "" if failure is None else f". In another batch it fails: {failure}"
+    raise CertificateError(_DEPENDS_ON_BATCH + cause) from failure
+
+
+def _inputs(batch: Examples) -> object:
+    """A new copy for each call, since a model may work in place."""
+    return batch.take(slice(None))[0]
 
 
 def _comparable(predictor: Predictor, scores: Scores) -> Tensor:
@@ -101,29 +134,35 @@ def _comparable(predictor: Predictor, scores: Scores) -> Tensor:
     return (outputs.exp() + _NEXT_TO_ZERO).log() - 1  # Far from 0, where rounding is not relative.
 
 
-def _choices(scores: Scores) -> Tensor:
-    return torch.zeros(len(scores.outputs)) if scores.choice is None else scores.choice
+def _choices(predictor: Predictor, scores: Scores) -> Tensor:
+    """A row of predicted classes an example. A regression has none."""
+    if predictor.likelihood.task == "regression":
+        return torch.zeros(len(scores.outputs), 0)
+    choices = scores.outputs.argmax(-1) if scores.choice is None else scores.choice
+    return choices.reshape(len(choices), -1)
 
 
 def _variation(values: Tensor) -> Tensor:
-    """The spread of each column, which a few outliers cannot widen."""
+    """The spread of each column, which a few outliers cannot widen unless all others are equal."""
     ordered = values[:: 1 + len(values) // 4096].sort(0).values
-    return ordered[len(ordered) * 9 // 10] - ordered[len(ordered) // 10]
+    spread = ordered[len(ordered) * 9 // 10] - ordered[len(ordered) // 10]
+    mean_deviation = (ordered - ordered[len(ordered) // 2]).abs().mean(0)
+    return spread.where(spread > 0, mean_deviation)
 
 
-def _allowed(values: Tensor, variation: Tensor, dtype: torch.dtype) -> Tensor:
-    last_digits = 16 * torch.finfo(dtype).eps * (values.abs() + variation)
-    return _OF_THE_VARIATION * variation + last_digits
+def _allowed(predictor: Predictor, values: Tensor, variation: Tensor) -> Tensor:
+    last_digits = 16 * torch.finfo(predictor.dtype).eps * (values.abs() + variation)
+    leeway = 0.0 if predictor.likelihood.task == "regression" else predictor.leeway
+    return _OF_THE_VARIATION * variation + last_digits + leeway
 
 
-def _is_rounding(predictor: Predictor, x: object, found: Tensor, excess: Tensor) -> bool:
+def _is_rounding(predictor: Predictor, batch: Examples, found: Tensor, excess: Tensor) -> bool:
     """Large inputs that cancel can leave more rounding than variation in an output."""
-    bits = SUMMED_OTHERWISE if predictor.device.type == "cpu" else ANY_PLATFORM
     moved = torch.zeros_like(found)
     for attempt in range(_ROUNDING_ATTEMPTS):
-        with CoarseRounding(predictor.dtype, bits, attempt):
-            coarse = _comparable(predictor, predictor(x))[: len(found)]
-        moved = moved.maximum((coarse - found).abs())
+        with suppress(Exception):  # A model that looks its inputs up takes no others.
+            coarse = predictor.with_other_rounding(_inputs(batch), attempt)
+            moved = moved.maximum((_comparable(predictor, coarse)[: len(found)] - found).abs())
         if (excess <= 2 * moved).all():
             return True
     return False

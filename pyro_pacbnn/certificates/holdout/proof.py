@@ -47,6 +47,7 @@ class HoldOut(Proof[Sequence[Predictor]]):
     """
 
     kind: ClassVar[str] = "hold-out"
+    predictors: ClassVar[tuple[str, ...]] = ("ensemble", "fixed")
     is_hold_out: ClassVar[bool] = True
 
     empirical_risk: float = math.nan

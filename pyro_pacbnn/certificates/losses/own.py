@@ -37,11 +37,13 @@ class Bounded(Loss):
             raise ValueError(f"{self.name!r} is the name of a shipped loss: choose another")
 
     def __call__(self, likelihood: Any, outputs: Tensor, targets: Tensor) -> Tensor:
-        values = torch.as_tensor(self.function(outputs, targets)).to(outputs)
+        values = Bounded.unchecked(self, likelihood, outputs, targets)
         return within_limits(self.name, values, len(outputs), self.low, self.high)
 
     def unchecked(self, likelihood: Any, outputs: Tensor, targets: Tensor) -> Tensor:
-        return torch.as_tensor(self.function(outputs, targets)).to(outputs)
+        # A model may give labels, whose type would cut each loss down to a whole number.
+        dtype = outputs.dtype if outputs.is_floating_point() else torch.float64
+        return torch.as_tensor(self.function(outputs, targets)).to(outputs.device, dtype)
 
     def limits(self, likelihood: Any, outputs: Tensor) -> tuple[float, float]:
         return float(self.low), float(self.high)

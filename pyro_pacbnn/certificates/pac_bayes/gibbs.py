@@ -41,6 +41,7 @@ class Gibbs(PacBayes):
     """
 
     kind: ClassVar[str] = "gibbs"
+    predictors: ClassVar[tuple[str, ...]] = tuple(VARIANTS)
 
     delta_mc: float
     mc_method: str

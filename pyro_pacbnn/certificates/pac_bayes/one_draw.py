@@ -23,6 +23,7 @@ class OneDraw(PacBayes):
     """`kl` is log q - log p at the drawn weights, and `draws` the number of candidates."""
 
     kind: ClassVar[str] = "one-draw"
+    predictors: ClassVar[tuple[str, ...]] = ("draw",)
 
     @classmethod
     def candidates(

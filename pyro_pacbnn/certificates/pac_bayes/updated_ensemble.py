@@ -17,6 +17,7 @@ class UpdatedEnsemble(HoldOut):
     """
 
     kind: ClassVar[str] = "updated-ensemble"
+    predictors: ClassVar[tuple[str, ...]] = ("ensemble",)
     is_hold_out: ClassVar[bool] = False
 
     kl: float
