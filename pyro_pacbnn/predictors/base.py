@@ -104,6 +104,10 @@ class Predictor(ABC):
         """Where it computes."""
         return torch.device("cpu")
 
+    def for_counting(self) -> Callable[[Any], Scores]:
+        """The same function for one pass over the counted rows, by a shortcut if it has one."""
+        return self
+
     def with_other_rounding(self, x: Any, attempt: int) -> Scores:
         """The scores of `x` under coarser rounding, which differs for each `attempt`."""
         bits = SUMMED_OTHERWISE if self.device.type == "cpu" else ANY_PLATFORM

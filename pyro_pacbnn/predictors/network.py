@@ -25,6 +25,7 @@ from pyro_pacbnn.model.likelihoods.classification import for_log_probs
 from pyro_pacbnn.model.tensors import digest
 from pyro_pacbnn.predictors.base import Predictor, Scores
 from pyro_pacbnn.predictors.ensemble import Ensemble, first_tensor
+from pyro_pacbnn.predictors.frozen_shortcut import FrozenShortcut
 
 _STOCK_ROWS = 8
 _OWN_CODE_ROWS = 256
@@ -42,6 +43,7 @@ class NetworkPredictor(Predictor):
     Attributes:
         ensemble: The networks, and what turns their outputs into scores.
         model_digest: That of the model which they came from.
+        shortcut: Spares the count the part of the networks that training has already run.
         drawn: For a certificate of one drawn network, that network as the user wrote it.
     """
 
@@ -52,6 +54,7 @@ class NetworkPredictor(Predictor):
     assumptions: tuple[str, ...] = ()
     rows_tried_alone: int = _STOCK_ROWS
     drawn: nn.Module | None = None
+    shortcut: FrozenShortcut | None = None
     name = "ensemble"
 
     def __post_init__(self) -> None:
@@ -73,9 +76,21 @@ class NetworkPredictor(Predictor):
             ensemble = Ensemble.drawn_from(bnn, [weights], None)
         return cls(ensemble, model_digest, columns, drawn=network)
 
+    def __call__(self, x: Any) -> Scores:
+        return self._scores(self.ensemble.predictions, x)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle does without the BNN that the members came from."""
+        return vars(self) | {"shortcut": None}
+
+    def for_counting(self) -> Callable[[Any], Scores]:
+        if self.shortcut is None:
+            return self
+        return partial(self._scores, self.shortcut.opened(self.ensemble.predictions))
+
     @in_full_precision()
     @torch.no_grad()
-    def __call__(self, x: Any) -> Scores:
+    def _scores(self, predictions: Callable[[Tensor], Tensor], x: Any) -> Scores:
         if isinstance(x, pd.DataFrame):
             x = in_order(x, self.columns)
         ensemble = self.ensemble
@@ -85,7 +100,7 @@ class NetworkPredictor(Predictor):
                 batch = self._placed(given)
                 before = generator_state(self._anchor.device)  # A DataLoader draws a seed too.
                 try:
-                    parts.append(ensemble.scores(batch, ensemble.predictions(batch)))
+                    parts.append(ensemble.scores(batch, predictions(batch)))
                 except (RuntimeError, IndexError, TypeError) as error:
                     raise DataError(
                         f"the network cannot take inputs of {described(batch)}: {error}"

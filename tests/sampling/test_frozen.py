@@ -126,7 +126,9 @@ def test_the_body_runs_once_for_each_example_but_those_that_check_it(data, optio
     bnn = pb.BNN(Net(SPLIT["dropout"]))
     fit(bnn, data, epochs=3)
     certificate = pb.certify(bnn, data, passes=5, **options)
-    assert sum(count == 1 for count in RUNS.values()) > 1200 - 256 - 30
+    # One fixed function is also tried on 10 rows alone and on 64 in other company.
+    checked = 256 + (74 if options.get("members") else 0)
+    assert sum(count == 1 for count in RUNS.values()) > 1200 - checked - 30
     RUNS.clear()
     pb.predict(bnn, X)
     assert max(RUNS.values()) == 1

@@ -41,9 +41,11 @@ def scored_rows(
 ) -> ScoredRows:
     """The predictor's scores on the counted rows. Under `rounding` it is not tried otherwise."""
 
+    quickly = predictor.for_counting()
+
     def score(x: object) -> Scores:
         if rounding is None:
-            return predictor(x)
+            return quickly(x)
         with rounding:
             return predictor(x)
 

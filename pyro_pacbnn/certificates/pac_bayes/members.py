@@ -18,6 +18,7 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import is_family
 from pyro_pacbnn.predictors.ensemble import Ensemble
 from pyro_pacbnn.predictors.familiarity import fit_familiarity
+from pyro_pacbnn.predictors.frozen_shortcut import FrozenShortcut
 from pyro_pacbnn.predictors.network import NetworkPredictor
 from pyro_pacbnn.sampling.density import scored_draws
 
@@ -81,6 +82,7 @@ class Ensembles:
             columns=self.columns,
             seen=self.bnn.provenance.seen,
             assumptions=tuple(assumed),
+            shortcut=FrozenShortcut(self.bnn, weights),
         )
         return predictor, log_ratio
 
