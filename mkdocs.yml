@@ -10,6 +10,7 @@ nav:
   - gallery.md
   - goals.md
   - claims.md
+  - any-model.md
   - tables.md
   - pretrained.md
   - priors.md
