@@ -139,7 +139,8 @@ def _is_only_padded(examples: Examples) -> bool:
 
 
 def _extends(padded: Tensor, plain: Tensor) -> bool:
-    starts, ends = (*map(slice, plain.shape),), (*(slice(-n, None) for n in plain.shape),)
+    starts = tuple(slice(size) for size in plain.shape)
+    ends = tuple(slice(-size, None) for size in plain.shape)
     return padded.ndim == plain.ndim and any(
         torch.equal(padded[at], plain) for at in (starts, ends)
     )
@@ -197,7 +198,8 @@ def is_dealt_out(loader: DataLoader[Any]) -> bool:
 def _from_loader(loader: DataLoader[Any]) -> Examples:
     if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
         return _from_stream(loader)
-    is_whole, flaw = is_dealt_out(loader), None
+    is_whole = is_dealt_out(loader)
+    flaw = None
     if is_whole:  # Not the sampler's share, which is padded with repeats.
         rows = again = torch.arange(len(loader.dataset))  # type: ignore[arg-type]
     else:

@@ -23,7 +23,8 @@ from pyro_pacbnn.uncertainty.classification import ClassificationPrediction
 from pyro_pacbnn.uncertainty.evaluation import Labelled
 from pyro_pacbnn.uncertainty.regression import RegressionPrediction
 
-_WIDTH, _HEIGHT = 4.7, 3.0
+_WIDTH = 4.7
+_HEIGHT = 3.0
 _MOST_OUTPUTS = 4
 _STYLE: Any = {
     **{key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"},
@@ -73,9 +74,9 @@ def of_bounds(
         )
     if certificate is not None:
         risk = None if measured is None else measured.risk
-        draws = "trying only some draws of the weights, plus a margin for " * (
-            certificate.mc_method != "none"
-        )
+        draws = ""
+        if certificate.mc_method != "none":
+            draws = "trying only some draws of the weights, plus a margin for "
         yield _picture(
             "What the certificate is made of",
             f"The loss on the certificate's {certificate.n:,} examples, plus a margin for {draws}"
@@ -109,8 +110,9 @@ def of_predictions(
 def _of_regression(measured: Measurements, target_name: str) -> Iterator[Picture]:
     outputs = measured.prediction.mean[0].numel()
     for output in range(min(outputs, _MOST_OUTPUTS)):
+        which = f", output {output + 1} of {outputs}" if outputs > 1 else ""
         yield _picture(
-            "Predicted against observed" + (f", output {output + 1} of {outputs}" * (outputs > 1)),
+            f"Predicted against observed{which}",
             f"A perfect prediction lies on the dashed line. The bars are {LEVEL:.0%} intervals, so "
             f"about {1 - LEVEL:.0%} of them should miss it.",
             partial(
@@ -131,7 +133,9 @@ def _of_regression(measured: Measurements, target_name: str) -> Iterator[Picture
 
 def _of_classification(measured: Measurements) -> Iterator[Picture]:
     labelled = Labelled.of(measured.bnn, measured.prediction, measured.y)
-    prediction, y, classes = labelled.prediction, labelled.y, measured.prediction.probs.shape[-1]
+    prediction = labelled.prediction
+    y = labelled.y
+    classes = measured.prediction.probs.shape[-1]
     yield _picture(
         "Is its confidence honest?",
         "Dots below the dashed line are overconfident. Larger dots hold more examples; small "
@@ -163,7 +167,8 @@ def _of_classification(measured: Measurements) -> Iterator[Picture]:
 def _of_declined(
     measured: Measurements, class_names: Sequence[str] | None, image_shape: Sequence[int] | None
 ) -> Iterator[Picture]:
-    prediction, threshold = measured.prediction, measured.threshold
+    prediction = measured.prediction
+    threshold = measured.threshold
     shape = measured.examples.take([0])[0].shape[1:]
     if image_shape is None and len(shape) == 3 and shape[0] in (1, 3):
         image_shape = shape

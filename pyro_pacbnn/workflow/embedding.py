@@ -24,7 +24,9 @@ from pyro_pacbnn.tables.read.images import load_rgb
 Item = str | Path | np.ndarray
 
 # Small batches stay in a processor's cache, and large ones fill a GPU.
-_IMAGES_AT_ONCE, _TOKENS_AT_ONCE, _GPU_FACTOR = 4, 1024, 16
+_IMAGES_AT_ONCE = 4
+_TOKENS_AT_ONCE = 1024
+_GPU_FACTOR = 16
 
 
 def item_key(item: Item) -> bytes:
@@ -100,7 +102,8 @@ def _as_bytes(vector: Tensor) -> bytes:
 
 def is_same_function(sample: Sequence[float], backbone: Backbone) -> bool:
     """Whether `sample` is the start of its sample outputs, but for rounding."""
-    ours, theirs = backbone.sample_outputs()[: len(sample)], torch.tensor(sample)
+    ours = backbone.sample_outputs()[: len(sample)]
+    theirs = torch.tensor(sample)
     return ours.shape == theirs.shape and bool((ours - theirs).norm() <= 0.01 * theirs.norm())
 
 

@@ -82,7 +82,8 @@ def certificate_parts(
     ax = axes_or_new(ax)
     is_rate = certificate.is_rate
     factor, unit = (100, "%") if is_rate else (1, "")
-    risk, corrected = certificate.empirical_risk, certificate.empirical_risk_bound
+    risk = certificate.empirical_risk
+    corrected = certificate.empirical_risk_bound
     proof = certificate.proof
     multiplied = isinstance(proof, Gibbs) and proof.variant.factor(certificate.loss) > 1
     complexity = "+ complexity" + (", and the\nfactor for combining draws" if multiplied else "")

@@ -14,7 +14,8 @@ _ABOVE: Any = {"loc": "lower right", "bbox_to_anchor": (1, 1), "ncols": 4, "fram
 
 def claims(certificate: Certificate, *, ax: Axes | None = None) -> Axes:
     """Each claim's proven bound, beside its measured rate and its target."""
-    ax, proven = axes_or_new(ax), certificate.claims
+    ax = axes_or_new(ax)
+    proven = certificate.claims
     if not proven:
         return say(ax, "This certificate has no claims.")
     at = np.arange(len(proven))
@@ -41,7 +42,8 @@ def answers(decisions: pd.DataFrame, certificate: Certificate, *, ax: Axes) -> A
     totals = decisions.groupby("sure")["wrong"].agg(["size", "sum"])[::-1].cumsum()
     ax.plot(totals["size"] / len(decisions), totals["sum"] / totals["size"], color=BLUE)
     if len(answered := decisions.query("answered")):
-        share, error = len(answered) / len(decisions), answered["wrong"].mean()
+        share = len(answered) / len(decisions)
+        error = answered["wrong"].mean()
         ax.plot(share, error, "o", color=BLUE, label="the certified rule", clip_on=False)
     bounds = {claim.name: claim.bound for claim in certificate.claims}
     if {"answered-error", "answered-share"} <= bounds.keys():
