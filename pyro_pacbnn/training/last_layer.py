@@ -57,6 +57,8 @@ def laplace(
     require_count("batch_size", batch_size)
     if prior_scale is not None:
         require_positive("prior_scale", prior_scale)
+    if isinstance(net, BNN):
+        raise ValueError("laplace takes a plain module: pass bnn.network()")
     point = BNN(net, None, likelihood).to(choose_device(device))
     reader: Any = point.likelihood
     is_weighted = getattr(reader, "class_weights", None) or getattr(reader, "scale", 1) == "input"

@@ -115,3 +115,8 @@ def test_a_layer_that_lists_its_bias_first_gets_the_same_posterior():
         assert torch.allclose(other.posterior()[name].mean, law.mean)
         assert torch.allclose(other.posterior()[name].stddev, law.stddev)
     assert torch.allclose(covariance(other), covariance(usual).roll((3, 3), (0, 1)), atol=1e-3)
+
+
+def test_a_bnn_in_place_of_its_network_is_refused():
+    with pytest.raises(ValueError, match=r"bnn\.network\(\)"):
+        pb.laplace(pb.BNN(nn.Linear(4, 3)), (torch.zeros(8, 4), torch.zeros(8).long()))
