@@ -10,7 +10,7 @@ import typer
 from pyro_pacbnn import __version__
 from pyro_pacbnn.cli import options as shared
 from pyro_pacbnn.cli.options import option
-from pyro_pacbnn.cli.terminal import one_line_errors, say, summary_text
+from pyro_pacbnn.cli.terminal import one_line_errors, say, say_certified, summary_text
 
 app = typer.Typer(
     add_completion=False,
@@ -48,11 +48,18 @@ _METHOD = (
 )
 _TEST_FRACTION = "A share to set aside for testing. Default: none, or 0.2 under pac-bayes."
 _PREDICTOR = "ensemble (the default), gibbs for fresh weights each time, or draw for one network."
+_SCORES = (
+    "The system's column: a score (with --positive), predicted labels or predicted numbers. For a "
+    "score of each class, repeat it as CLASS=COLUMN, or with names such as prob_ill."
+)
+_THRESHOLD = "The least score at which the system predicts that class. Default: 0.5, unless --raw."
+_FALLBACK = "The score or label that the system acts on where it has none. Default: refuse gaps."
 _SETTINGS = (
     *("net", "prior", "fraction", "test_fraction", "epochs", "prior_epochs", "batch_size", "lr"),
     *("objective", "predictor", "delta", "passes", "choices", "smoothing", "tolerance", "cap"),
     *("target_range", "seed", "group", "backbone", "precision", "method"),
 )
+_OF_A_NETWORK = ("threshold", "level", "draws", "seed", "net", "prior", "backbone")
 
 
 def _show_version(wanted: bool) -> None:
@@ -67,7 +74,7 @@ def pacbnn(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Train a Bayesian neural network, and prove a bound on its error."""
+    """Prove a bound on the error of a Bayesian neural network, or of a system that you have."""
 
 
 @app.command()
@@ -108,12 +115,9 @@ def run(
     ] = None,
     nll: Annotated[bool, option("Also certify the smoothed NLL.", None, "--nll")] = False,
     smoothing: Annotated[Number, option("Its least probability. Default: 1e-4.", "EPS")] = None,
-    tolerance: Annotated[Number, option("Regression: bound how often |error| > T.", "T")] = None,
-    cap: Annotated[Number, option("Regression: bound the mean of min(error^2, C).", "C")] = None,
-    target_range: Annotated[
-        tuple[float, float] | None,
-        option("Regression: bound the MSE of a target known to lie here.", "LOW HIGH", "--range"),
-    ] = None,
+    tolerance: shared.Tolerance = None,
+    cap: shared.Cap = None,
+    target_range: shared.TargetRange = None,
     seed: Annotated[Count, option("Default: 0.", "N")] = None,
     device: Annotated[str, option("auto (the default), cpu or cuda.", "DEVICE")] = "auto",
     precision: Annotated[
@@ -126,9 +130,7 @@ def run(
     drop: Annotated[Columns, option("Leave a column out. Repeatable.", "COLUMN")] = None,
     categorical: Annotated[Columns, option("Read as categories. Repeatable.", "COLUMN")] = None,
     numeric: Annotated[Columns, option("Read as numbers. Repeatable.", "COLUMN")] = None,
-    exact_labels: Annotated[
-        bool, option("Keep Yes and yes, or 1 and 1.0, apart.", None, "--exact-labels")
-    ] = False,
+    exact_labels: shared.ExactLabels = False,
     image_size: Annotated[Count, option("Resize images to N by N pixels.", "N")] = None,
     delimiter: shared.Delimiter = None,
     decimal: shared.Decimal = None,
@@ -169,10 +171,75 @@ def run(
 
 
 @app.command()
+def certify(
+    context: typer.Context,
+    file: Annotated[
+        str, typer.Argument(help="A table (CSV, TSV, Excel, Parquet).", metavar="FILE")
+    ],
+    scores: Annotated[list[str], option(_SCORES, "COLUMN")],
+    target: Annotated[Text, option("The column with the true values.", "COLUMN")] = None,
+    positive: Annotated[Text, option("The class that a high score stands for.", "CLASS")] = None,
+    threshold: Annotated[Number, option(_THRESHOLD, "T")] = None,
+    raw: Annotated[bool, option("The scores are no probabilities.", None, "--raw")] = False,
+    fallback: Annotated[Text, option(_FALLBACK, "VALUE")] = None,
+    claim: Annotated[Columns, option(_CLAIM, "SPEC")] = None,
+    group: Annotated[Text, option("The subject's id, if rows share subjects.", "COLUMN")] = None,
+    tolerance: shared.Tolerance = None,
+    cap: shared.Cap = None,
+    target_range: shared.TargetRange = None,
+    delta: Annotated[float, option("The chance that the bound fails. Default: 0.05.", "P")] = 0.05,
+    choices: Annotated[
+        int, option("Pay for picking the system, or these options, from N on these rows.", "N")
+    ] = 1,
+    seed: Annotated[int, option("Default: 0.", "N")] = 0,
+    out: Annotated[Text, option("The folder to write. Default: runs/NAME-scores.", "DIR")] = None,
+    overwrite: Annotated[bool, option("Replace the run in DIR.", None, "--overwrite")] = False,
+    task: Annotated[Text, option("classification or regression. Inferred.", "NAME")] = None,
+    exact_labels: shared.ExactLabels = False,
+    delimiter: shared.Delimiter = None,
+    decimal: shared.Decimal = None,
+    encoding: shared.Encoding = None,
+    header: shared.Header = None,
+    sheet: shared.Sheet = None,
+    missing: shared.Missing = None,
+    not_missing: shared.NotMissing = None,
+) -> None:
+    """Certify another system from its scores in FILE.
+
+    The certificate records your word that the system has never seen these rows: not in training,
+    and not in the choice of its model or its threshold.
+    """
+    out = out or str(Path("runs", f"{Path(file).stem}-scores"))
+    with one_line_errors():
+        from pyro_pacbnn.score_files.certifying import certify_file
+        from pyro_pacbnn.score_files.settings import ScoreSettings
+
+        settings = ScoreSettings(
+            scores=tuple(scores),
+            positive=positive,
+            threshold=threshold,
+            raw=raw,
+            fallback=fallback,
+            claims=tuple(claim or ()),
+            group=group,
+            tolerance=tolerance,
+            cap=cap,
+            target_range=target_range,
+            delta=delta,
+            choices=choices,
+            seed=seed,
+        )
+        certificate, thresholds = certify_file(
+            file, out, settings, _read_options(context.params), overwrite=overwrite, tell=say
+        )
+        say_certified(str(certificate), thresholds.sentences, Path(out))
+
+
+@app.command()
 def predict(
     context: typer.Context,
     folder: shared.Folder,
-    file: Annotated[str, typer.Argument(help="The new examples.", metavar="FILE")],
+    file: Annotated[str, typer.Argument(help="The new examples, or new scores.", metavar="FILE")],
     out: Annotated[Text, option("The CSV file to write. Default: the terminal.", "CSV")] = None,
     overwrite: Annotated[bool, option("Replace that file.", None, "--overwrite")] = False,
     threshold: Annotated[
@@ -207,17 +274,22 @@ def predict(
             _check_destination(destination, Path(file).expanduser(), overwrite)
         from pyro_pacbnn.runs.prediction import FilePredictions
         from pyro_pacbnn.runs.stored import open_run
+        from pyro_pacbnn.score_files.stored import ScoreDecisions
         from pyro_pacbnn.tables.read.writing import csv_parts, write_csv_parts
 
-        predictions = FilePredictions(
-            open_run(folder, net=net, prior=prior, backbone=backbone),
-            file,
-            _read_options(context.params),
-            draws=draws,
-            threshold=threshold,
-            level=level,
-            seed=seed,
-        )
+        predictions: FilePredictions | ScoreDecisions
+        if _holds_scores(folder, context):
+            predictions = ScoreDecisions(folder, file, _read_options(context.params))
+        else:
+            predictions = FilePredictions(
+                open_run(folder, net=net, prior=prior, backbone=backbone),
+                file,
+                _read_options(context.params),
+                draws=draws,
+                threshold=threshold,
+                level=level,
+                seed=seed,
+            )
         if destination is None:
             for text in csv_parts(predictions):
                 typer.echo(text, nl=False)
@@ -239,6 +311,7 @@ def export(folder: shared.Folder, net: shared.OwnNet = None, prior: shared.OwnPr
 
 @app.command()
 def verify(
+    context: typer.Context,
     folder: shared.Folder,
     data: Annotated[Text, option("The run's data, if it has moved.", "FILE")] = None,
     no_data: Annotated[bool, option("Skip the empirical risk.", None, "--no-data")] = False,
@@ -251,16 +324,35 @@ def verify(
         if data and no_data:
             raise ValueError("Give --data or --no-data, not both.")
         from pyro_pacbnn.runs.verification import verify_run
+        from pyro_pacbnn.score_files.stored import verify_folder
 
-        verified = verify_run(
-            folder, data=data, use_data=not no_data, net=net, prior=prior, backbone=backbone
-        )
+        if _holds_scores(folder, context):
+            verified = verify_folder(folder, data=data, use_data=not no_data)
+        else:
+            verified = verify_run(
+                folder, data=data, use_data=not no_data, net=net, prior=prior, backbone=backbone
+            )
         for sentence in (*(f"ok: {check}" for check in verified.checks), *verified.notes):
             say(sentence)
         for statement in verified.statements:
             say(f"Verified. {statement}")
         for caution in verified.cautions:
             say(f"Caution: {caution}")
+
+
+def _holds_scores(folder: str, context: typer.Context) -> bool:
+    """Whether `certify` wrote the folder, which then refuses the options for a network."""
+    from pyro_pacbnn.runs.folder import RunFolder
+
+    if not RunFolder(folder).holds_scores:
+        return False
+    for parameter in context.command.params:
+        is_given = context.params[str(parameter.name)] != parameter.default
+        if parameter.name in _OF_A_NETWORK and is_given:
+            raise ValueError(
+                f"--{parameter.name} does not apply: {folder} certifies another system's scores."
+            )
+    return True
 
 
 def _read_options(parameters: dict[str, Any]) -> Any:

@@ -14,6 +14,16 @@ OwnNet = Annotated[str | None, option("The run's network, if it was your code.",
 OwnPrior = Annotated[str | None, option("The run's prior, if it was your code.", "FILE.py:NAME")]
 MovedBackbone = Annotated[str | None, option("The run's backbone, if it has moved.", "FOLDER")]
 
+Tolerance = Annotated[float | None, option("Regression: bound how often |error| > T.", "T")]
+Cap = Annotated[float | None, option("Regression: bound the mean of min(error^2, C).", "C")]
+TargetRange = Annotated[
+    tuple[float, float] | None,
+    option("Regression: bound the MSE of a target known to lie here.", "LOW HIGH", "--range"),
+]
+
+ExactLabels = Annotated[
+    bool, option("Keep Yes and yes, or 1 and 1.0, apart.", None, "--exact-labels")
+]
 Delimiter = Annotated[str | None, option("Between fields; also tab or space. Detected.", "CHAR")]
 Decimal = Annotated[str | None, option("The decimal mark. Detected.", ".|,")]
 Encoding = Annotated[str | None, option("The text encoding, such as cp1251. Detected.", "NAME")]

@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,14 @@ def summary_text(summary: dict[str, Any], out: Path) -> str:
     where = f"The report is {report}." if report.exists() else f"The run is in {out}."
     lines += ["", f"Took {summary['seconds']['wall']:.0f} s. {where}"]
     return "\n".join(map(_wrapped, lines))
+
+
+def say_certified(certificate: str, thresholds: Sequence[str], out: Path) -> None:
+    """The result for another system: what is proven, and the rule that it is proven of."""
+    rule = ["It is about this rule:", *(f"  - {sentence}" for sentence in thresholds)]
+    where = f"The rule is in {out / 'thresholds.json'}, and the report is {out / 'report.html'}."
+    for line in ("", *certificate.splitlines(), "", *rule, "", where):
+        say(line)
 
 
 def _test_lines(test: dict[str, Any], certificate: dict[str, Any]) -> list[str]:

@@ -41,7 +41,7 @@ class Picture:
     source: str
 
 
-def _picture(
+def picture(
     title: str, caption: str, plot: Callable[..., Any], height: float = _HEIGHT
 ) -> Picture:
     drawn = io.BytesIO()
@@ -58,7 +58,7 @@ def of_bounds(
     certificate: Certificate | None, estimate: Estimate | None, measured: Measurements | None
 ) -> Iterator[Picture]:
     if certificate is not None and certificate.claims:
-        yield _picture(
+        yield picture(
             "The claims",
             "Each bar runs from what was measured on the certificate's examples to what is proven. "
             "The fewer examples a claim has, the longer its bar.",
@@ -66,7 +66,7 @@ def of_bounds(
             max(_HEIGHT, 1 + 0.22 * len(certificate.claims)),
         )
     if certificate is not None and measured is not None and measured.decisions is not None:
-        yield _picture(
+        yield picture(
             "Error against the share answered",
             "The curve and the dot are measured on the test examples. The curve answers the "
             "surest first, and the dot is the certified rule, which also declines unfamiliar ones.",
@@ -77,14 +77,14 @@ def of_bounds(
         draws = ""
         if certificate.mc_method != "none":
             draws = "trying only some draws of the weights, plus a margin for "
-        yield _picture(
+        yield picture(
             "What the certificate is made of",
             f"The loss on the certificate's {certificate.n:,} examples, plus a margin for {draws}"
             "seeing only some examples.",
             partial(plots.certificate_parts, certificate, measured=risk),
         )
     if estimate is not None:
-        yield _picture(
+        yield picture(
             "The estimated gap against λ",
             "Not a guarantee. λ trades one term against the other, and the estimate is the "
             "lowest point of their sum.",
@@ -111,7 +111,7 @@ def _of_regression(measured: Measurements, target_name: str) -> Iterator[Picture
     outputs = measured.prediction.mean[0].numel()
     for output in range(min(outputs, _MOST_OUTPUTS)):
         which = f", output {output + 1} of {outputs}" if outputs > 1 else ""
-        yield _picture(
+        yield picture(
             f"Predicted against observed{which}",
             f"A perfect prediction lies on the dashed line. The bars are {LEVEL:.0%} intervals, so "
             f"about {1 - LEVEL:.0%} of them should miss it.",
@@ -124,7 +124,7 @@ def _of_regression(measured: Measurements, target_name: str) -> Iterator[Picture
                 target_name=target_name,
             ),
         )
-    yield _picture(
+    yield picture(
         "Are the intervals honest?",
         "Below the dashed line the intervals are too narrow; above it, wider than they need be.",
         partial(plots.interval_coverage, measured.prediction, measured.y),
@@ -136,14 +136,14 @@ def _of_classification(measured: Measurements) -> Iterator[Picture]:
     prediction = labelled.prediction
     y = labelled.y
     classes = measured.prediction.probs.shape[-1]
-    yield _picture(
+    yield picture(
         "Is its confidence honest?",
         "Dots below the dashed line are overconfident. Larger dots hold more examples; small "
         "ones scatter by chance.",
         partial(plots.reliability, prediction.probs, y, bins=BINS),
     )
     if measured.decisions is None:
-        yield _picture(
+        yield picture(
             "Declining the unsure cases",
             "The error that is left when the model answers only where it is surest.",
             partial(plots.risk_coverage, prediction, y),
@@ -156,7 +156,7 @@ def _of_classification(measured: Measurements) -> Iterator[Picture]:
         for name, mask in [("right answers", right), ("wrong answers", ~right)]
         if mask.any()
     }
-    yield _picture(
+    yield picture(
         "Does it know when it is wrong?",
         "Entropy is 0 when the model is certain and greatest when it has no idea. Wrong answers "
         "should lie further right.",
@@ -176,7 +176,7 @@ def _of_declined(
         return
     rows = prediction.median_confidence.argsort(stable=True)[:12]
     if prediction.abstain(threshold).any():
-        yield _picture(
+        yield picture(
             "“I don't know”",
             "The declined examples that the model is least sure of.",
             partial(
@@ -215,7 +215,7 @@ def of_training(history: pd.DataFrame | None, fitted: FittedPrior | None) -> Ite
 def _curve(table: pd.DataFrame | None, metric: str, title: str, caption: str) -> Iterator[Picture]:
     # One epoch is no curve.
     if table is not None and metric in table and np.isfinite(table[metric]).sum() > 1:
-        yield _picture(title, caption, partial(plots.training_curves, table, metric=metric))
+        yield picture(title, caption, partial(plots.training_curves, table, metric=metric))
 
 
 def of_weights(layers: pd.DataFrame, fitted: FittedPrior | None) -> Iterator[Picture]:
@@ -237,4 +237,4 @@ def of_weights(layers: pd.DataFrame, fitted: FittedPrior | None) -> Iterator[Pic
     ]:
         if (layers[statistic] > 0).any() and (statistic == "scale" or layers["kl"].sum() > 1e-3):
             plot = partial(plots.layers, layers, statistic=statistic)
-            yield _picture(title, caption, plot, height)
+            yield picture(title, caption, plot, height)

@@ -70,14 +70,9 @@ def write_report(
         "Training": _figures.of_training(history, fitted),
         "Weights": _figures.of_weights(layers, fitted),
     }
-    template = jinja2.Template(
-        files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = template.render(
+    write_page(
+        path,
+        thresholds=(),
         title=title,
         certificate=certificate,
         estimate=estimate,
@@ -90,7 +85,18 @@ def write_report(
         regression=bnn.output_likelihood.task == "regression",
         notes=notes,
         seed=seed,
-        version=__version__,
     )
+
+
+def write_page(path: str | Path, **content: object) -> None:
+    """Fill in the template. A page with `thresholds` is that of another system."""
+    template = jinja2.Template(
+        files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = template.render(version=__version__, **content)
     # A file name that is not valid UTF-8 reaches us with lone surrogates in it.
     write_text(path, page.encode(errors="replace").decode())

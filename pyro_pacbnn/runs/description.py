@@ -76,7 +76,7 @@ def plan(
         "version": __version__,
         "data": {
             "name": data if is_named else path.name,
-            "path": None if is_named else _relative(path, out.resolve()),
+            "path": None if is_named else relative_path(path, out.resolve()),
             "options": read_options.to_dict(),
         },
         "fingerprint": inputs.fingerprint,
@@ -91,12 +91,12 @@ def plan(
 def stored_encoder(encoder: Encoder, out: Path) -> dict[str, Any]:
     """The content of encoder.json."""
     if (backbone := encoder.backbone) is not None and backbone.is_folder:
-        moved = replace(backbone, name=_relative(Path(backbone.name), out.resolve()))
+        moved = replace(backbone, name=relative_path(Path(backbone.name), out.resolve()))
         encoder = replace(encoder, backbone=moved)
     return encoder.to_dict()
 
 
-def _relative(path: Path, start: Path) -> str:
+def relative_path(path: Path, start: Path) -> str:
     """Relative, so that data and run folder can move together."""
     try:
         return Path(os.path.relpath(path, start)).as_posix()

@@ -27,6 +27,7 @@ MODEL = "model"
 NETWORK = "network.safetensors"
 CERTIFICATE = "certificate.json"
 FUNCTION = "certificate.safetensors"
+THRESHOLDS = "thresholds.json"
 MANIFEST = "manifest.json"
 CHECKPOINTS = "checkpoints"
 SUMMARY = "summary.json"
@@ -44,6 +45,7 @@ def certificate_file(further_loss: str | None = None) -> str:
 
 
 _CERTIFIED = (PLAN, ENCODER, MODEL, NETWORK, CERTIFICATE, *map(certificate_file, FURTHER_LOSSES))
+_CERTIFIED += (FUNCTION, THRESHOLDS)
 
 
 class RunFolder:
@@ -60,6 +62,11 @@ class RunFolder:
     @property
     def has_result(self) -> bool:
         return _has_key(self.path / PLAN, "fingerprint") and (self.path / MANIFEST).is_file()
+
+    @property
+    def holds_scores(self) -> bool:
+        """Whether it certifies another system's scores, and so has no model."""
+        return _has_key(self.path / PLAN, "scores") and _has_key(self.path / PLAN, "command")
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -182,7 +189,7 @@ class RunFolder:
         ):
             raise StorageError(f"{self.path / MANIFEST} is damaged. {_RESTORE}")
         present = self._present(_CERTIFIED)
-        for name in (*sections[0], PLAN, ENCODER, CERTIFICATE):
+        for name in (*sections[0], PLAN, FUNCTION if self.holds_scores else ENCODER, CERTIFICATE):
             if name not in present:
                 raise StorageError(f"{self.path / name} is missing. {_RESTORE}")
         present += self._present(REPORTS) if reports else []

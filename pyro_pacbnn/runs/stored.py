@@ -99,6 +99,11 @@ def open_run(
     """Check the folder and load it. The only code that runs is what `net` and `prior` name."""
     source = RunFolder(path)
     source.check()
+    if source.holds_scores:
+        raise UsageError(
+            f"{source.path} certifies another system's scores, and holds no model. Its rule is in "
+            f"{folder.THRESHOLDS}; `pacbnn predict` and load_certificate apply it to new scores."
+        )
     plan = source.read(folder.PLAN)
     try:
         settings = Settings.from_dict(plan["settings"])

@@ -14,7 +14,7 @@ from pyro_pacbnn.certificates.holdout.foreign_models import as_certified
 from pyro_pacbnn.certificates.holdout.proof import HoldOut
 from pyro_pacbnn.certificates.pac_bayes.audit import model_digest
 from pyro_pacbnn.certificates.verify import verify
-from pyro_pacbnn.errors import CertificateError, StorageError
+from pyro_pacbnn.errors import CertificateError, StorageError, UsageError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.predictors.base import Predictor
 from pyro_pacbnn.predictors.deployed import DeployedFunction
@@ -35,6 +35,7 @@ from pyro_pacbnn.workflow.encoded import EncodedPredictor
 from pyro_pacbnn.workflow.modelling import make_network
 from pyro_pacbnn.workflow.new_inputs import InputReader
 from pyro_pacbnn.workflow.priors import build_prior
+from pyro_pacbnn.workflow.scoring_system import ScorePredictor, ScoresInATable, ScoringSystem
 from pyro_pacbnn.workflow.settings import Settings
 from pyro_pacbnn.workflow.user_code import is_user_code
 
@@ -95,6 +96,7 @@ class Rebuilder:
         builders = {
             "network": self._network,
             "foreign": self._foreign,
+            "scores": self._scores,
             "encoded": self._encoded,
             "preprocessed": self._preprocessed,
             "incomplete": self._incomplete,
@@ -131,6 +133,15 @@ class Rebuilder:
         predictor = as_certified(model, self.certificate, self.certificate.proof)
         predictor.classes = build_labels(description["classes"])
         return predictor
+
+    def _scores(self, description: Spec, model: Any) -> Predictor:
+        if model is not None or self.passed.data is not None:
+            raise UsageError(
+                f"{self._file} is about a system's scores, and takes neither model nor data: pass "
+                "new scores to decide"
+            )
+        system = from_stored(ScoringSystem, description["system"], str(self._file))
+        return ScoresInATable(ScorePredictor(system, description["unit"]))
 
     def _preprocessed(self, description: Spec, model: Any) -> Predictor:
         transformer = getattr(model, "preprocess_", model)

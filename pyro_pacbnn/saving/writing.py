@@ -29,6 +29,7 @@ from pyro_pacbnn.storage import models
 from pyro_pacbnn.storage.specs import Spec
 from pyro_pacbnn.storage.tensor_files import holds
 from pyro_pacbnn.workflow.encoded import EncodedPredictor
+from pyro_pacbnn.workflow.scoring_system import ScoresInATable
 from pyro_pacbnn.workflow.user_code import without_folder
 
 # A function that draws from a posterior keeps it in a subfolder, named by this and its hash.
@@ -122,6 +123,8 @@ class FunctionParts:
                 return description
             case ForeignPredictor():
                 return {"type": "foreign", "classes": describe_labels(predictor.classes)}
+            case ScoresInATable(inner=scores):
+                return {"type": "scores", "system": asdict(scores.model), "unit": scores.unit}
             case EncodedPredictor():
                 return self._encoded(predictor)
             case PosteriorPredictor():

@@ -37,7 +37,7 @@ def as_estimator(
         "random_state": settings.seed,
     }
     estimator: BNNClassifier | BNNRegressor
-    labels = _as_pandas_reads(encoder.classes)
+    labels = as_pandas_reads(encoder.classes)
     if encoder.classes:
         estimator = BNNClassifier(**arguments)
         estimator.classes_ = np.sort(labels)  # scikit-learn's metrics assume that order.
@@ -78,7 +78,7 @@ def _further_options(settings: Settings, read_options: ReadOptions) -> dict[str,
     return options
 
 
-def _as_pandas_reads(texts: Sequence[str]) -> np.ndarray:
+def as_pandas_reads(texts: Sequence[str]) -> np.ndarray:
     """So that predictions compare equal with the target of the same file in a DataFrame."""
     if not texts:
         return np.empty(0)

@@ -93,6 +93,17 @@ def read_in_parts(path: str | Path, encoder: Encoder, options: ReadOptions) -> I
     return _unlabelled(Path(path).expanduser(), encoder, options, in_parts=True)
 
 
+def read_table(path: str | Path, wanted: Collection[str], options: ReadOptions) -> Table:
+    """Read a whole table as it is. The `wanted` columns help to find its header."""
+    path = Path(path).expanduser()
+    with _reading(path):
+        kind = _format(path)
+        if kind in ("folder", "image", "npz"):
+            raise DataError(f"{path} is no table. Give a CSV, TSV, Excel or Parquet file.")
+        (table,) = _tables(path, kind, wanted, options)
+    return table
+
+
 def _unlabelled(
     path: Path, encoder: Encoder, options: ReadOptions, in_parts: bool
 ) -> Iterator[Source]:

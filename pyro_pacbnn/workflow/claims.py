@@ -89,7 +89,7 @@ def _with_level(text: str, labels: Mapping[str, Any]) -> ClaimSpec:
         )
     label = _find(wanted, classes)
     if has_class and label is None:
-        raise ValueError(f"the rows that train the model have the classes {listed(classes, 20)}")
+        raise ValueError(f"the model has the classes {listed(classes, 20)}")
     return kind(None if label is None else labels[label], level)
 
 

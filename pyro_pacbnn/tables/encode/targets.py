@@ -54,7 +54,7 @@ def fit_target(source: Source, rows: np.ndarray) -> Target:
     task = source.options.task
     reason = f"set by {setting('task')}"
     if task is None:
-        task, reason = _infer_task(cells, source)
+        task, reason = infer_task(cells, source)
     if task == "regression":
         values = quantities(cells)
         if np.ptp(values) == 0:
@@ -73,7 +73,7 @@ def fit_target(source: Source, rows: np.ndarray) -> Target:
     return Target(name, reason, labels)
 
 
-def _infer_task(cells: Cells, source: Source) -> tuple[Task, str]:
+def infer_task(cells: Cells, source: Source) -> tuple[Task, str]:
     """The task that the target suggests, and the reason in words."""
     if isinstance(source.inputs, tuple):
         return "classification", "each subfolder is a class"

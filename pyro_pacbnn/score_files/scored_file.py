@@ -1,0 +1,184 @@
+"""A file of targets and scores as the rows of a hold-out test, and its certificate."""
+
+import hashlib
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from pyro_pacbnn.certificates.assumptions import NOT_SEEN
+from pyro_pacbnn.certificates.certificate import Certificate
+from pyro_pacbnn.certificates.certify import checked_request
+from pyro_pacbnn.certificates.fixed_models import certify_predictor
+from pyro_pacbnn.certificates.holdout.foreign_models import ready_to_count, split_of_user_rows
+from pyro_pacbnn.certificates.request import Request
+from pyro_pacbnn.data.split import Split
+from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.scikit.of_runs import as_pandas_reads
+from pyro_pacbnn.score_files.meaning import system_of
+from pyro_pacbnn.score_files.settings import ScoreSettings
+from pyro_pacbnn.tables.encode.labels import UNSEEN
+from pyro_pacbnn.tables.encode.table_inputs import is_like_an_id
+from pyro_pacbnn.tables.encode.targets import quantities, unit_note
+from pyro_pacbnn.tables.read.cells import Cells
+from pyro_pacbnn.tables.read.options import ReadOptions
+from pyro_pacbnn.tables.read.source import Source
+from pyro_pacbnn.tables.read.table import UNNAMED_INDEX, Table
+from pyro_pacbnn.tables.sources import read_labelled
+from pyro_pacbnn.vocabulary import setting
+from pyro_pacbnn.wording import Caution, counted, listed, shown
+from pyro_pacbnn.workflow import groupings
+from pyro_pacbnn.workflow.claims import grouping_columns, parse_claim
+from pyro_pacbnn.workflow.scoring_system import ScorePredictor, ScoresInATable, ScoringSystem
+from pyro_pacbnn.workflow.sources import caution_of_repeats
+
+_AS_WRITTEN = (
+    "How the file is written, and which classes there are, was read from all of it, and is taken "
+    "as fixed before the rows were drawn. So is any threshold of the system's own."
+)
+_RANKS_ONLY = (
+    "The scores are taken relative to the system's threshold, or are no probabilities, so the "
+    "`confidence` of `decide` only ranks the predictions. The bounds do not rest on it."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class ScoredFile:
+    """All that a certificate is made from, and is checked against.
+
+    Attributes:
+        values: The system's scores for each row that has a target.
+        targets: Each such row's class, by name, or its quantity.
+        fingerprint: A hash of those, and of the columns of subjects and groups.
+        notes: How the file was read, in sentences. The cautions are among them.
+    """
+
+    source: Source
+    predictor: ScorePredictor
+    values: np.ndarray
+    targets: np.ndarray
+    split: Split
+    request: Request
+    fingerprint: str
+    notes: tuple[str, ...]
+
+    @classmethod
+    def read(cls, path: str | Path, options: ReadOptions, settings: ScoreSettings) -> "ScoredFile":
+        source = read_labelled(path, options)
+        table = source.inputs
+        if not isinstance(table, Table):
+            raise DataError(f"{path} is no table. Give a CSV, TSV, Excel or Parquet file.")
+        assert source.target is not None
+        system = system_of(source, settings)
+        values = system.values(table)
+        targets = _targets(source.target, system, settings)
+        subjects = None if settings.group is None else groupings.subjects(source, settings.group)
+        groups = {
+            name: groupings.group_names(
+                groupings.column(source, name, "claims"), options.exact_labels
+            )
+            for name in grouping_columns(settings.claims)
+        }
+
+        labels = {name: name for name in system.classes}
+        claims = [parse_claim(text, labels, groups) for text in settings.claims]
+        request = checked_request(
+            settings.regression_loss, claims, (), settings.delta, settings.choices, settings.seed
+        )
+        predictor = ScorePredictor(system)
+        split = split_of_user_rows((values, targets), subjects, settings.seed)
+        request, split = ready_to_count(predictor, split, request)
+        columns = [values, targets, *groups.values(), *([] if subjects is None else [subjects])]
+        content = json.dumps([column.tolist() for column in columns])
+        fingerprint = hashlib.sha256(content.encode()).hexdigest()
+        notes = _notes(source, table, system, has_subjects=subjects is not None)
+        return cls(source, predictor, values, targets, split, request, fingerprint, notes)
+
+    @property
+    def target(self) -> Cells:
+        assert self.source.target is not None
+        return self.source.target
+
+    def certified(self) -> Certificate:
+        """On the caller's word that the system has not seen the rows. Its function takes tables."""
+        certificate = certify_predictor(self.predictor, self.split, self.request)
+        assert certificate.function is not None
+        classes = self.predictor.classes
+        function = replace(
+            certificate.function,
+            predictor=ScoresInATable(self.predictor),
+            classes=tuple(as_pandas_reads(classes).tolist()),
+        )
+        cautions = (str(note) for note in self.notes if isinstance(note, Caution))
+        return replace(
+            certificate,
+            proof=replace(certificate.proof, held_out=True),  # type: ignore[call-arg]
+            function=function,
+            assumptions=(*certificate.assumptions, _AS_WRITTEN, NOT_SEEN),
+            cautions=(*certificate.cautions, *cautions),
+            columns=self.predictor.model.columns,
+            note="" if classes else unit_note(self.target),
+        )
+
+
+def _targets(cells: Cells, system: ScoringSystem, settings: ScoreSettings) -> np.ndarray:
+    if system.labels is not None:
+        codes = system.labels.codes(cells)
+        names = np.array(system.classes, dtype=object)[codes]
+        return np.where(codes == UNSEEN, np.array(cells.strings(), dtype=object), names)
+    numbers = quantities(cells)
+    low, high = settings.target_range or (-np.inf, np.inf)
+    is_outside = (numbers < low) | (numbers > high)
+    if is_outside.any():
+        raise DataError(
+            f"{cells.cite(is_outside)}, outside {setting('target_range', (low, high))}. The range "
+            f"must be known without looking at the data; otherwise use {setting('tolerance')} or "
+            f"{setting('cap')}."
+        )
+    return numbers
+
+
+def _notes(
+    source: Source, table: Table, system: ScoringSystem, has_subjects: bool
+) -> tuple[str, ...]:
+    assert source.target is not None
+    notes = list(source.notes)
+    if system.labels is not None:
+        notes += system.labels.merges(source.target)
+    first = table.find(system.columns[0])
+    absent = int(system.absent(first).sum())
+    if absent:
+        notes.append(f"The fallback stands for {shown(first.name)} in {counted(absent, 'row')}.")
+    if source.dropped:
+        rows = source.dropped + len(source)
+        notes.append(
+            Caution(
+                f"Rows without a target were left out: {source.dropped:,} of {rows:,}. The bounds "
+                "are only about examples that get one. If the score had a say in which do, as "
+                "with declined loans, the others may fare much worse."
+            )
+        )
+    if system.is_raw or system.threshold != ScoringSystem.threshold:
+        notes.append(Caution(_RANKS_ONLY))
+    notes += _repeats(table, system)
+    if not has_subjects:
+        notes += groupings.subject_hints(source)
+    return tuple(notes)
+
+
+def _repeats(table: Table, system: ScoringSystem) -> tuple[str, ...]:
+    """Copies get row numbers of their own. Beside predicted labels, though, all rows look alike."""
+    numbering = [
+        cells.name
+        for cells in table.columns
+        if system.kind != "labels"
+        and (is_like_an_id(cells) or cells.name == UNNAMED_INDEX)
+        and cells.is_all_numbers
+        and len(np.unique(cells.codes)) == len(cells)
+    ]
+    compared = (cells.codes for cells in table.columns if cells.name not in numbering)
+    repeats = int(pd.DataFrame(dict(enumerate(compared))).duplicated().sum())
+    apart = f", apart from {listed(numbering)}" if numbering else ""
+    return caution_of_repeats(repeats, len(table.lines), apart)
