@@ -35,6 +35,7 @@ class FrozenShortcut:
             nonlocal table, is_open
             with evaluating(bnn):
                 if not is_open:  # It takes some inputs to find the frozen part.
+                    bnn.set_up(x)  # It cannot do so from features, and may not have run yet.
                     table = FrozenFeatures.open(bnn, x)
                     is_open = True
                 features = x if table is None else table(x)
