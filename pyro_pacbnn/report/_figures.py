@@ -41,9 +41,7 @@ class Picture:
     source: str
 
 
-def picture(
-    title: str, caption: str, plot: Callable[..., Any], height: float = _HEIGHT
-) -> Picture:
+def picture(title: str, caption: str, plot: Callable[..., Any], height: float = _HEIGHT) -> Picture:
     drawn = io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
