@@ -176,6 +176,9 @@ def _of_a_plain_network(c: Certificate, model: Any, passed: _Passed) -> tuple[li
 
 
 def _of_a_foreign_model(c: Certificate, model: Any, passed: _Passed) -> tuple[list[str], list[str]]:
+    own = getattr(model, "certificate_", None)
+    if getattr(own, "model_digest", None) == c.model_digest:  # The estimator around the model.
+        model = getattr(model, "estimator_", model)
     if passed.data is None:
         state = ModelState(model)
         if state.digest != c.model_digest:

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch import nn
 
 import pyro_pacbnn as pb
 from tests import support
+from tests.pretend_gpu import pretend_gpu
 from tests.support import blobs, fit, fit_prior, line, mlp
 
 pytestmark = pytest.mark.filterwarnings("ignore:On its own training data")
@@ -218,6 +220,7 @@ def test_a_foreign_model_is_passed_again(tmp_path):
     reopened(model.certificate_, tmp_path, model)
     reopened(model.certificate_, tmp_path, model, data=(table, LABELS))
     loaded = reopened(model.certificate_, tmp_path, pickle.loads(pickle.dumps(model.estimator_)))
+    assert pb.verify(loaded, model) == pb.verify(loaded, model.estimator_)
     other = boosting.fit(FRAME, LABELS)
     with pytest.raises(pb.StorageError, match="not the one"):
         pb.load_certificate(tmp_path, other)
@@ -287,10 +290,13 @@ def test_a_pickle_of_this_release(ensemble, tmp_path):
         assert loaded.decide(FRAME).equals(certificate.decide(FRAME))
 
 
-@pytest.mark.gpu
-def test_a_certificate_from_a_gpu_opens_on_the_cpu(tmp_path):
-    certificate = pb.certify(mlp().cuda(), DATA, held_out=True)
-    pb.save(certificate, tmp_path)
-    loaded = pb.load_certificate(tmp_path, mlp().cuda())
+@pytest.mark.parametrize("kind", ["pretend", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_certificate_from_a_gpu_opens_on_the_cpu(kind, tmp_path):
+    with pretend_gpu() if kind == "pretend" else nullcontext("cuda") as device:
+        certificate = pb.certify(pb.BNN(mlp()).to(device), DATA, members=2)
+        assert certificate.function.predictor.device.type != "cpu"
+        expected = certificate.decide(DATA[0])
+        pb.save(certificate, tmp_path)
+    loaded = pb.load_certificate(tmp_path, mlp())
     assert loaded.function.predictor.device.type == "cpu"
-    pd.testing.assert_frame_equal(loaded.decide(DATA[0]), certificate.decide(DATA[0]), atol=1e-4)
+    pd.testing.assert_frame_equal(loaded.decide(DATA[0]), expected, atol=1e-4)
