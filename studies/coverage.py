@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from studies import claim_faults, claim_problems
+from studies import claim_faults, claim_problems, foreign_problems
 from studies import coverage_faults as faults
 from studies import coverage_problems as problems
 from studies.coverage_problems import DELTA, DELTA_MC, SAMPLE_SIZE
@@ -26,6 +26,7 @@ CLAIMS = {
     "claims on intervals": claim_problems.of_intervals,
     "claims by subject": claim_problems.of_subjects,
     "claims of posteriors": claim_problems.of_posteriors,
+    "claims of foreign models": foreign_problems.of_foreign_models,
 }
 FAULTS = {
     "leaked prior": faults.leaked_prior,
@@ -41,6 +42,7 @@ FAULTS = {
     "rows counted as subjects": claim_faults.rows_counted_as_subjects,
     "prior split by rows": claim_faults.prior_split_by_rows,
     "rate averaged within subjects": claim_faults.rate_averaged_within_subjects,
+    "columns selected on all rows": foreign_problems.selection_on_all_rows,
 }
 # The smaller a fault, the more trials it takes to show.
 _TRIALS = {
@@ -71,10 +73,8 @@ def coverage(*, problem: str, trials: int, seed: int) -> Result:
 
 def _summary(outcomes: np.ndarray, delta: float) -> dict[str, Any]:
     bounds, truths = outcomes.T
-    failures, allowed = (
-        int((~(bounds >= truths)).sum()),
-        int(stats.binom.ppf(0.999, len(bounds), delta)),
-    )
+    failures = int((~(bounds >= truths)).sum())  # A bound that is NaN fails too.
+    allowed = int(stats.binom.ppf(0.999, len(bounds), delta))
     return {
         "delta": delta,
         "trials": len(bounds),

@@ -63,7 +63,7 @@ def test_two_processes_do_the_work_of_one(tmp_path):
             assert all(shared[key] == alone[key] for key in ("n", "draws", "trivial_risk"))
             assert shared["empirical_risk"] == pytest.approx(alone["empirical_risk"], abs=0.06)
         else:
-            assert shared == alone and shared["n"] + shared["set_aside"] == 2201
+            assert shared == alone and shared["n"] + shared.get("set_aside", 0) == 2201
 
     assert not any(map(torch.equal, first["noise"], second["noise"]))
     (whole, again), other = first["resumed"], second["resumed"][1]

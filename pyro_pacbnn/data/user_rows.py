@@ -140,9 +140,11 @@ def _column_as_numbers(column: pd.Series) -> np.ndarray:
     if column.dtype.kind in "biuf":
         values = column.to_numpy(np.float32, na_value=np.nan)
         return np.nan_to_num(values, nan=np.inf)[:, None]  # NaN has many bit patterns.
-    if column.dtype == object:
+    if column.dtype == object and pd.api.types.infer_dtype(column) != "string":
         column = column.where(column.isna(), column.astype(str))  # Cells may be lists.
-    hashes = pd.util.hash_array(row_labels(column, len(column), "a column"))
+    codes, distinct = pd.factorize(column)
+    labels = np.append(row_labels(distinct, len(distinct), "a column"), "")  # A gap's code is -1.
+    hashes = pd.util.hash_array(labels)[codes]
     return _in_pieces(hashes.astype("<u8").tobytes(), len(column))
 
 

@@ -24,6 +24,7 @@ from pyro_pacbnn.predictors.state_digest import state_digest
 from pyro_pacbnn.wording import listed
 
 UNKNOWN_LABEL = -1
+NEAR_TIE = 1e-6  # Between two log-probabilities.
 
 # These define their prediction as the likeliest class, so asking for it would double the work.
 _PREDICT_THE_LIKELIEST = {
@@ -34,7 +35,6 @@ _PREDICT_THE_LIKELIEST = {
     ("xgboost", "XGBClassifier"),
     ("lightgbm", "LGBMClassifier"),
 }
-_NEAR_TIE = 1e-6
 _SAME_OUTPUTS = 1e-4
 _HAS_CHANGED = (
     "the function no longer gives the outputs that were certified: something that it reads has "
@@ -57,6 +57,7 @@ class ForeignPredictor(Predictor):
     """
 
     batch_size = 8192
+    rows_tried_alone = 8
     rows_regrouped = 8192
     leeway = 1e-4
     has_exact_digest = False
@@ -176,7 +177,7 @@ class EstimatorPredictor(ForeignPredictor):
     def _likeliest(self, x: Any, outputs: Tensor) -> Tensor:
         """Each library breaks a tie in its own way, so there the model is asked after all."""
         best, choice = outputs.max(1)
-        is_tied = (outputs > best[:, None] - _NEAR_TIE).sum(1) > 1
+        is_tied = (outputs > best[:, None] - NEAR_TIE).sum(1) > 1
         if is_tied.any():
             tied = take_rows(x, np.flatnonzero(is_tied.numpy()))
             choice[is_tied] = self._indices(self.model.predict(tied))

@@ -3,6 +3,7 @@
 A pickle's own bytes do not: they depend on which equal objects happen to be shared.
 """
 
+import dis
 import hashlib
 import io
 import logging
@@ -26,6 +27,8 @@ from torch import Tensor
 _IGNORED = ("n_jobs", "verbose", "_sklearn_version", "_metadata_request")
 _WITHOUT_STATE = (type(threading.Lock()), type(threading.RLock()), logging.Logger, io.TextIOBase)
 _DEEPEST = 120
+_OF_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
+_OF_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _LIBRARY_FOLDERS = (
     sysconfig.get_path("stdlib"),
     *site.getsitepackages(),
@@ -64,7 +67,10 @@ class ModelState:
         if id(value) not in self._known:
             self._known[id(value)] = value, b""  # What an object counts as inside itself.
             checksum = hashlib.sha256(type(value).__name__.encode())
-            parts = _parts(value) if depth < _DEEPEST else None
+            parts = None
+            if depth < _DEEPEST:
+                with suppress(Exception):  # Each library refuses to be read in its own way.
+                    parts = _parts(value)
             if parts is None:
                 self.unread.add(type(value).__name__)
             for part in parts or ():
@@ -73,8 +79,8 @@ class ModelState:
         return self._known[id(value)][1]
 
 
-def _parts(value: Any) -> list[Any] | None:
-    """What a value consists of, or None if it does not show that."""
+def _parts(value: Any) -> list[Any]:
+    """What a value consists of."""
     if isinstance(value, _WITHOUT_STATE):
         return []
     if isinstance(value, ModuleType):
@@ -139,12 +145,11 @@ def _of_a_function(function: FunctionType) -> list[Any]:
     code = function.__code__
     if _is_in_a_library(code.co_filename):  # Its name settles its code.
         return [function.__qualname__, _enclosed(function)]
-    names = list(_names(code))
     known = function.__globals__
-    read = _enclosed(function) + [known[name] for name in names if name in known]
+    read = _enclosed(function) + [known[n] for n in _names(code, _OF_GLOBALS) if n in known]
     # Of a module of the user's, it reads at most the attributes that it names.
     for module in [value for value in read if isinstance(value, ModuleType) and _is_own(value)]:
-        read += [vars(module)[name] for name in names if name in vars(module)]
+        read += [vars(module)[n] for n in _names(code, _OF_ATTRIBUTES) if n in vars(module)]
     return [code, function.__defaults__, function.__kwdefaults__, read]
 
 
@@ -170,19 +175,17 @@ def _enclosed(function: FunctionType) -> list[Any]:
     return values
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _names(code: CodeType, operations: tuple[str, ...]) -> Iterator[str]:
+    """The names that these operations read, in the code and in any that it defines."""
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in operations)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _names(constant, operations)
 
 
-def _of_an_object(value: Any) -> list[Any] | None:
+def _of_an_object(value: Any) -> list[Any]:
     """What pickle would store of it."""
-    try:
-        reduced = value.__reduce_ex__(4)
-    except Exception:  # Each library refuses in its own way.
-        return None
+    reduced = value.__reduce_ex__(4)
     if isinstance(reduced, str):
         return [reduced]
     # After the constructor come its arguments, the state, and iterators over any items.

@@ -4,6 +4,7 @@ import argparse
 
 import torch
 
+from studies.benchmarks.any_model import boosting_costs
 from studies.benchmarks.estimators import estimator_race
 from studies.benchmarks.inference import ensemble_costs, full_certificate, inference_costs
 from studies.benchmarks.memory import memory_growth
@@ -15,6 +16,7 @@ PARTS = {
     "inference": inference_costs,
     "certificate": full_certificate,
     "ensemble": ensemble_costs,
+    "boosting": boosting_costs,
     "memory": memory_growth,
     "estimators": estimator_race,
 }

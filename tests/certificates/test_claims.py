@@ -11,12 +11,12 @@ from scipy import stats
 
 import pyro_pacbnn as pb
 from pyro_pacbnn import claims
-from pyro_pacbnn.certificates.claims import thresholds
+from pyro_pacbnn.certificates.claims import grids
 from pyro_pacbnn.certificates.holdout.modules import split_of_tensors
 from tests.support import blobs, edited, exact_upper, line, scored, scorer
 
-OFFSETS, FREE_OFFSETS = len(thresholds.COARSE_STEPS), len(thresholds.FINE_OFFSETS)
-CONFIDENCES = len(thresholds.CONFIDENCES)
+OFFSETS, FREE_OFFSETS = len(grids.COARSE_STEPS), len(grids.FINE_OFFSETS)
+CONFIDENCES = len(grids.CONFIDENCES)
 
 
 def certify(data, *asked, **options):

@@ -87,6 +87,10 @@ def test_a_tie_is_broken_as_the_model_breaks_it():
     model = GradientBoostingClassifier(n_estimators=2).fit(np.zeros((10, 4)), np.arange(10) % 2)
     assert (model.predict_proba(X) == 0.5).all()
     assert certify(model, DATA).decide(X).prediction.tolist() == model.predict(X).tolist()
+    wrong = pb.losses.Bounded(lambda p, y: p.argmax(1) != y, 0, 1)
+    brier = pb.losses.Bounded(lambda p, y: (p[:, 1] - y) ** 2, 0, 1)
+    assert certify(model, DATA, loss=wrong).empirical_risk == (model.predict(X) != Y).mean()
+    assert certify(model, DATA, loss=brier).empirical_risk == pytest.approx(0.25, abs=1e-5)
 
 
 def test_a_subclass_under_the_same_name_is_asked_for_its_predictions():

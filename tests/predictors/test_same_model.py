@@ -112,6 +112,11 @@ def test_a_function_with_another_constant_is_another(make):
     assert pb.verify(certify(make(0), DATA), make(0))
 
 
+def test_a_variable_that_only_shares_an_attributes_name_is_no_part_of_a_function():
+    first, second = (eval("lambda x: x.T[0] > 0", {"T": value}) for value in (1, 2))
+    assert pb.verify(certify(first, DATA), second)[0] == "the model is the certified one"
+
+
 def test_the_same_function_in_other_words_is_known_by_its_outputs():
     certificate = certify(by_closure(0), DATA)
     with pytest.raises(pb.CertificateError, match="pass the data"):

@@ -73,7 +73,9 @@ class TextLabels(np.ndarray):
         # A column of texts may hold anything, but one of numbers holds no label.
         if values.ndim == 0 or values.dtype.kind in "biuf":
             self._require_label(values.ravel()[:1].tolist()[0])
-        are_equal = np.asarray(self) == np.where(pd.isna(values), None, values.astype(object))
+        texts = values.astype(object)
+        texts[pd.isna(values)] = None  # pandas' own mark of a gap is neither equal nor unequal.
+        are_equal = np.asarray(self) == texts
         return torch.as_tensor(are_equal).as_subclass(Numbers)
 
     def __ne__(self, other: object) -> Tensor:  # type: ignore[override]

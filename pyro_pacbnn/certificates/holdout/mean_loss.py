@@ -15,7 +15,7 @@ from pyro_pacbnn.certificates.losses.constant import best_constant_risk
 from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.predictors.base import Predictor
-from pyro_pacbnn.predictors.foreign import certain_of
+from pyro_pacbnn.predictors.foreign import NEAR_TIE, certain_of
 from pyro_pacbnn.predictors.rule import Rule
 
 _ROWS_TRIED = 256
@@ -61,9 +61,13 @@ class MeanLoss:
             wrong = (predictions != self.rows.y).double()
             return float(label_mean(self.likelihood, wrong, self.rows.y).mean())
         likeliest = scores.outputs.argmax(-1)
-        if not rule.is_moved and torch.equal(predictions, likeliest):
-            return self.of_the_outputs()
         classes = len(rule.offsets)
+        # A model may break a tie in its own way, which the loss must then see.
+        is_other = (predictions != likeliest)[..., None]
+        is_predicted = torch.arange(classes) == predictions[..., None]
+        untied = scores.outputs + NEAR_TIE * (is_other & is_predicted)
+        if not rule.is_moved and torch.equal(predictions, untied.argmax(-1)):
+            return float(self._values(untied).mean())
         of_likeliest = self._values(certain_of(likeliest, classes))
         if not torch.allclose(self._values(scores.outputs), of_likeliest):
             raise CertificateError(

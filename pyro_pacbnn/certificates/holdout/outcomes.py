@@ -15,7 +15,7 @@ from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.predictors.base import Predictor, Scores
 
 _FEWEST_BATCHES = 4
-_LARGEST_BATCH = 512
+_LARGEST_BATCH = 1024
 _ROWS_FOR_EACH_TIP = 1000
 _ROWS_FOR_EACH_ALONE = 4
 _OF_THE_VARIATION = 1e-3

@@ -13,36 +13,47 @@ SHIPPED: dict[str, type["Loss"]] = {}
 
 
 class Loss:
-    """A loss with a known range. To certify one of your own, use `Bounded`."""
+    """A loss with a known range. To certify one of your own, use `Bounded`.
+
+    Attributes:
+        name: What a certificate calls it.
+        task: `"classification"` or `"regression"`, if it is for only one of them.
+        is_rate: Whether its mean is a share of mistakes, which is shown in per cent.
+        reads_predictions: Whether it reads the outputs through the likelihood, and not raw.
+    """
 
     name: str
     task: ClassVar[str | None] = None
-    is_rate: ClassVar[bool] = False  # A share of mistakes, shown in per cent.
-    reads_predictions: ClassVar[bool] = True  # Through the likelihood, and not the raw outputs.
+    is_rate: ClassVar[bool] = False
+    reads_predictions: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
         # Only these classes themselves are trusted to be what their names say.
         if cls.__module__.startswith(f"{__package__}.") and cls.task:
             SHIPPED[cls.name] = cls
         # A parent's `unchecked` would not give the values of a subclass's own `__call__`.
-        if "unchecked" not in next(vars(c) for c in cls.__mro__ if "__call__" in vars(c)):
+        defines_call = next(base for base in cls.__mro__ if "__call__" in vars(base))
+        if "unchecked" not in vars(defines_call):
             cls.unchecked = Loss.unchecked  # type: ignore[method-assign]
 
     def __call__(self, likelihood: Any, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The loss of each example."""
         raise NotImplementedError
 
     def unchecked(self, likelihood: Any, outputs: Tensor, targets: Tensor) -> Tensor:
-        # For training's steps: the values, without any check that would wait for the device.
+        """The same values for training's steps, without a check that would wait for the device."""
         return self(likelihood, outputs, targets)
 
     def limits(self, likelihood: Any, outputs: Tensor) -> tuple[float, float]:
+        """The least and the greatest loss."""
         return 0.0, 1.0
 
     def settings(self) -> dict[str, float]:
+        """The constants that a certificate stores."""
         return {key: float(value) for key, value in asdict(self).items()}  # type: ignore[call-overload]
 
     def surrogate(self, likelihood: Any, outputs: Tensor, targets: Tensor, done: float) -> Tensor:
-        # A stand-in with a useful gradient everywhere, once the share `done` of training is over.
+        """A stand-in with a useful gradient, once the share `done` of training is over."""
         values = self.unchecked(likelihood, outputs, targets)
         if outputs.requires_grad and not values.requires_grad:
             raise ValueError(
@@ -51,9 +62,11 @@ class Loss:
         return values
 
     def promise(self, amount: str, several_targets: bool) -> str:
+        """The words in which a certificate states `amount` of this loss."""
         return f"has a mean loss ({self.name}) of {amount}"
 
     def assumptions(self, likelihood: Any) -> list[str]:
+        """What a certificate of this loss takes on trust."""
         return []
 
 
@@ -66,13 +79,13 @@ def require_one_by_one(
     loss: Loss, likelihood: Any, outputs: Tensor, targets: Tensor, limits: tuple[float, float]
 ) -> None:
     """Refuse a loss whose value for an example reads anything but its output and its target."""
-    other = copy.deepcopy(likelihood)
-    for parameter in other.parameters():
+    refitted = copy.deepcopy(likelihood)
+    for parameter in refitted.parameters():
         parameter.detach().sub_(3)
     values = loss(likelihood, outputs, targets).double()
     together = within_limits(loss.name, values, len(targets), *limits)
     pairs = torch.arange(len(targets)).expand(2, -1).T  # One row would not survive `squeeze`.
-    alone = torch.stack([loss(other, outputs[pair], targets[pair])[0] for pair in pairs])
+    alone = torch.stack([loss(refitted, outputs[pair], targets[pair])[0] for pair in pairs])
     if not torch.allclose(alone.double().flatten(), together, atol=1e-8 * (limits[1] - limits[0])):
         raise CertificateError(
             f"the loss {loss.name!r} of an example depends on its batch-mates, on chance or on the "
@@ -87,7 +100,8 @@ def within_limits(name: str, values: Tensor, count: int, low: float, high: float
             f"the loss {name!r} must return one value for each of the {count} examples, but "
             f"returned shape {list(values.shape)}"
         )
-    if not (inside := (values >= low) & (values <= high)).all():
+    inside = (values >= low) & (values <= high)
+    if not inside.all():
         raise CertificateError(
             f"the loss {name!r} returned {values[~inside][0]:g}, outside its declared range "
             f"[{low:g}, {high:g}]. Clip it, or declare its true range"
@@ -96,4 +110,5 @@ def within_limits(name: str, values: Tensor, count: int, low: float, high: float
 
 
 def mean_per_example(values: Tensor) -> Tensor:
+    """The mean over all axes but the first."""
     return values.flatten(1).mean(1) if values.ndim > 1 else values

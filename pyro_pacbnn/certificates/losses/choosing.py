@@ -8,6 +8,7 @@ from pyro_pacbnn.model.likelihoods import Likelihood
 
 
 def as_loss(loss: str | Loss, likelihood: Likelihood) -> Loss:
+    """The loss that was named or passed, if it fits the model's task."""
     if isinstance(loss, str) and loss in ("zero-one", "nll"):
         loss = SHIPPED[loss]()
     if not isinstance(loss, Loss):

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,10 +10,11 @@ from torch.nn import functional
 from pyro_pacbnn._checks import require_probability
 from pyro_pacbnn.certificates.losses.base import Loss, mean_per_example
 from pyro_pacbnn.errors import CertificateError
-from pyro_pacbnn.model.likelihoods import Classification
+from pyro_pacbnn.model.likelihoods import Classification, Likelihood
 from pyro_pacbnn.model.likelihoods.base import sum_per_example
 
-_FIRST_SHARPNESS, _LAST_SHARPNESS = 3.0, 12.0
+_FIRST_SHARPNESS = 3.0
+_LAST_SHARPNESS = 12.0
 # The share of training over which the 0-1 surrogate goes from unbounded to bounded.
 _UNBOUNDED_SHARE = 0.1
 _SMALLEST_POWER = 0.02
@@ -81,27 +81,30 @@ class SmoothedNLL(Loss):
         return [] if likelihood.unknown_label is None else [f"{unknown} {self.smoothing:g}."]
 
 
-def label_mean(likelihood: Any, values: Tensor, targets: Tensor) -> Tensor:
+def label_mean(likelihood: Likelihood, values: Tensor, targets: Tensor) -> Tensor:
     """Each example's mean over the labels that are not ignored, or 0 if it has none."""
-    if (ignored := getattr(likelihood, "ignore_label", None)) is None:
+    ignored = getattr(likelihood, "ignore_label", None)
+    if ignored is None:
         return mean_per_example(values)
     counted = targets != ignored
-    return sum_per_example(values.where(counted, 0.0)) / sum_per_example(counted.long()).clamp_min(
-        1
-    )
+    labels = sum_per_example(counted.long()).clamp_min(1)
+    return sum_per_example(values.where(counted, 0.0)) / labels
 
 
 def mistakes(likelihood: Classification, outputs: Tensor, targets: Tensor) -> Tensor:
+    """Whether the likeliest class is wrong, for each label."""
     return likelihood.logits(outputs).argmax(-1) != targets
 
 
 def label_probability(likelihood: Classification, outputs: Tensor, targets: Tensor) -> Tensor:
+    """The probability of each true label, which is 0 for a class that has no output."""
     labels, known = likelihood.known(targets)
     probability = likelihood.log_probs(outputs).gather(-1, labels.unsqueeze(-1)).squeeze(-1).exp()
     return probability if known is None else probability * known
 
 
 def class_count(likelihood: Classification, outputs: Tensor) -> int:
+    """How many classes the outputs stand for. One logit stands for two."""
     return likelihood.logits(outputs[:1]).shape[-1]
 
 
@@ -114,8 +117,10 @@ def _soft_mistakes(likelihood: Classification, outputs: Tensor, y: Tensor, done:
     out wrong everywhere has no gradient and is never learned.
     """
     labels, known = likelihood.known(y)
-    logits, index = likelihood.logits(outputs), labels.unsqueeze(-1)
-    lead = logits.gather(-1, index).squeeze(-1) - logits.scatter(-1, index, -math.inf).amax(-1)
+    logits = likelihood.logits(outputs)
+    index = labels.unsqueeze(-1)
+    own = logits.gather(-1, index).squeeze(-1)
+    lead = own - logits.scatter(-1, index, -math.inf).amax(-1)
     spread = ((logits - logits.mean(-1, keepdim=True)).square().mean() + 1e-12).sqrt()
     if len(logits) < _FEWEST_ROWS:
         spread = spread.detach()  # One row of two logits would cancel its own gradient.

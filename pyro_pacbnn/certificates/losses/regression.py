@@ -1,7 +1,6 @@
 """Losses on real targets."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
@@ -42,17 +41,19 @@ class ClippedSquaredError(Loss):
         errors = likelihood.mean(outputs).clamp(self.low, self.high) - targets
         return mean_per_example(errors.square()).clamp_max(float(self.high - self.low) ** 2)
 
-    def limits(self, likelihood: Any, outputs: Tensor) -> tuple[float, float]:
+    def limits(self, likelihood: Gaussian, outputs: Tensor) -> tuple[float, float]:
         return 0.0, float(self.high - self.low) ** 2
 
-    def surrogate(self, likelihood: Any, outputs: Tensor, targets: Tensor, done: float) -> Tensor:
+    def surrogate(
+        self, likelihood: Gaussian, outputs: Tensor, targets: Tensor, done: float
+    ) -> Tensor:
         return _squared_error(likelihood, outputs, targets)
 
     def promise(self, amount: str, several_targets: bool) -> str:
         clipped = f"with predictions clipped to [{self.low:g}, {self.high:g}]"
         return f"{_mean_square(several_targets)}, {clipped}, of {amount}"
 
-    def assumptions(self, likelihood: Any) -> list[str]:
+    def assumptions(self, likelihood: Gaussian) -> list[str]:
         return [f"Every target lies in [{self.low:g}, {self.high:g}], a range known in advance."]
 
 
@@ -70,10 +71,12 @@ class CappedSquaredError(Loss):
     def __call__(self, likelihood: Gaussian, outputs: Tensor, targets: Tensor) -> Tensor:
         return _squared_error(likelihood, outputs, targets).clamp_max(self.cap)
 
-    def limits(self, likelihood: Any, outputs: Tensor) -> tuple[float, float]:
+    def limits(self, likelihood: Gaussian, outputs: Tensor) -> tuple[float, float]:
         return 0.0, float(self.cap)
 
-    def surrogate(self, likelihood: Any, outputs: Tensor, targets: Tensor, done: float) -> Tensor:
+    def surrogate(
+        self, likelihood: Gaussian, outputs: Tensor, targets: Tensor, done: float
+    ) -> Tensor:
         square = _squared_error(likelihood, outputs, targets)
         return self.cap * square / (self.cap + square)
 
@@ -96,7 +99,9 @@ class Tolerance(Loss):
     def __call__(self, likelihood: Gaussian, outputs: Tensor, targets: Tensor) -> Tensor:
         return (_largest_error(likelihood, outputs, targets) > self.tolerance).to(outputs.dtype)
 
-    def surrogate(self, likelihood: Any, outputs: Tensor, targets: Tensor, done: float) -> Tensor:
+    def surrogate(
+        self, likelihood: Gaussian, outputs: Tensor, targets: Tensor, done: float
+    ) -> Tensor:
         excess = (_largest_error(likelihood, outputs, targets) / self.tolerance).pow(4)
         return excess / (1 + excess)
 
@@ -114,4 +119,6 @@ def _largest_error(likelihood: Gaussian, outputs: Tensor, targets: Tensor) -> Te
 
 
 def _mean_square(several_targets: bool) -> str:
-    return "has a mean squared error" + ", averaged over an example's targets" * several_targets
+    if several_targets:
+        return "has a mean squared error, averaged over an example's targets"
+    return "has a mean squared error"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -43,7 +43,8 @@ def check_model(bnn: BNN) -> None:
                 f"the batch norm {name!r} has no running statistics, so each output depends on its "
                 "batch-mates. Use track_running_stats=True, or group or layer norm"
             )
-    if used := bnn.provenance.used_norms:
+    used = bnn.provenance.used_norms
+    if used:
         raise CertificateError(
             f"the batch-norm statistics of {some_names(used)} had seen data before the BNN was "
             'built. Start from a fresh network, use fit_prior, or declare loc="pretrained"'
@@ -51,61 +52,72 @@ def check_model(bnn: BNN) -> None:
 
 
 def _check_prior_is_fixed(bnn: BNN) -> None:
+    """Refuse a prior that can learn, that is random outside Pyro, or that has changed."""
     probe = probe_values(bnn.latents, bnn.program.anchor)
     with seeded(0, "prior check"), torch.enable_grad():
         trace, weights = bnn.program.trace(probe)
-    read = tensors_in([[site["fn"] for site in latent_sites(trace).values()], [*weights.values()]])
-    if any(t.requires_grad for t in read) or next(bnn.program.shelf.parameters(), None) is not None:
+    distributions = [site["fn"] for site in latent_sites(trace).values()]
+    read = tensors_in([distributions, list(weights.values())])
+    has_parameters = next(bnn.program.shelf.parameters(), None) is not None
+    if has_parameters or any(tensor.requires_grad for tensor in read):
         raise CertificateError(
             "the prior is learnable: it reads a pyro.param or a tensor that requires gradients, so "
             "training fits it to the data. Make that a constant or a latent, or use fit_prior"
         )
     require_normalised_prior(bnn, trace)
-    first, second = (record.fingerprint(bnn.program, bnn.latents, seed, probe) for seed in (1, 2))
-    if first != second:
+    fingerprint = record.fingerprint(bnn.program, bnn.latents, 1, probe)
+    if fingerprint != record.fingerprint(bnn.program, bnn.latents, 2, probe):
         raise CertificateError(
             "the prior has randomness that Pyro does not see, or a density that is not a number. "
             "Draw every random value with pyro.sample"
         )
-    if changed := record.changed_marks(bnn.provenance.fingerprint, first):
+    changed = record.changed_marks(bnn.provenance.fingerprint, fingerprint)
+    if changed:
         raise CertificateError(
             f"the prior of {some_names(changed)} has changed since the BNN was built, so it may "
             "depend on the data. A prior must be fixed before training"
         )
 
 
-def _is_read(bnn: BNN, tensors: list[Any], batches: Iterable[Tensor]) -> bool:
+def _is_read(bnn: BNN, tensors: Iterable[Tensor | None], batches: Iterable[Tensor]) -> bool:
     """Whether a loss can read these, or a latent that the KL leaves out, in any batch."""
     weights = next(weight_draws(bnn, 1, 0, "reach"))
-    unread = [weights[name] for name in bnn.nuisance_latents]
+    watched = [tensor for tensor in tensors if tensor is not None]
+    watched += [weights[name] for name in bnn.nuisance_latents]
+
+    def readable(x: Tensor) -> Tensor:
+        return bnn.observe(weights, bnn.place(x)).readable
+
     with evaluating(bnn), torch.no_grad(), seeded(0, "reach"):
-        return any(
-            reaches([*tensors, *unread], lambda x=x: bnn.observe(weights, bnn.place(x)).readable)
-            for x in batches
-        )
+        return any(reaches(watched, partial(readable, x)) for x in batches)
 
 
 def _check_tensors(bnn: BNN) -> dict[str, Tensor | None]:
-    """Returns the tensors that were fitted without harm, as far as a made-up input shows."""
+    """Refuse a tensor outside the guide that has changed, and that a prediction reads.
+
+    Returns:
+        Those that were fitted without harm, as far as a made-up input shows.
+    """
     tensors = bnn.outside_the_guide()
     before = bnn.provenance.digests
     now = record.digests(tensors)
-    changed = fitted = {n: tensors.get(n) for n in before | now if before.get(n) != now.get(n)}
+    fitted = {n: tensors.get(n) for n in before | now if before.get(n) != now.get(n)}
+    changed = list(fitted)
     if bnn.observer is not None and fitted:
         inputs = [made_up_inputs(bnn)]
-        changed = {n: t for n, t in fitted.items() if t is None or _is_read(bnn, [t], inputs)}
+        changed = [n for n, t in fitted.items() if t is None or _is_read(bnn, [t], inputs)]
     if not changed:
         return fitted
+    names = some_names(changed)
     if dict(bnn.net.named_buffers()).keys() >= set(changed):
         raise CertificateError(
-            f"batch-norm statistics or other buffers were fitted on the data "
-            f"({some_names([*changed])}), "
+            f"batch-norm statistics or other buffers were fitted on the data ({names}), "
             'which makes the KL infinite. Train with objective="certificate", which freezes them, '
             "or let fit_prior fit them on its own part of the data"
         )
     raise CertificateError(
-        f"deterministic values were fitted or changed after the BNN was built "
-        f"({some_names([*changed])}), which makes the KL infinite. Give them a prior, freeze them "
+        "deterministic values were fitted or changed after the BNN was built "
+        f"({names}), which makes the KL infinite. Give them a prior, freeze them "
         "with requires_grad_(False), or let fit_prior train them on its own part of the data. "
         "Only a value that no prediction reads, such as a noise scale, may be fitted freely"
     )
@@ -115,11 +127,16 @@ def check_network_is_as_built(bnn: BNN, examples: Examples) -> None:
     """Refuse a change to any attribute that alters an output. Caches and counters alter none."""
     fitted = _check_tensors(bnn)
     inputs = (x for x, _ in examples.batches(512))
-    if (fitted or bnn.nuisance_latents) and _is_read(bnn, [*fitted.values()], inputs):
+    if (fitted or bnn.nuisance_latents) and _is_read(bnn, fitted.values(), inputs):
         raise CertificateError(
             f"on some inputs the prediction reads {some_names([*fitted, *bnn.nuisance_latents])}, "
             "which is fitted and outside the KL. Use it in the same way on all inputs"
         )
+    _check_attributes(bnn, examples)
+
+
+def _check_attributes(bnn: BNN, examples: Examples) -> None:
+    """Compare the model's outputs with those under the attributes that it was built with."""
     likelihood = None if bnn.observer is None else bnn.likelihood
     changed = bnn.provenance.changed_attributes(bnn.net, likelihood)
     if not changed:
@@ -137,12 +154,12 @@ def check_network_is_as_built(bnn: BNN, examples: Examples) -> None:
             if alike(outputs(bnn.as_built(), x), outputs(bnn, x)):
                 continue
         raise CertificateError(
-            f"plain attributes of the model were fitted or changed after the BNN was built "
+            "plain attributes of the model were fitted or changed after the BNN was built "
             f"({some_names(changed)}), and its outputs with them, which makes the KL infinite. "
             "Set them before building it, or make them buffers that fit_prior can fit"
         )
 
 
 def model_digest(bnn: BNN) -> str:
-    """Names everything that shapes the predictions and the KL."""
+    """A hash of everything that shapes the predictions and the KL."""
     return tensor_digest(all_tensors(bnn), bnn.output_likelihood)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from itertools import repeat
 from typing import Any, TypeAlias
@@ -40,6 +41,29 @@ _TARGETS_KEPT = 2**22
 _USE_SHARED_DRAWS = 'pass mc_method="shared-betting"'
 
 
+@dataclass(frozen=True)
+class _Sweep:
+    """One way to run through the examples.
+
+    Attributes:
+        statistic: What is summed.
+        start: From a batch of inputs to its sampler.
+        batch_size: The number of examples in a batch.
+        passes: How often each batch is sampled.
+        at_once: The number of independent draws that the statistic takes.
+        per_example: Whether each example of a batch has a draw of its own.
+        may_be_noisy: Whether the network may draw noise of its own.
+    """
+
+    statistic: Statistic
+    start: Callable[[Tensor], Sampler]
+    batch_size: int
+    passes: int = 1
+    at_once: int = 1
+    per_example: bool = False
+    may_be_noisy: bool = False
+
+
 class Risks:
     """One model, loss and sample. All risks are scaled to [0, 1].
 
@@ -66,18 +90,18 @@ class Risks:
         positive("the width of the loss's range", self.limits[1] - self.limits[0])
         targets = self._checked(self.reference.y)
         self.several_targets = targets[0].numel() > 1
-        self.rounding: AbstractContextManager[Any] | None = None
+        self.rounding: AbstractContextManager[object] | None = None
         # Filled while measuring, which saves a reading of the data.
         kept = min(len(examples), 1 + _TARGETS_KEPT // targets[0].numel())
         self._targets = targets.new_empty(kept, *targets.shape[1:])
         if not is_shipped(loss):
             require_one_by_one(loss, self.likelihood, self.outputs, targets, self.limits)
-        self.reference.loss = lambda o, y: self.unit_loss([o.double()], self._checked(y))
+        self.reference.loss = self._loss_of_one_draw
         self.reference.require_separate_examples()
         self.frozen = self.reference.frozen_features()
 
     @contextmanager
-    def under(self, rounding: AbstractContextManager[Any] | None) -> Iterator[None]:
+    def under(self, rounding: AbstractContextManager[object] | None) -> Iterator[None]:
         """Inside it the network runs under this other rounding, and is not judged."""
         self.rounding = rounding
         try:
@@ -90,12 +114,14 @@ class Risks:
         return self.frozen(x) if self.frozen and self.rounding is None else x
 
     def unit_loss(self, outputs: list[Tensor], targets: Tensor) -> Tensor:
+        """The loss of each example under the first draw, scaled to [0, 1]."""
         low, high = self.limits
         values = self.loss(self.likelihood, outputs[0], targets).double()
-        return (within_limits(self.loss.name, values, len(targets), low, high) - low) / (high - low)
+        values = within_limits(self.loss.name, values, len(targets), low, high)
+        return (values - low) / (high - low)
 
     def best_constant(self) -> float:
-        """In the loss's own units. Call it after a risk has been measured."""
+        """The best constant's risk, in the loss's own units. A risk must be measured first."""
         return best_constant_risk(
             self.loss, self.likelihood, self.outputs, self.predictions, self._targets
         )
@@ -103,9 +129,11 @@ class Risks:
     def fixed(self, weights: Weights) -> float:
         """The exact empirical risk of one deterministic network."""
         start = partial(self._whole_networks, repeat(weights))
-        return min(1.0, math.fsum(self._all_sums(self.unit_loss, start, _FIXED_BATCH)) / len(self))
+        sums = self._all_sums(_Sweep(self.unit_loss, start, _FIXED_BATCH))
+        return min(1.0, math.fsum(sums) / len(self))
 
     def require_no_noise(self) -> None:
+        """Refuse a network that is no fixed function even at fixed weights."""
         if self.reference.is_noisy:
             raise NoisyNetworkError(DRAWS_NOISE)
 
@@ -120,15 +148,15 @@ class Risks:
         def start(x: Tensor) -> Sampler:
             return partial(self._rounded, plan.draw, self._rounded(plan.features, x), generator)
 
+        sweep = _Sweep(statistic, start, plan.batch_size, passes, at_once, per_example=True)
         try:
-            sums = self._all_sums(
-                statistic, start, plan.batch_size, passes, at_once, per_example=True
-            )
-            return min(1.0, math.fsum(sums) / (passes * len(self)))
+            sums = self._all_sums(sweep)
         except UnplannedUseError as error:
             raise CertificateError(f"{error}: {_USE_SHARED_DRAWS}") from error
+        return min(1.0, math.fsum(sums) / (passes * len(self)))
 
     def plan(self, at_any_cost: bool) -> PerExampleDraws | str:
+        """How to give each example a draw of its own, or the reason why that cannot be done."""
         frozen = self.frozen if self.rounding is None else None
         return plan_per_example(self.reference, at_any_cost=at_any_cost, frozen=frozen)
 
@@ -142,7 +170,7 @@ class Risks:
         count = at_once * passes * math.ceil(batches / self.team.size)
         networks = weight_draws(self.bnn, count, self.stream, "shared", *self.team.purpose)
         start = partial(self._whole_networks, networks)
-        sums = self._all_sums(statistic, start, size, passes, at_once, may_be_noisy=True)
+        sums = self._all_sums(_Sweep(statistic, start, size, passes, at_once, may_be_noisy=True))
         return size, Counter(min(1.0, total / size) for total in sums)
 
     def __len__(self) -> int:
@@ -161,66 +189,61 @@ class Risks:
         with self.rounding or nullcontext():
             return run(*arguments)
 
-    def _all_sums(self, *arguments: Any, **options: Any) -> list[float]:
+    def _all_sums(self, sweep: _Sweep) -> list[float]:
         """Those of every process, in no particular order."""
         self._targets.zero_()
-        shares = self.team.gathered(lambda: [*self._sums(*arguments, **options)])
+        shares = self.team.gathered(lambda: list(self._sums(sweep)))
         self.team.summed(self._targets)
         return [total for share in shares for total in share]
 
-    def _sums(
-        self,
-        statistic: Statistic,
-        start: Callable[[Tensor], Sampler],
-        size: int,
-        passes: int = 1,
-        at_once: int = 1,
-        *,
-        per_example: bool = False,
-        may_be_noisy: bool = False,
-    ) -> Iterator[float]:
-        """The statistic's sum over each of this process's batches, for each pass.
-
-        In a few batches the last pass, in which stale values would have piled up, is judged on
-        its smallest and largest inputs. By then it is too late to fall back: a method chosen by
-        its own noise would not have its own chance of failure.
-        """
+    def _sums(self, sweep: _Sweep) -> Iterator[float]:
+        """The statistic's sum over each of this process's batches, for each pass."""
+        size = sweep.batch_size
         judged_every = math.ceil(len(self) / size / _JUDGED_BATCHES)
         for index in self.team.share(range(math.ceil(len(self) / size))):
-            x, y = self.examples.take(slice(index * size, (index + 1) * size))
-            x = self.bnn.place(x)
-            targets = self._checked(y)
-            first = index * size
-            self._targets[first : first + size] = targets[: max(0, len(self._targets) - first)]
             is_judged = index % judged_every == 0 and self.rounding is None
-            # A small data set repeats within a batch, to fill it.
-            fill = max(1, size // len(x)) if per_example else 1
-            rounds = Counter(min(fill, passes - done) for done in range(0, passes, fill))
-            before = generator_state(self.bnn.device)
-            for copies, repeats in rounds.items():
-                inputs, labels = (
-                    torch.cat([t] * copies) if copies > 1 else t for t in (x, targets)
+            yield from self._sums_of_a_batch(sweep, index * size, is_judged)
+
+    def _sums_of_a_batch(self, sweep: _Sweep, first: int, is_judged: bool) -> Iterator[float]:
+        """The sums of the batch that starts at the row `first`.
+
+        In a judged batch the last pass, in which stale values would have piled up, is compared
+        with the reference on its smallest and largest inputs. By then it is too late to fall back:
+        a method chosen by its own noise would not have its own chance of failure.
+        """
+        rows = slice(first, first + sweep.batch_size)
+        x, y = self.examples.take(rows)
+        x = self.bnn.place(x)
+        targets = self._checked(y)
+        self._targets[rows] = targets[: max(0, len(self._targets) - first)]
+
+        noise_before = generator_state(self.bnn.device)
+        for copies, runs in _runs_by_copies(sweep, len(x)).items():
+            sample = sweep.start(_repeated(x, copies))
+            labels = _repeated(targets, copies)
+            for run in range(runs):
+                shown = _extremes(x) if is_judged and run == runs - 1 else []
+                drawn = [sample(shown) for _ in range(sweep.at_once)]
+                outputs = [_finite(of_a_draw) for of_a_draw, _ in drawn]
+                yield float(sweep.statistic(outputs, labels).sum())
+
+            is_noisy = self.reference.is_noisy or generator_state(self.bnn.device) != noise_before
+            if is_noisy and not sweep.may_be_noisy:
+                raise CertificateError(
+                    "the network draws noise of its own on some batches: use "
+                    f'predictor="gibbs" and {_USE_SHARED_DRAWS}'
                 )
-                sample = start(inputs)
-                for turn in range(repeats):
-                    shown = _extremes(x) if is_judged and turn == repeats - 1 else []
-                    drawn = [sample(shown) for _ in range(at_once)]
-                    outputs = [_finite(outputs) for outputs, _ in drawn]
-                    yield float(statistic(outputs, labels).sum())
-                if generator_state(self.bnn.device) != before or self.reference.is_noisy:
-                    if not may_be_noisy:
-                        raise CertificateError(
-                            "the network draws noise of its own on some batches: use "
-                            f'predictor="gibbs" and {_USE_SHARED_DRAWS}'
-                        )
-                elif shown and not self.reference.agrees(
-                    outputs[0][torch.tensor(shown)],
-                    y[torch.tensor(shown)],
-                    [first + row for row in shown],
-                    drawn[0][1],
-                ):
-                    other_cause = f". Or else per-example draws fail on it: {_USE_SHARED_DRAWS}"
-                    raise CertificateError(DEPENDS_ON_BATCH + (other_cause if per_example else ""))
+            if is_noisy or not shown:
+                continue
+            places = torch.tensor(shown)
+            positions = [first + row for row in shown]
+            networks = drawn[0][1]
+            if not self.reference.agrees(outputs[0][places], y[places], positions, networks):
+                or_else = f". Or else per-example draws fail on it: {_USE_SHARED_DRAWS}"
+                raise CertificateError(DEPENDS_ON_BATCH + (or_else if sweep.per_example else ""))
+
+    def _loss_of_one_draw(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return self.unit_loss([outputs.double()], self._checked(y))
 
     def _checked(self, y: Tensor) -> Tensor:
         return self.likelihood.targets(self.predictions, y)
@@ -230,14 +253,26 @@ class Risks:
 def measuring(
     bnn: BNN, examples: Examples, loss: Loss, stream: int, team: Team | None = None
 ) -> Iterator[Risks]:
+    """The `Risks` of a model, which inside it is in evaluation mode and has its noise seeded."""
     team = team or Team()
     with evaluating(bnn), torch.no_grad(), seeded(stream, "network noise", *team.purpose):
         yield Risks(bnn, examples, loss, stream, team)
 
 
+def _runs_by_copies(sweep: _Sweep, rows: int) -> Counter[int]:
+    """A small data set repeats to fill a batch. This counts the runs with each number of copies."""
+    most = max(1, sweep.batch_size // rows) if sweep.per_example else 1
+    return Counter(min(most, sweep.passes - done) for done in range(0, sweep.passes, most))
+
+
+def _repeated(batch: Tensor, copies: int) -> Tensor:
+    return torch.cat([batch] * copies) if copies > 1 else batch
+
+
 def _extremes(x: Tensor) -> list[int]:
+    """The rows with the smallest and the largest input."""
     sizes = as_rows(x).float().abs().amax(1)
-    return [*{int(sizes.argmin()), int(sizes.argmax())}]
+    return list({int(sizes.argmin()), int(sizes.argmax())})
 
 
 def _finite(outputs: Tensor) -> Tensor:
