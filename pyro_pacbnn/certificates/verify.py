@@ -186,13 +186,12 @@ def _of_a_foreign_model(c: Certificate, model: Any, passed: _Passed) -> tuple[li
                 f"{_OTHER_MODEL}: its fitted values or its code differ. If it is the same function "
                 "in another form, pass the data too, and its outputs will be compared"
             )
-        identity = "the model is the certified one"
         if state.unread:
-            identity = (
-                f"the model is not confirmed, as its {listed(sorted(state.unread))} cannot be "
-                "read, though the rest of it matches: pass the data to compare its outputs"
+            raise CertificateError(
+                f"the model cannot be told from another, as its {listed(sorted(state.unread))} "
+                "cannot be read: pass the data too, and its outputs will be compared"
             )
-        return [identity], c.proof.recheck(c, [], None, None)
+        return ["the model is the certified one"], c.proof.recheck(c, [], None, None)
     assert isinstance(c.proof, HoldOut)
     split = foreign_models.split_of_user_rows(passed.data, passed.groups, c.seed)
     if c.proof.first_part:

@@ -85,6 +85,8 @@ def as_targets(y: Any, x: Any) -> np.ndarray:
     if isinstance(y, pd.Series) and y.notna().all():  # A nullable type would become float.
         y = y.to_numpy(getattr(y.dtype, "numpy_dtype", None))
     targets = np.asarray(y.detach().cpu() if isinstance(y, Tensor) else y)
+    if targets.dtype == object and targets.ndim == 1:  # It may hold nothing but numbers.
+        targets = pd.Series(targets, dtype=object).infer_objects().to_numpy()
     if targets.shape[1:] == (1,):
         targets = targets[:, 0]
     if targets.shape[:1] != (count_rows(x),):

@@ -32,7 +32,7 @@ from pyro_pacbnn.stats import scalars
 from pyro_pacbnn.stats.inequalities import log_partition_gap
 from pyro_pacbnn.storage import migrations
 
-_NORM_ROUNDING = 1 + 1e-5  # what float32 may leave above the radius
+_NORM_ROUNDING = 1 + 1e-5  # What float32 may leave above the radius.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,7 @@ class LogisticCertificate(CertificateBase):
             return TypeAdapter(cls).validate_python(stored)
 
     def recheck(self, bnn: BNN, data: Data | None) -> list[str]:
-        # What `verify` does for this kind of certificate.
+        """What `verify` does for this kind of certificate."""
         audit.check_model(bnn)
         identity = "of the model, only its guide was trained"
         if self.format > 1:
@@ -89,7 +89,8 @@ class LogisticCertificate(CertificateBase):
                     "the model is not the one that this certificate was made for"
                 )
             identity = "the model is the certified one, and only its guide was trained"
-        if record := bnn.provenance.split:
+        record = bnn.provenance.split
+        if record is not None:
             require_close("flag for subjects", False, bool(record.tagged))
             require_close("n", self.n, record.n)
         for name, found in gap_parts(bnn, self.n, self.delta, self.choices).items():
@@ -176,10 +177,10 @@ def certify_logistic(
     assumed = of_the_sample(choices, by_subject=False, has_first_part=has_first_part)
     parts = gap_parts(bnn, len(examples), delta, choices)
     with evaluating(bnn), torch.no_grad(), seeded(0, "logistic certificate"):
-        definition = ReferenceForward(bnn, examples)
-        if definition.is_noisy:
+        reference = ReferenceForward(bnn, examples)
+        if reference.is_noisy:
             raise CertificateError('The network draws noise of its own: use certify(loss="nll").')
-        head.check_outputs(definition)
+        head.check_outputs(reference)
         risk, counts = _empirical_risk_bound(head, examples)
         audit.check_network_is_as_built(bnn, examples)
     return LogisticCertificate(

@@ -21,7 +21,6 @@ from pyro_pacbnn.model.likelihoods import Categorical, Gaussian
 from pyro_pacbnn.predictors.base import Predictor, Scores
 from pyro_pacbnn.predictors.ensemble import LEAST_LOG_PROBABILITY
 from pyro_pacbnn.predictors.state_digest import state_digest
-from pyro_pacbnn.wording import listed
 
 UNKNOWN_LABEL = -1
 NEAR_TIE = 1e-6  # Between two log-probabilities.
@@ -66,6 +65,10 @@ class ForeignPredictor(Predictor):
     def __init__(
         self, model: Any, classes: Sequence[Any], columns: Sequence[str] = (), unit: float = 1.0
     ) -> None:
+        if len(classes) == 1:
+            raise CertificateError(
+                f"the model knows only the class {classes[0]!r}: fit it on rows of each class"
+            )
         self.model = model
         self.classes = tuple(classes)
         self.columns = tuple(columns)
@@ -137,7 +140,7 @@ class ForeignPredictor(Predictor):
         if (indices < 0).any():
             raise CertificateError(
                 f"the model predicted {labels[indices < 0].tolist()[0]!r}, and the classes are "
-                f"{listed(self.classes)}"
+                f"{list(self.classes[:20])}"
             )
         return torch.from_numpy(indices).long()
 
@@ -229,8 +232,11 @@ class FunctionPredictor(ForeignPredictor):
         return outputs.exp() if self.classes else outputs
 
     def _are_labels(self, given: np.ndarray) -> bool:
-        """With more than two classes, one number an example cannot be a probability."""
-        return are_labels(given) or (len(self.classes) > 2 and given.shape[1:] in ((), (1,)))
+        """Even floats are, from a classifier's `predict` or as one number for several classes."""
+        is_a_classifiers = hasattr(getattr(self.model, "__self__", None), "classes_")
+        is_predict = is_a_classifiers and self.model.__name__ == "predict"
+        has_one_value = given.shape[1:] in ((), (1,))
+        return are_labels(given) or (has_one_value and (is_predict or len(self.classes) > 2))
 
     def _run(self, x: Any, rows: int) -> tuple[Tensor, Tensor | None]:
         given = function_of(self.model)(x)
@@ -279,7 +285,10 @@ def are_labels(outputs: np.ndarray) -> bool:
 
 
 def as_array(values: Any) -> np.ndarray:
-    return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        values = values.double() if values.is_floating_point() else values  # NumPy has no bfloat16.
+    return np.asarray(values)
 
 
 def _numbers(given: Any, rows: int) -> Tensor:

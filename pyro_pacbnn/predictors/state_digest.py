@@ -3,6 +3,7 @@
 A pickle's own bytes do not: they depend on which equal objects happen to be shared.
 """
 
+import copyreg
 import dis
 import hashlib
 import io
@@ -33,7 +34,7 @@ _LIBRARY_FOLDERS = (
     sysconfig.get_path("stdlib"),
     *site.getsitepackages(),
     site.getusersitepackages(),
-    Path(__file__).parents[1],
+    str(Path(__file__).parents[1]),
 )
 
 
@@ -185,7 +186,8 @@ def _names(code: CodeType, operations: tuple[str, ...]) -> Iterator[str]:
 
 def _of_an_object(value: Any) -> list[Any]:
     """What pickle would store of it."""
-    reduced = value.__reduce_ex__(4)
+    registered = copyreg.dispatch_table.get(type(value))
+    reduced: Any = value.__reduce_ex__(4) if registered is None else registered(value)
     if isinstance(reduced, str):
         return [reduced]
     # After the constructor come its arguments, the state, and iterators over any items.

@@ -15,6 +15,7 @@ from pyro_pacbnn.certificates.fixed_models import certify_predictor
 from pyro_pacbnn.certificates.holdout.foreign_models import ready_to_count, split_of_user_rows
 from pyro_pacbnn.certificates.losses import Loss, Tolerance
 from pyro_pacbnn.certificates.request import Request
+from pyro_pacbnn.data.row_keys import caution_of_repeats
 from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.data.subjects import row_labels
 from pyro_pacbnn.data.user_rows import as_indexable, count_rows
@@ -23,7 +24,6 @@ from pyro_pacbnn.scikit.base import FEWEST_ROWS, CertifiedEstimator, Classifying
 from pyro_pacbnn.workflow.claims import for_a_rare_class, grouping_columns, parse_claim
 from pyro_pacbnn.workflow.defaults import first_share
 from pyro_pacbnn.workflow.learners.estimator import EstimatorLearner
-from pyro_pacbnn.workflow.sources import caution_of_repeats
 
 
 class _AroundAnEstimator(CertifiedEstimator):

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn.data.examples import as_examples, row_hashes
+from pyro_pacbnn.data.row_keys import caution_of_repeats
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.tables.encode.encoder import Encoder, fit_encoder
 from pyro_pacbnn.tables.encode.table_inputs import TableInputs
 from pyro_pacbnn.tables.encode.targets import quantities, unit_note
 from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.table import Table
-from pyro_pacbnn.wording import Caution, listed
+from pyro_pacbnn.wording import listed
 from pyro_pacbnn.workflow.named_sets import Pair
 from pyro_pacbnn.workflow.networks import is_table_network
 from pyro_pacbnn.workflow.settings import Settings
@@ -74,11 +75,3 @@ def _repeats(source: Source, encoder: Encoder, examples: Pair) -> tuple[str, ...
     repeats = int(pd.DataFrame(dict(enumerate(c.codes for c in columns))).duplicated().sum())
     apart = f", apart from {listed(numbering)}" if numbering else ""
     return caution_of_repeats(repeats, len(source), apart)
-
-
-def caution_of_repeats(repeats: int, rows: int, apart: str = "") -> tuple[str, ...]:
-    caution = Caution(
-        f"Examples that repeat an earlier one exactly: {repeats:,} of {rows:,}{apart}. If they "
-        "are copies, and not separate observations, the certificate does not hold."
-    )
-    return (caution,) if repeats else ()

@@ -109,6 +109,19 @@ def test_a_predict_that_gives_probabilities_is_no_regression():
     assert certificate.empirical_risk == pytest.approx(((X[:, 0] > 0) != Y).mean())
 
 
+def test_rows_that_were_drawn_again_draw_a_caution():
+    rows = np.concatenate([np.arange(400), np.flatnonzero(Y)])
+    assert f"exactly: {Y.sum()} of {len(rows)}" in str(certify(chance, (X[rows], Y[rows])))
+    assert not certify(chance, (X[rows], Y[rows]), groups=rows).cautions
+
+
+def test_labels_are_read_whatever_their_type():
+    expected = ((X[:, 0] > 0) != Y).mean()
+    assert certify(chance, (X, Y.astype(object))).empirical_risk == expected
+    model = LogisticRegression().fit(TRAIN[0], TRAIN[1] + 1.0)
+    assert certify(model.predict, (X, Y + 1)).empirical_risk == (model.predict(X) != Y + 1).mean()
+
+
 FITTED = LogisticRegression().fit(*points(200, ("a", "b"), seed=5))
 
 
@@ -127,6 +140,8 @@ FITTED = LogisticRegression().fit(*points(200, ("a", "b"), seed=5))
         (lambda x: np.where(x[:, 0] > 2, np.nan, chance(x)), DATA, {}, "not a finite"),
         (chance, (pd.DataFrame(X)[::-1], pd.Series(Y)), {}, "another index"),
         (chance, (pd.DataFrame(X)[::-1], pd.DataFrame(Y)), {}, "another index"),
+        (chance, DATA, {"groups": "patient"}, "each row's subject"),
+        (RandomForestClassifier(2).fit(X, 0 * Y), DATA, {}, "only the class 0"),
         (LogisticRegression(), DATA, {}, "not fitted"),
         (KMeans(2).fit(X), DATA, {}, "neither a classifier"),
     ],

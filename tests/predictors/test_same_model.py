@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import subprocess
 import sys
 import types
@@ -11,12 +12,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.base import clone
 from sklearn.neighbors import KNeighborsClassifier
 
 import pyro_pacbnn as pb
 from tests.predictors.problems import certify, chance, points
 from tests.predictors.test_any_model import ESTIMATORS
+from tests.support import mlp
 
 MODELS = ESTIMATORS | {"search tree": (KNeighborsClassifier(algorithm="kd_tree"), points, 1)}
 DATA = points(300)
@@ -99,13 +102,35 @@ def by_index(at):
     return lambda x: x[:, 0] > table["at"]
 
 
+def by_pattern(at):
+    pattern = re.compile(f"^{at}")
+    return lambda x: x[:, 0] > bool(pattern.match("1"))
+
+
+def by_network(at):
+    net = mlp(4, 8, 2, seed=at)
+    return lambda x: torch.softmax(net(torch.tensor(x).float()), 1)
+
+
 def by_partial(at):
     return partial(lambda x, at: x[:, 0] > at, at=at)
 
 
 @pytest.mark.parametrize(
     "make",
-    [Cutoff, by_closure, by_global, by_code, by_method, by_module, by_cache, by_index, by_partial],
+    [
+        Cutoff,
+        by_closure,
+        by_global,
+        by_code,
+        by_method,
+        by_module,
+        by_cache,
+        by_index,
+        by_partial,
+        by_pattern,
+        by_network,
+    ],
 )
 def test_a_function_with_another_constant_is_another(make):
     assert_told_apart(make(0), make(1))
@@ -134,7 +159,9 @@ def test_a_model_that_cannot_be_read_is_not_said_to_be_the_same():
             raise TypeError("it lives in another runtime")
 
     certificate = certify(Session(0), DATA)
-    assert "not confirmed" in pb.verify(certificate, Session(1))[0]
+    with pytest.raises(pb.CertificateError, match="'Session' cannot be read"):
+        pb.verify(certificate, Session(1))
+    assert pb.verify(certificate, Session(0), DATA)
     with pytest.raises(pb.CertificateError, match="model is not"):
         pb.verify(certificate, Session(1), DATA)
 

@@ -17,6 +17,7 @@ from pyro_pacbnn.certificates.losses import Tolerance
 from pyro_pacbnn.certificates.proof import Terms
 from pyro_pacbnn.certificates.request import Request
 from pyro_pacbnn.data.frames import column_names, frame_of
+from pyro_pacbnn.data.row_keys import caution_of_repeats
 from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.data.subjects import Subjects, require_aligned
 from pyro_pacbnn.data.user_rows import (
@@ -53,6 +54,8 @@ def split_of_user_rows(data: Any, groups: Any, seed: int) -> Split:
         raise UnusableDataError(
             f"for a model that is no network, data must be a pair (X, y), not {type(data).__name__}"
         )
+    if isinstance(groups, str):
+        raise UnusableDataError(f"groups lists each row's subject: pass X[{groups!r}] itself")
     try:
         x = as_indexable(data[0])
         y = as_targets(data[1], x)
@@ -151,6 +154,8 @@ def pin(predictor: ForeignPredictor, split: Split) -> None:
 def cautions_on_use(predictor: ForeignPredictor, split: Split, proof: HoldOut) -> list[str]:
     """The slips that are easy to make with a model that the user keeps."""
     cautions = [_MOVED] if proof.rule.is_moved else []
+    counted = split.hashes[split.counted_rows]
+    cautions += map(str, caution_of_repeats(len(counted) - len(counted.unique()), len(counted)))
     rows = len(split.examples)
     owner = getattr(predictor.model, "__self__", predictor.model)
     if isinstance(owner, BaseEstimator) and rows in training_sizes(owner):
