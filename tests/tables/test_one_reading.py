@@ -260,18 +260,9 @@ def test_only_what_format_1_would_misread_is_format_2(train):
     assert train(dates, "parquet", missing="1900-01-01").to_dict()["format"] == 2
 
 
-def test_durations_for_a_users_code_and_as_a_target(source_of):
+def test_a_duration_as_the_target_names_its_unit(source_of):
     table = pd.DataFrame({"x": HOURS.repeat(10), TARGET: HOURS.repeat(10).as_unit("ms")})
-    for form in FORMS:
-        seconds = source_of(table, form).inputs.to_frame()["x"]
-        assert seconds[::10].tolist() == [3600, 108000, 25200]
     assert "a second has 1,000." in unit_note(source_of(table, "parquet").target)
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_truth_values_for_a_users_code(form, source_of):
-    table = pd.DataFrame({"x": [True, False, None] * 10, TARGET: ["a", "b"] * 15})
-    assert source_of(table, form).inputs.to_frame()["x"][:3].tolist() == ["True", "False", None]
 
 
 def test_a_frames_cells_keep_the_users_spelling():

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
 
 def test_take_keeps_every_part_of_a_row_together(table, read):
@@ -25,17 +24,3 @@ def test_take_keeps_every_part_of_a_row_together(table, read):
     assert source.take(np.arange(40) > 37).lines == [40, 41]
     assert len(source.take([])) == 0
     assert replace(source, inputs=np.arange(40.0)).take([7, 2]).inputs.tolist() == [7, 2]
-
-
-def test_a_frame_has_floats_or_text_whichever_rows_are_taken(table, read):
-    path = table(x=["1.5", "-", "12", "NA"], code=["7", "None", "", "b"], y=["a", "a", "b"])
-    source = read(path, drop=["code"]).source
-    expected = pd.DataFrame(
-        {
-            "x": [1.5, np.nan, 12, np.nan],
-            "y": pd.Series(["a", "a", "b", "a"], dtype=object),
-            "code": pd.Series(["7", "None", None, "b"], dtype=object),
-        }
-    )
-    pd.testing.assert_frame_equal(source.inputs.to_frame()[:4], expected)
-    pd.testing.assert_frame_equal(source.take([0]).inputs.to_frame(), expected[:1])

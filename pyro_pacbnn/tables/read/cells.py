@@ -134,14 +134,6 @@ class Cells:
             return False
         return not np.isnan(self.values[is_filled]).any()
 
-    def to_array(self) -> np.ndarray:
-        """Each row's number if `is_all_numbers`, and otherwise its text, or None if missing."""
-        if self.is_all_numbers:
-            return self.numbers
-        texts = np.array(self.with_python_booleans().texts.to_pylist(), dtype=object)
-        texts[self.is_missing] = None
-        return texts[self.codes]
-
     def matching(self, pattern: str) -> np.ndarray:
         """The rows whose whole text matches, in either letter case."""
         return matches(self.texts, pattern)[self.codes]

@@ -5,20 +5,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.tables.read.cells import Cells, name_key, tidy
-from pyro_pacbnn.tables.read.durations import holds_durations, in_seconds
 from pyro_pacbnn.tables.read.numerals import read_numbers
 from pyro_pacbnn.vocabulary import is_offered, setting
 from pyro_pacbnn.wording import Caution, Placeholder, listed, shown
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 UNNAMED_INDEX = "(index)"
 
@@ -46,21 +41,6 @@ class Table:
         """The table with only the rows at these positions."""
         columns = tuple(column.take(rows) for column in self.columns)
         return replace(self, columns=columns, lines=self.lines[rows])
-
-    def to_frame(self) -> "pd.DataFrame":
-        """The columns for a user's own code: floats with NaN, or else text with None, for missing.
-
-        Durations are seconds. A column's type depends on all of the cells that were read, so
-        `take` does not change it.
-        """
-        import pandas as pd
-
-        columns = {}
-        for position, cells in enumerate(self.columns):
-            values = (in_seconds(cells) if holds_durations(cells.each_text()) else cells).to_array()
-            columns[position] = pd.Series(values, dtype=values.dtype)
-        frame = pd.DataFrame(columns, index=pd.RangeIndex(len(self.lines)))
-        return frame.set_axis(self.names, axis="columns")
 
     @cached_property
     def _by_key(self) -> dict[str, list[Cells]]:
