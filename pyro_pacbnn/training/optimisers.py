@@ -162,11 +162,22 @@ class Optimiser(PyroOptim):
     def __call__(self, params: Iterable[Tensor], *args: object, **kwargs: object) -> None:
         for view, whole, span in self.views:
             view.grad = None if whole.grad is None else whole.grad[span]
-        self.inner.step()
+        if self.works_in_place:
+            self.inner.step()
+        else:
+            self._step_back_into_place()
         self.clear_gradients()
         self.steps += 1
         if self.steps % _FLUSH_INTERVAL == 0:
             self._flush_momenta()
+
+    def _step_back_into_place(self) -> None:
+        """After `p.data = ...`, the fast step would go on reading the memory that p has left."""
+        homes = [parameter.data for parameter in self.parameters]
+        self.inner.step()
+        for parameter, home in zip(self.parameters, homes, strict=True):
+            if parameter.data_ptr() != home.data_ptr():
+                parameter.data = home.copy_(parameter.data)
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters:

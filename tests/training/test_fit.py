@@ -204,3 +204,19 @@ def test_bad_input_is_named_before_any_training(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         fit(bnn, **{"data": (X, Y)} | arguments)
     assert same_state(before, bnn.state_dict())
+
+
+def test_an_optimiser_that_rebinds_its_parameters_trains_as_torchs_own():
+    class Rebinding(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {"lr": 0.3})
+
+        def step(self):
+            (group,) = self.param_groups
+            for parameter in group["params"]:
+                parameter.data = parameter.data - group["lr"] * parameter.grad
+
+    ours, theirs = pb.BNN(mlp()), pb.BNN(mlp())
+    fit(ours, blobs(), epochs=20, optimizer=Rebinding)
+    fit(theirs, blobs(), epochs=20, optimizer=lambda values: torch.optim.SGD(values, 0.3))
+    torch.testing.assert_close(state_of(ours), state_of(theirs))
