@@ -77,10 +77,9 @@ class CertifiedEstimator(BaseEstimator, ABC):
     def _checked_targets(self, y: np.ndarray) -> np.ndarray: ...
 
     def _targets(self, y: Any, X: Any) -> np.ndarray:
+        if isinstance(y, pd.DataFrame):  # `column_or_1d` drops the index.
+            require_aligned(y.index.to_series(), (X, None), "y")
         if not isinstance(y, pd.Series):
-            require_aligned(
-                y.squeeze(axis=1) if isinstance(y, pd.DataFrame) else None, (X, None), "y"
-            )
             y = column_or_1d(y, warn=True)
         return self._checked_targets(as_targets(y, X))
 

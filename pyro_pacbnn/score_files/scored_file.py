@@ -14,6 +14,7 @@ from pyro_pacbnn.certificates.certify import checked_request
 from pyro_pacbnn.certificates.fixed_models import certify_predictor
 from pyro_pacbnn.certificates.holdout.foreign_models import ready_to_count, split_of_user_rows
 from pyro_pacbnn.certificates.request import Request
+from pyro_pacbnn.data.row_keys import caution_of_repeats
 from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.scikit.of_runs import as_pandas_reads
@@ -32,7 +33,6 @@ from pyro_pacbnn.wording import Caution, counted, listed, shown
 from pyro_pacbnn.workflow import groupings
 from pyro_pacbnn.workflow.claims import grouping_columns, parse_claim
 from pyro_pacbnn.workflow.scoring_system import ScorePredictor, ScoresInATable, ScoringSystem
-from pyro_pacbnn.workflow.sources import caution_of_repeats
 
 _AS_WRITTEN = (
     "How the file is written, and which classes there are, was read from all of it, and is taken "
