@@ -38,6 +38,10 @@ _AS_WRITTEN = (
     "How the file is written, and which classes there are, was read from all of it, and is taken "
     "as fixed before the rows were drawn. So is any threshold of the system's own."
 )
+_MOVED = (
+    "A target has moved the threshold. The bounds hold only once the system decides by the "
+    "certified thresholds, and not for the decisions that it makes now."
+)
 _RANKS_ONLY = (
     "The scores are taken relative to the system's threshold, or are no probabilities, so the "
     "`confidence` of `decide` only ranks the predictions. The bounds do not rest on it."
@@ -111,7 +115,8 @@ class ScoredFile:
             predictor=ScoresInATable(self.predictor),
             classes=tuple(as_pandas_reads(classes).tolist()),
         )
-        cautions = (str(note) for note in self.notes if isinstance(note, Caution))
+        cautions = [_MOVED] if function.rule.is_moved else []
+        cautions += [str(note) for note in self.notes if isinstance(note, Caution)]
         return replace(
             certificate,
             proof=replace(certificate.proof, held_out=True),  # type: ignore[call-arg]

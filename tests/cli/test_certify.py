@@ -156,6 +156,14 @@ def test_intervals_and_clipping_are_in_the_targets_units(pacbnn, table):
     pacbnn("verify o")
 
 
+@pytest.mark.parametrize(("claim", "is_moved"), [("recall:ill", False), ("recall:ill=0.95", True)])
+def test_it_says_when_the_systems_own_decisions_are_not_the_certified(
+    pacbnn, table, claim, is_moved
+):
+    for output in (pacbnn(f"{RISK} --claim {claim}"), pacbnn("verify o")):
+        assert ("not for the decisions that it makes now" in output.stdout) == is_moved
+
+
 def test_scores_in_per_cent_are_said_to_be_fractions(pacbnn, table):
     in_percent = (100 * table.risk).round().astype(int).astype(str) + "%"
     table.assign(risk=in_percent).to_csv("scores.csv", index=False, sep=";")
