@@ -6,10 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.feature_selection import SelectKBest
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -187,3 +189,67 @@ def test_the_wrong_kind_of_model_is_named():
         pb.CertifiedClassifier(Ridge()).fit(X, y)
     with pytest.raises(pb.DataError, match="use CertifiedClassifier"):
         pb.BNNClassifier(net=LogisticRegression()).fit(X, y)
+
+
+def test_a_part_that_stays_fitted_in_a_clone_is_refused():
+    X, y = clinic(200)
+    X = X.drop(columns="site")
+    frozen = FrozenEstimator(LogisticRegression().fit(X, y))
+    selector = SelectKBest(k=1).fit(X, y)
+    search = GridSearchCV(make_pipeline(LogisticRegression()), {"logisticregression": [frozen]})
+    through_a_method = make_pipeline(FunctionTransformer(selector.transform), LogisticRegression())
+    for model in (
+        pb.CertifiedClassifier(frozen),
+        pb.CertifiedClassifier(CalibratedClassifierCV(frozen)),
+        pb.CertifiedClassifier(search),
+        pb.CertifiedClassifier(through_a_method),
+        pb.BNNClassifier(preprocess=make_pipeline(FrozenEstimator(selector)), **QUICK),
+    ):
+        with pytest.raises(pb.CertificateError, match="keeps what it has learned"):
+            model.fit(X, y)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [pb.CertifiedClassifier(LogisticRegression()), pb.BNNClassifier(preprocess=StandardScaler())],
+)
+def test_the_target_among_the_inputs_is_refused(model):
+    X, y = clinic(100)
+    table = X.drop(columns="site").assign(ill=(y == "ill").astype(int))
+    with pytest.raises(pb.DataError, match="X holds the target 'ill'"):
+        model.fit(table, table["ill"])
+
+
+@pytest.mark.filterwarnings("ignore:The loss was still falling")
+@pytest.mark.parametrize(
+    ("model", "part"),
+    [
+        (pb.CertifiedClassifier(LogisticRegression()), "estimator_"),
+        (pb.BNNClassifier(preprocess=StandardScaler(), **QUICK), "preprocess_"),
+    ],
+)
+def test_fitting_a_part_again_leaves_the_certified_function_alone(model, part):
+    X, y = clinic(200)
+    X = X.drop(columns="site")
+    certified = model.fit(X, y).decide(X)
+    assert "the bound follows from its parts" in pb.verify(model.certificate_, model)
+    getattr(model, part).fit(X + 50, y.to_numpy()[::-1])
+    assert model.decide(X).equals(certified)
+
+
+def test_verify_takes_the_data_as_fit_took_it():
+    X, y = clinic(200)
+    X = X.drop(columns="site").assign(patient=np.arange(200) // 2)
+    model = pb.CertifiedClassifier(LogisticRegression(), group="patient").fit(X, y)
+    for groups in (None, "patient", X["patient"]):
+        checks = pb.verify(model.certificate_, model, (X, y), groups=groups)
+        assert "the empirical risk matches the data" in checks
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"delta": 0.2}, "argument of its own"), ({"task": "regression"}, "no setting 'task'")],
+)
+def test_an_option_that_would_override_an_argument_or_be_ignored_is_refused(options, cause):
+    with pytest.raises(pb.DataError, match=cause):
+        pb.BNNClassifier(options=options).fit(*clinic(50))

@@ -1,7 +1,7 @@
 """`verify`: recompute a certificate from the model, and from the data where it is at hand."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -26,7 +26,9 @@ from pyro_pacbnn.certificates.proof import Remeasuring
 from pyro_pacbnn.certificates.rechecking import require_close, require_positive_counts
 from pyro_pacbnn.certificates.request import Request, as_claims
 from pyro_pacbnn.data.examples import Data
+from pyro_pacbnn.data.frames import frame_of
 from pyro_pacbnn.data.split import Split
+from pyro_pacbnn.data.subjects import subjects_column
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.likelihoods import Categorical
 from pyro_pacbnn.model.tensors import all_tensors
@@ -92,9 +94,9 @@ def verify(
     if not isinstance(certificate, Certificate):
         raise TypeError(f"expected a certificate, not {type(certificate).__name__}")
     _check_terms(certificate)
-    passed = _Passed(data, loss, claims, groups)
+    model, passed = _inside_an_estimator(model, _Passed(data, loss, claims, groups))
     needs_groups = data is not None and not isinstance(data, Split)
-    if needs_groups and certificate.by_subject != (groups is not None):
+    if needs_groups and certificate.by_subject != (passed.groups is not None):
         raise CertificateError("pass groups if, and only if, the certificate was made with them")
     if certificate.predictor == "fixed":
         identity, checks = _of_a_foreign_model(certificate, model, passed)
@@ -108,6 +110,30 @@ def verify(
         raise CertificateError("the certificate's function has other thresholds than its proof")
     cautions = [f"{CAUTION}{caution}" for caution in certificate.cautions]
     return [*identity, "the bound follows from its parts", *checks, *cautions]
+
+
+def _inside_an_estimator(model: Any, passed: _Passed) -> tuple[Any, _Passed]:
+    """One of our estimators stands for the model that it has fitted. Any other model is itself."""
+    if not isinstance(getattr(model, "certificate_", None), Certificate):
+        return model, passed
+    if hasattr(model, "estimator_"):
+        groups = model.group if passed.groups is None else passed.groups
+        return model.estimator_, replace(passed, groups=groups)
+    if passed.data is not None:
+        raise CertificateError(
+            f"a {type(model).__name__} is verified without data, since it has not kept its split. "
+            "`pacbnn verify` checks a run against its file"
+        )
+    return model.bnn_, passed
+
+
+def _without_the_subjects_column(passed: _Passed) -> _Passed:
+    """As in an estimator's `fit`, that column is no input."""
+    frame = frame_of(passed.data)
+    name = subjects_column(passed.groups, frame)
+    if frame is None or name not in frame:
+        return passed
+    return replace(passed, data=(frame.drop(columns=name), passed.data[1]), groups=frame[name])
 
 
 def _check_terms(c: Certificate) -> None:
@@ -176,9 +202,6 @@ def _of_a_plain_network(c: Certificate, model: Any, passed: _Passed) -> tuple[li
 
 
 def _of_a_foreign_model(c: Certificate, model: Any, passed: _Passed) -> tuple[list[str], list[str]]:
-    own = getattr(model, "certificate_", None)
-    if getattr(own, "model_digest", None) == c.model_digest:  # The estimator around the model.
-        model = getattr(model, "estimator_", model)
     if passed.data is None:
         state = ModelState(model)
         if state.digest != c.model_digest:
@@ -193,6 +216,8 @@ def _of_a_foreign_model(c: Certificate, model: Any, passed: _Passed) -> tuple[li
             )
         return ["the model is the certified one"], c.proof.recheck(c, [], None, None)
     assert isinstance(c.proof, HoldOut)
+    if c.proof.first_part:
+        passed = _without_the_subjects_column(passed)
     split = foreign_models.split_of_user_rows(passed.data, passed.groups, c.seed)
     if c.proof.first_part:
         units = len(split.examples if split.subjects is None else split.subjects)

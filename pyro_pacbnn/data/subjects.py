@@ -35,6 +35,13 @@ def require_aligned(values: Any, data: Any, what: str) -> None:
         )
 
 
+def subjects_column(groups: Any, x: Any) -> str | None:
+    """The name that `groups` is, or that it has as a column of the inputs."""
+    if isinstance(groups, pd.Series) and isinstance(x, pd.DataFrame):
+        return str(groups.name) if groups.equals(x.get(str(groups.name))) else None
+    return groups if isinstance(groups, str) else None
+
+
 def row_labels(values: Any, rows: int, what: str) -> np.ndarray:
     """One text for each row, the same for 7, 7.0 and "7". A missing value is the empty text."""
     values = values.cpu() if isinstance(values, Tensor) else values

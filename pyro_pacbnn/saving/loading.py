@@ -88,13 +88,12 @@ def _opened(path: Path, passed: Passed, trusted: bool) -> CertificateBase:
         return _of_a_file(path, trusted)
     folder = path if path.is_dir() else path.parent
     run = RunFolder(folder)
-    is_a_run = run.has_result or run.is_interrupted
-    if is_a_run:
+    if run.has_result or run.is_interrupted:
         run.check()
+        if not run.holds_scores:
+            return _of_a_run(run, passed)
     if (folder / FUNCTION).exists():
         return open_saved(folder, passed)
-    if is_a_run:
-        return _of_a_run(run, passed)
     if path.is_file():
         return _of_a_file(path, trusted)
     way_out = f". {folder / CERTIFICATE} opens alone" if (folder / CERTIFICATE).exists() else ""

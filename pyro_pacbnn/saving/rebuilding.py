@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 from torch import Tensor, nn
 
 from pyro_pacbnn._records import from_stored
@@ -115,20 +114,12 @@ class Rebuilder:
     def _foreign(self, description: Spec, model: Any) -> Predictor:
         if model is None:
             raise _NotPassedError("your fitted estimator or function as model: it is not stored")
-        data = self.passed.data
-        options = dict(self.passed.of_verify)
-        if isinstance(model, CertifiedEstimator) and hasattr(model, "estimator_"):
-            if data is not None and options["groups"] is None:
-                options["groups"] = model.group
-            model = model.estimator_
-        if isinstance(options["groups"], str) and isinstance(data[0], pd.DataFrame):
-            subjects = options["groups"]  # As in `fit`, that column is no input.
-            options["groups"] = data[0][subjects]
-            data = data[0].drop(columns=subjects), data[1]
         try:
-            verify(self.certificate, model, data, **options)
+            verify(self.certificate, model, self.passed.data, **self.passed.of_verify)
         except CertificateError as error:
             raise StorageError(f"{self._file}: {error}") from error
+        if isinstance(model, CertifiedEstimator):
+            model = model.estimator_
         assert isinstance(self.certificate.proof, HoldOut)
         predictor = as_certified(model, self.certificate, self.certificate.proof)
         predictor.classes = build_labels(description["classes"])

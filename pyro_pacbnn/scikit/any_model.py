@@ -1,5 +1,6 @@
 """`CertifiedClassifier` and `CertifiedRegressor`: a certificate for any scikit-learn estimator."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from pyro_pacbnn.data.subjects import row_labels
 from pyro_pacbnn.data.user_rows import as_indexable, count_rows
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.scikit.base import FEWEST_ROWS, CertifiedEstimator, Classifying, Regressing
+from pyro_pacbnn.scikit.sources import refuse_the_target, target_name
 from pyro_pacbnn.workflow.claims import for_a_rare_class, grouping_columns, parse_claim
 from pyro_pacbnn.workflow.defaults import first_share
 from pyro_pacbnn.workflow.learners.estimator import EstimatorLearner
@@ -60,14 +62,16 @@ class _AroundAnEstimator(CertifiedEstimator):
             wanted = "classifier" if is_classifier(self) else "regressor"
             raise ValueError(f"{type(self).__name__} needs a {wanted}, not {self.estimator!r}")
         X = as_indexable(X)
-        split = self._split(X, self._targets(y, X), groups)
+        targets = self._targets(y, X)
+        refuse_the_target(X, target_name(y), targets)
+        split = self._split(X, targets, groups)
         request = self._request(split)
 
         predictor = EstimatorLearner(self.estimator).fit(split.train)
         request, split = ready_to_count(predictor, split, request)
         certificate = certify_predictor(predictor, split, request)
 
-        self.estimator_ = predictor.model
+        self.estimator_ = copy.deepcopy(predictor.model)  # The user may fit it again.
         self._remember_columns(X)
         repeats = len(split.hashes) - len(split.hashes.unique())
         cautions = [str(text) for text in caution_of_repeats(repeats, len(split.hashes))]
@@ -122,7 +126,7 @@ class CertifiedClassifier(_AroundAnEstimator, Classifying):
 
     Attributes:
         certificate_: What is proven about `predict` and `decide`.
-        estimator_: The fitted clone, without the thresholds that a target may have moved.
+        estimator_: A copy of the fitted clone, without the thresholds that a target may have moved.
         classes_: The labels, in the order of `predict_proba`.
     """
 

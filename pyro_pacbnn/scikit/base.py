@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 
 from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.data.frames import column_names
-from pyro_pacbnn.data.subjects import require_aligned
+from pyro_pacbnn.data.subjects import require_aligned, subjects_column
 from pyro_pacbnn.data.user_rows import as_targets
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.predictors.base import Scores
@@ -55,9 +55,7 @@ class CertifiedEstimator(BaseEstimator, ABC):
         if y is None:
             raise DataError("fit requires y to be passed, but the target y is None")
         groups = self.group if groups is None else groups
-        if isinstance(groups, pd.Series) and isinstance(X, pd.DataFrame):
-            is_a_column = groups.equals(X.get(str(groups.name)))
-            groups = str(groups.name) if is_a_column else groups  # So that it is no input.
+        groups = subjects_column(groups, X) or groups  # So that it is no input.
         with speaking(Arguments()):
             certificate = self._certified(X, y, groups)
         assumptions = (*certificate.assumptions, _NOTHING_FITTED)

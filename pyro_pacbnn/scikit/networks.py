@@ -1,8 +1,9 @@
 """`BNNClassifier` and `BNNRegressor`: the workflow of `pacbnn run` as estimators."""
 
+import copy
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,20 +24,23 @@ from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.typed import frame_table
 from pyro_pacbnn.training.loop import choose_device
-from pyro_pacbnn.wording import Caution
+from pyro_pacbnn.wording import Caution, listed
 from pyro_pacbnn.workflow.defaults import choose_settings
 from pyro_pacbnn.workflow.encoded import EncodedPredictor
 from pyro_pacbnn.workflow.inputs import Inputs, prepare
 from pyro_pacbnn.workflow.job import Job
 from pyro_pacbnn.workflow.new_inputs import InputReader, as_frame, as_images
-from pyro_pacbnn.workflow.settings import Settings
 from pyro_pacbnn.workflow.training import Trainer
 
 READING_ARGUMENTS = (
     *("categorical", "numeric", "text", "drop", "missing", "not_missing", "exact_labels"),
     *("decimal", "date_order"),
 )
-_OF_READING = {field.name for field in fields(ReadOptions)}
+_FURTHER_OPTIONS = (
+    *("method", "predictor", "objective", "inequality", "passes", "prior", "prior_scale"),
+    *("prior_epochs", "batch_size", "lr", "init_scale", "precision", "features", "cap"),
+    *("target_range", "image_size"),
+)
 
 
 class _AroundOurNetwork(CertifiedEstimator):
@@ -140,7 +144,7 @@ class _AroundOurNetwork(CertifiedEstimator):
         certificate = model.certificate(classes=inputs.classes, reader=reader)
         if self.preprocess is None:
             return certificate
-        self.preprocess_ = step.fitted.transformer
+        self.preprocess_ = copy.deepcopy(step.fitted.transformer)
         return behind(step.fitted, certificate)
 
     def _rows(self, X: Any) -> tuple[Any, Any]:
@@ -158,7 +162,7 @@ class _AroundOurNetwork(CertifiedEstimator):
     def _source(
         self, rows: Any, images: Any, y: Any, targets: np.ndarray, has_names: bool
     ) -> Source:
-        name = str(getattr(y, "name", None) or getattr(y, "columns", ["target"])[0])
+        name = sources.target_name(y)
         task: Any = "classification" if is_classifier(self) else "regression"
         options = replace(self._read_options(), task=task)
         source = Source(
@@ -170,12 +174,13 @@ class _AroundOurNetwork(CertifiedEstimator):
         if images is not None:
             return replace(source, inputs=images)
         if self.preprocess is not None:  # Its table comes once the first part is known.
+            sources.refuse_the_target(rows, name, targets)
             return source
         return sources.with_inputs(source, rows, targets, has_names)
 
     def _read_options(self) -> ReadOptions:
-        further = {n: value for n, value in (self.options or {}).items() if n in _OF_READING}
-        return ReadOptions(**{name: getattr(self, name) for name in READING_ARGUMENTS} | further)
+        arguments = {name: getattr(self, name) for name in READING_ARGUMENTS}
+        return ReadOptions(**arguments, image_size=(self.options or {}).get("image_size"))
 
     def _notation(self) -> ReadOptions:
         given: dict[str, Any] = {"decimal": self.decimal, "date_order": self.date_order}
@@ -188,10 +193,14 @@ class _AroundOurNetwork(CertifiedEstimator):
                 f"net takes a text such as 'mlp:100,100', not a {type(self.net).__name__}. For a "
                 "model of your own, use CertifiedClassifier or CertifiedRegressor."
             )
-        further = {n: value for n, value in (self.options or {}).items() if n not in _OF_READING}
-        known = {field.name for field in fields(Settings)} | {"method", "prior_epochs", "lr"}
-        if unknown := further.keys() - known - {"epochs", "batch_size"}:
-            raise DataError(f"options has no setting {min(unknown)!r}.")
+        further = dict(self.options or {})
+        for name in further.keys() - set(_FURTHER_OPTIONS):
+            if name in self.get_params(deep=False):
+                raise DataError(f"{name} is an argument of its own: take it out of options.")
+            raise DataError(
+                f"options has no setting {name!r}. It takes {listed(_FURTHER_OPTIONS, 20)}."
+            )
+        further.pop("image_size", None)
         given = {
             "delta": self.delta,
             "choices": self.choices,
@@ -256,7 +265,10 @@ class BNNClassifier(_AroundOurNetwork, Classifying):
         exact_labels: Keep apart categories that differ only in spelling, like Yes and yes.
         decimal: The decimal mark of numbers that come as text.
         date_order: `"dmy"` or `"mdy"`, for dates that come as text.
-        options: Any other option of `pacbnn run`, such as `{"batch_size": 64}`.
+        options: Further settings of a run, such as `{"batch_size": 64}`: `method`, `predictor`,
+            `objective`, `inequality`, `passes`, `prior`, `prior_scale`, `prior_epochs`,
+            `batch_size`, `lr`, `init_scale`, `precision`, `features`, `cap`, `target_range` and
+            `image_size`.
         device: Where to train and predict.
         random_state: Seeds the split, training and the ensemble.
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy import sparse
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import BaseEstimator
 from torch import nn
 
 from pyro_pacbnn.data.frames import column_names, in_order
@@ -15,6 +15,7 @@ from pyro_pacbnn.data.user_rows import as_indexable, count_rows, take_rows
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.predictors.base import Predictor, Scores
 from pyro_pacbnn.predictors.state_digest import state_digest
+from pyro_pacbnn.workflow.learners.cloning import unfitted_clone
 
 _ROWS_TRIED_ALONE = 16
 
@@ -37,7 +38,7 @@ class FittedStep:
         """A clone that has seen the first rows alone, and all of X as it transforms them."""
         if not hasattr(transformer, "fit_transform") or not hasattr(transformer, "transform"):
             raise DataError(f"preprocess must be a transformer, not {transformer!r}.")
-        step = cls(clone(transformer), column_names(X))
+        step = cls(unfitted_clone(transformer), column_names(X))
         # As in a Pipeline: a target encoder gives its own training rows other values.
         first = step.transformer.fit_transform(take_rows(X, first_rows), y[first_rows])
         other_rows = np.setdiff1d(np.arange(count_rows(X)), first_rows)

@@ -20,6 +20,18 @@ from pyro_pacbnn.workflow.claims import grouping_columns
 SUBJECTS = "(groups)"
 
 
+def target_name(y: Any) -> str:
+    return str(getattr(y, "name", None) or getattr(y, "columns", ["target"])[0])
+
+
+def refuse_the_target(X: Any, name: str, y: np.ndarray) -> None:
+    """A model that reads its target is right about every row, and of no use."""
+    if isinstance(X, pd.DataFrame):
+        alike = (column for n, column in X.items() if name_key(str(n)) == name_key(name))
+        if any(np.array_equal(np.asarray(column), y) for column in alike):
+            raise DataError(f"X holds the target {name!r}. Leave that column out of it.")
+
+
 def target_cells(name: str, y: np.ndarray, classes: np.ndarray | None) -> Cells:
     """Each class by the text of its label. A regression has no classes."""
     if classes is None:
@@ -39,9 +51,7 @@ def with_inputs(source: Source, frame: pd.DataFrame, y: np.ndarray, has_names: b
     target = source.target
     assert target is not None
     if table.named(target.name):
-        alike = (c for n, c in frame.items() if name_key(str(n)) == name_key(target.name))
-        if any(np.array_equal(np.asarray(column), y) for column in alike):
-            raise DataError(f"X holds the target {target.name!r}. Leave that column out of it.")
+        refuse_the_target(frame, target.name, y)
         target = replace(target, name=f"{target.name} (target)")
     return replace(source, inputs=table, target=target, options=options, notes=table.notes)
 

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import BaseEstimator
 
 from pyro_pacbnn.certificates.holdout.foreign_models import estimator_predictor
 from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.split import TrainingPart
 from pyro_pacbnn.predictors.foreign import EstimatorPredictor
+from pyro_pacbnn.workflow.learners.cloning import unfitted_clone
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,6 @@ class EstimatorLearner:
 
     def fit(self, train: TrainingPart) -> EstimatorPredictor:
         x, y = train.examples.take(slice(None))
-        fitted = clone(self.estimator)
+        fitted = unfitted_clone(self.estimator)
         fitted.fit(x, y)
         return estimator_predictor(fitted, column_names(x))

@@ -9,6 +9,8 @@ from pyro_pacbnn.certificates.pac_bayes import audit
 from pyro_pacbnn.certificates.pac_bayes.members import Ensembles
 from pyro_pacbnn.data.split import TrainingPart
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.dry_run import trial_outputs
+from pyro_pacbnn.model.forward.modes import evaluating
 from pyro_pacbnn.predictors.network import NetworkPredictor, rows_to_try_alone
 from pyro_pacbnn.workflow.training import Trainer
 
@@ -29,6 +31,9 @@ class NetworkLearner:
 
     def fit(self, train: TrainingPart) -> NetworkPredictor:
         self.bnn, self.history = self.trainer.on_the_first_part(self.net, train)
+        # A saved model notices other code only if it knows the form of its inputs.
+        with evaluating(self.bnn):
+            trial_outputs(self.bnn, train.examples.take(slice(2))[0])
         audit.check_model(self.bnn)
         digest = audit.model_digest(self.bnn)
         ensembles = Ensembles(self.bnn, digest, self.trainer.settings.seed, train.reference)
