@@ -65,6 +65,7 @@ def export_run(path: str | Path, *, net: str | None, prior: str | None) -> tuple
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise UsageError('Exporting needs more packages: pip install "pyro-pacbnn[onnx]".')
     run = open_run(path, net=net, prior=prior)
+    run.warn_of_other_code()
     home = folder.RunFolder(path).path
     certificate = run.proven[None]
     if certificate.function is None:

@@ -45,7 +45,7 @@ def certificate_file(further_loss: str | None = None) -> str:
 
 
 _CERTIFIED = (PLAN, ENCODER, MODEL, NETWORK, CERTIFICATE, *map(certificate_file, FURTHER_LOSSES))
-_CERTIFIED += (FUNCTION, THRESHOLDS)
+_OF_SCORES = (FUNCTION, THRESHOLDS)
 
 
 class RunFolder:
@@ -67,6 +67,11 @@ class RunFolder:
     def holds_scores(self) -> bool:
         """Whether it certifies another system's scores, and so has no model."""
         return _has_key(self.path / PLAN, "scores") and _has_key(self.path / PLAN, "command")
+
+    @property
+    def _certified(self) -> tuple[str, ...]:
+        """Beside a model, files with the names of those about scores are the user's."""
+        return (*_OF_SCORES, *_CERTIFIED) if self.holds_scores else _CERTIFIED
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -160,13 +165,13 @@ class RunFolder:
 
     def clear_result(self) -> None:
         """Remove what an earlier run wrote, and nothing that the user put beside it."""
-        for name in (MANIFEST, EXPORT, EXPORT_DESCRIPTION, *REPORTS, *_CERTIFIED):
+        for name in (MANIFEST, EXPORT, EXPORT_DESCRIPTION, *REPORTS, *self._certified):
             if name != MODEL:  # `save` replaces it.
                 (self.path / name).unlink(missing_ok=True)
 
     def seal(self) -> None:
         """Record the checksum of each file written so far."""
-        sections = {"certified": _CERTIFIED, "reports": REPORTS}
+        sections = {"certified": self._certified, "reports": REPORTS}
         checksums = {
             section: {name: _checksum(self.path / name) for name in self._present(names)}
             for section, names in sections.items()
@@ -188,7 +193,7 @@ class RunFolder:
             isinstance(sections[0], dict) and isinstance(sections[1], dict)
         ):
             raise StorageError(f"{self.path / MANIFEST} is damaged. {_RESTORE}")
-        present = self._present(_CERTIFIED)
+        present = self._present(self._certified)
         for name in (*sections[0], PLAN, FUNCTION if self.holds_scores else ENCODER, CERTIFICATE):
             if name not in present:
                 raise StorageError(f"{self.path / name} is missing. {_RESTORE}")

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from pyro_pacbnn._warn import warn
 from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.certificates.holdout.measuring import starting_rule
 from pyro_pacbnn.certificates.holdout.proof import HoldOut
@@ -28,6 +29,7 @@ from pyro_pacbnn.storage.models import load
 from pyro_pacbnn.tables.encode.encoder import Encoder
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.vocabulary import setting
+from pyro_pacbnn.wording import Caution
 from pyro_pacbnn.workflow.certified_model import CertifiedModel
 from pyro_pacbnn.workflow.modelling import make_network
 from pyro_pacbnn.workflow.priors import build_prior
@@ -59,6 +61,12 @@ class StoredRun(CertifiedModel):
             return math.inf
         return (1.001 - self.settings.input_mean) / self.settings.input_scale
 
+    def warn_of_other_code(self) -> None:
+        """For a caller that shows no notes."""
+        for note in self.notes:
+            if isinstance(note, Caution):
+                warn(str(note))
+
 
 def is_the_digits(plan: dict[str, Any]) -> bool:
     return plan["data"]["name"] == "digits" and plan["data"]["path"] is None
@@ -86,6 +94,7 @@ def load_run(
         StorageError: If a file is missing or altered.
     """
     run = open_run(path, net=net, prior=prior, backbone=backbone)
+    run.warn_of_other_code()
     return as_estimator(run, run.read_options, run.notes)
 
 
@@ -118,9 +127,11 @@ def open_run(
     encoder = located(Encoder.from_dict(source.read(folder.ENCODER)), source.path, backbone)
     own_prior = build_prior(settings) if prior else None
     bnn = load(source.path / folder.MODEL, make_network(settings, encoder), prior=own_prior)
-    notes = [
-        f"The file of {setting(part)} has changed since the run. The certificate is about the old "
-        "code."
+    notes: list[str] = [
+        Caution(
+            f"The file of {setting(part)} has changed since the run. The certificate is about the "
+            "old code."
+        )
         for part, spec in (("net", net), ("prior", prior))
         if spec and code_checksum(spec) != checksums.get(part)
     ]

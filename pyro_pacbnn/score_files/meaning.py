@@ -58,6 +58,7 @@ def system_of(source: Source, settings: ScoreSettings) -> ScoringSystem:
     return replace(
         system,
         is_percent=system.kind != "labels" and any(c.is_percent.any() for c, _ in named),
+        mark="," if any(c.mark == "," for c, _ in named) else ".",
         fallback=_fallback(system, settings.fallback),
         missing=source.options.missing,
         not_missing=source.options.not_missing,

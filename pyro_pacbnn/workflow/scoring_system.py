@@ -41,6 +41,7 @@ class ScoringSystem:
         labels: The classes. A system that predicts numbers has none.
         is_raw: Whether the scores are any numbers, and no probabilities.
         is_percent: Whether they are written in per cent, which is read as a fraction.
+        mark: The decimal mark that the certified file was read with.
         positive: With one score, the index of the class that a high score stands for.
         threshold: With one score, the least at which the system itself predicts that class.
         fallback: What stands for a missing value: a number, or the index of a label.
@@ -53,6 +54,7 @@ class ScoringSystem:
     labels: Labels | None = None
     is_raw: bool = False
     is_percent: bool = False
+    mark: Literal[".", ","] = "."
     positive: int = 1
     threshold: float = 0.5
     fallback: float | None = None
@@ -110,6 +112,8 @@ class ScoringSystem:
                 raise DataError(
                     f"{cells.cite(is_unknown)}, and the classes are {listed(self.classes, 20)}."
                 )
+        elif cells.guess and cells.mark != self.mark:
+            raise DataError(cells.guess)
         else:
             values = checked_numbers(cells)
         values = np.where(is_absent, self.fallback or 0.0, values)
@@ -209,5 +213,9 @@ class ScoresInATable(Predictor):
                     f"takes {listed(system.columns, 20)}."
                 )
             frame = frame.set_axis(list(system.columns), axis=1)
-        options = ReadOptions(missing=system.missing, not_missing=system.not_missing)
+        options = ReadOptions(
+            missing=system.missing,
+            not_missing=system.not_missing,
+            decimal="," if system.mark == "," else None,
+        )
         return frame_table(frame, options)

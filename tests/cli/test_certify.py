@@ -277,3 +277,22 @@ def test_verify_notices_other_data_and_other_thresholds(pacbnn, table):
     assert "thresholds.json was altered" in pacbnn.error("verify o --no-data")
     RunFolder("o").seal()
     assert "is not the certified rule" in pacbnn.error("verify o --no-data")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "certify points.csv --scores z --raw --threshold 8000 --positive ill",
+        "run points.csv --net linear --epochs 60 --drop other --no-reports",
+    ],
+)
+def test_another_column_does_not_overrule_the_certified_decimal_mark(pacbnn, command):
+    points = np.random.default_rng(0).choice([7251, 7500, 8750, 9125], 200)
+    written = [f"{number // 1000}.{number % 1000}" for number in points]
+    state = np.where(points > 8000, "ill", "well")
+    pd.DataFrame({"z": written, "other": 0.32, "state": state}).to_csv("points.csv", index=False)
+    pacbnn(f"{command} --target state --decimal , --out o")
+    assert "Pass --decimal" in pacbnn.error("predict o points.csv")
+    assert (predicted(pacbnn, "points.csv --decimal ,").prediction == state).all()
+    decided = pb.load_certificate("o").decide(pd.read_csv("points.csv", dtype=str))
+    assert (decided.prediction == state).all()

@@ -128,6 +128,14 @@ def test_a_finished_run_is_only_replaced_with_the_flag(pacbnn, done):
     assert contents(done) == before
 
 
+def test_ones_own_thresholds_beside_a_model_are_left_alone(pacbnn, done):
+    mine = Path("done/thresholds.json")
+    mine.write_text("mine")
+    pacbnn("verify done")
+    pacbnn(f"run fruit.csv --target fruit {pacbnn.quick} --out done --overwrite")
+    assert mine.read_text() == "mine"
+
+
 def test_a_folder_of_other_files_is_never_written_to(pacbnn):
     assert "no run folder" in pacbnn.error("run fruit.csv --target fruit --out . --overwrite")
     Path("theirs/checkpoints").mkdir(parents=True)

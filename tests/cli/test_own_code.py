@@ -6,6 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import pyro_pacbnn as pb
+
 CODE = """
 from pathlib import Path
 import pyro, pyro.distributions as dist, torch
@@ -21,6 +23,13 @@ def layer_scale(site):
 
 def learnable(site):
     return dist.Normal(pyro.param("centre", torch.zeros(())), 1.0)
+
+def activated(input_shape, outputs):
+    class Net(nn.Linear):
+        def forward(self, x):
+            return super().forward(torch.tanh(x))
+
+    return Net(input_shape[0], outputs)
 
 def too_wide(input_shape, outputs):
     return nn.Linear(input_shape[0], outputs + 1)
@@ -58,6 +67,19 @@ def test_a_folder_never_runs_code_and_a_sampled_kl_certifies_a_stored_draw(pacbn
     assert "has changed" not in pacbnn(f"predict own fruit.csv {own} --out guesses.csv").stderr
     mine.write_text(CODE + "# edited")
     assert "has changed" in pacbnn(f"predict own fruit.csv {own}").stderr
+
+
+@pytest.mark.parametrize("method", ["holdout", "pac-bayes"])
+def test_code_that_computes_something_else_is_refused(pacbnn, mine, method):
+    net = "mine.py:activated"
+    options = f"--net {net} --method {method} --epochs 3 --no-reports --out own"
+    pacbnn(f"run fruit.csv --target fruit {options}")
+    mine.write_text(CODE + "# edited")
+    with pytest.warns(UserWarning, match="has changed since the run"):
+        pb.load_certificate("own", net=net)
+    mine.write_text(CODE.replace("tanh(x)", "sigmoid(-x)"))
+    for command in ("predict own fruit.csv", "export own", "verify own --no-data"):
+        assert "computes other outputs" in pacbnn.error(f"{command} --net {net}")
 
 
 def test_the_certified_prediction_of_a_draw_is_that_of_the_stored_network(pacbnn):

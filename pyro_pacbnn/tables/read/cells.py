@@ -60,7 +60,7 @@ class Cells:
         decimal_comma: Whether a comma was read as the decimal mark of some cell.
         doubt: Why `values` cannot be trusted. It is raised only if they are used.
         mark: The decimal mark that the cells were read with.
-        guess: As `doubt`, where the mark matters and only custom chose it.
+        guess: As `doubt`, where the mark matters and only custom or another column chose it.
         is_category: Whether the column's own type is categorical.
         stored_type: The type of a column that holds values, which have no spelling of their own.
             It is None for text. "times" are dates and times of day.
@@ -181,8 +181,8 @@ def parse_columns(
     file_mark = next(iter(marks)) if len(marks) == 1 else None
     parsed = []
     for name, column, (codes, texts), reading in zip(names, columns, pooled, readings, strict=True):
-        known_mark = options.decimal or reading.mark or file_mark
-        mark = known_mark
+        known_mark = options.decimal or reading.mark
+        mark = known_mark or file_mark
         if mark is None and not marks and not matches(texts, r".*\d,\d.*").any():
             mark = usual_mark
         values = reading.comma if mark == "," else reading.point
