@@ -230,3 +230,68 @@ def test_a_segmentation_and_a_laplace_posterior_of_format_4_open_whole():
     torch.testing.assert_close(posterior.posterior()["2.weight"].stddev, stored["laplace_scales"])
     with pytest.raises(pb.CertificateError, match="fitted on these examples"):
         pb.certify(posterior, DATA)
+
+
+FORMAT_5 = Path(__file__).parent / "format5"
+
+
+@pytest.fixture
+def format5(pacbnn, tmp_path):
+    shutil.copytree(FORMAT_5, tmp_path, dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("folder", "rows", "decisions"),
+    [("run", "new.csv", "run.csv"), ("scores", "new-scores.csv", "decided-scores.csv")],
+)
+def test_a_folder_of_format_5_verifies_and_decides(pacbnn, format5, folder, rows, decisions):
+    assert "thresholds match the data" in pacbnn(f"verify {folder}").stdout
+    pacbnn(f"predict {folder} {rows} --out now.csv")
+    then = pd.read_csv(decisions)
+    pd.testing.assert_frame_equal(pd.read_csv("now.csv"), then, atol=1e-4)
+    certificate = pb.load_certificate(folder)
+    assert certificate.to_dict() == certificate_in(Path(folder)).to_dict()
+    decided = certificate.decide(pd.read_csv(rows, keep_default_na=False))
+    assert decided.prediction.tolist() == then.prediction.tolist()
+
+
+def test_a_gibbs_run_of_format_5_verifies_and_predicts(pacbnn, format5):
+    output = pacbnn("verify gibbs-run").stdout
+    assert "wrong at most 30.8%" in output and "certificate-nll.json" in output
+    pacbnn("predict gibbs-run new.csv --out now.csv")
+    now, then = (pd.read_csv(name)["p(late)"] for name in ("now.csv", "gibbs-run.csv"))
+    assert now.to_numpy() == pytest.approx(then.to_numpy(), abs=0.005)
+
+
+def test_an_unfinished_run_of_format_5_ends_where_the_unbroken_one_did(pacbnn, format5):
+    claims = "--claim recall:late=0.7 --claim coverage=0.8 --claim group-error:urgent"
+    options = f"--group patient --net mlp:4 --epochs 150 --no-reports {claims}"
+    command = f"run visits.parquet --target outcome {options} --out unfinished-run --resume"
+    assert "Resuming" in pacbnn(command).stdout
+    resumed, unbroken = (certificate_in(Path(name)) for name in ("unfinished-run", "run"))
+    assert resumed.bound == pytest.approx(unbroken.bound, abs=0.015)
+
+
+def softmax_of_three(x):
+    return torch.as_tensor(x)[:, :3].double().softmax(1).numpy()
+
+
+@pytest.mark.parametrize("name", ["ensemble", "estimator", "function"])
+def test_a_saved_certificate_of_format_5_opens_whole_and_decides(name):
+    x, y = (part.numpy() for part in DATA)
+    visits = pd.read_parquet(FORMAT_5 / "visits.parquet")
+    passed, rows = {
+        "ensemble": ({"model": mlp()}, x),
+        "estimator": ({}, visits),
+        # Another version of Python hashes a function otherwise, so it is known by its outputs.
+        "function": ({"model": softmax_of_three, "data": (x, y)}, x),
+    }[name]
+    certificate = pb.load_certificate(FORMAT_5 / name, **passed)
+    assert certificate.to_dict() == certificate_in(FORMAT_5 / name).to_dict()
+    now = pd.read_csv(io.StringIO(certificate.decide(rows[:12], details=True).to_csv(index=False)))
+    pd.testing.assert_frame_equal(now, pd.read_csv(FORMAT_5 / f"{name}.csv"), atol=1e-4)
+
+
+def test_the_model_beside_a_certificate_of_format_5_verifies():
+    bnn = pb.load(FORMAT_5 / "ensemble", mlp())
+    assert "thresholds match" in pb.verify(certificate_in(FORMAT_5 / "ensemble"), bnn, DATA)[-1]
