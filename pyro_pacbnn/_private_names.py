@@ -1,6 +1,6 @@
-"""Every private name of torch and Pyro that the package uses, behind a name of our own.
+"""Every private name of torch, Pyro and scikit-learn that we use, behind a name of our own.
 
-Either library may change these without notice. `tests/test_private_names.py` fails when one of
+A library may change these without notice. `tests/test_private_names.py` fails when one of
 them changes, and when a private name is used in any other file.
 """
 
@@ -269,3 +269,12 @@ class FlatAutoGuide(AutoContinuous):
     def _loc_scale(self, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         posterior = self.get_posterior()
         return posterior.mean, posterior.stddev
+
+
+# --- scikit-learn ---------------------------------------------------------------------------------
+
+
+def rows_at_the_first_root(model: object) -> int | None:
+    """How many rows a histogram boosting model was fitted on. None for any other model."""
+    rounds = getattr(model, "_predictors", None)
+    return int(rounds[0][0].nodes["count"][0]) if rounds else None

@@ -13,6 +13,7 @@ import torch
 from pyro import poutine
 from pyro.infer import Predictive, autoguide
 from pyro.nn import PyroModule, PyroParam, PyroSample
+from sklearn.ensemble import HistGradientBoostingRegressor
 from torch import nn
 from torch.distributions import transforms
 from torch.nn import functional
@@ -363,3 +364,9 @@ def test_a_flat_autoguide(own_store):
         "matrix": [[0, 1], [2, 3]],
         "number": 4,
     }
+
+
+def test_the_rows_of_a_boosting_model():
+    model = HistGradientBoostingRegressor(max_iter=2)
+    assert private.rows_at_the_first_root(model) is None
+    assert private.rows_at_the_first_root(model.fit(torch.rand(47, 2), torch.rand(47))) == 47

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
+from pyro_pacbnn._private_names import rows_at_the_first_root
+
 _INNER = ("best_estimator_", "estimator_", "regressor_")
 
 
@@ -20,8 +22,8 @@ def training_sizes(model: Any) -> Iterator[int]:
     if hasattr(model, "tree_"):
         # A forest's tree counts distinct rows, and weighs each by how often it was drawn.
         yield int(model.tree_.weighted_n_node_samples[0])
-    for trees in getattr(model, "_predictors", ())[:1]:  # Histogram boosting.
-        yield int(trees[0].nodes["count"][0])
+    if rows := rows_at_the_first_root(model):
+        yield rows
     for part in _parts(model):
         yield from training_sizes(part)
 
