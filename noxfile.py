@@ -28,7 +28,7 @@ def run_module(session: nox.Session, *arguments: str) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the test suite."""
-    run_module(session, "pytest", *session.posargs)
+    run_module(session, "pytest", "-m", "", *session.posargs)  # The slow ones too.
 
 
 @nox.session

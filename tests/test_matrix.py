@@ -84,6 +84,7 @@ def test_each_architecture(name, tmp_path):
     assert support.same_state(before, net.state_dict())
 
 
+@pytest.mark.slow
 def test_resnet18(tmp_path):
     net = built(lambda: resnet18(num_classes=3))
     data = built(lambda: (torch.randn(8, 3, 16, 16), torch.randint(3, (8,))))

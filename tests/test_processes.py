@@ -83,6 +83,7 @@ def test_two_processes_do_the_work_of_one(tmp_path):
     assert second["features"] == (first["features"][0], [*"246"])
 
 
+@pytest.mark.slow
 def test_a_killed_command_resumes_and_one_process_writes(tmp_path):
     command = ["pyro_pacbnn", "run", "digits", "--net=mlp:8", "--prior-epochs=100", "--no-reports"]
     process = start(tmp_path, *command)

@@ -39,6 +39,7 @@ def test_every_reading_option_has_its_flag():
     assert {field.name for field in fields(ReadOptions)} <= flags
 
 
+@pytest.mark.slow
 def test_digits_with_no_option_certifies_a_tenth(pacbnn):
     shown = pacbnn("run digits").stdout
     summary, certificate = read("runs/digits/summary.json"), read("runs/digits/certificate.json")
@@ -71,6 +72,7 @@ def test_digits_with_no_option_certifies_a_tenth(pacbnn):
 
 @pytest.mark.real_data
 @pytest.mark.skipif(not BOSTON.exists(), reason="boston.csv is not in $PACBNN_DATA")
+@pytest.mark.slow
 def test_boston_goes_from_file_to_certificate_to_predictions(pacbnn):
     assert "Task: regression" in pacbnn(f"run '{BOSTON}' --target MEDV").stdout
     summary = read("runs/boston/summary.json")

@@ -32,6 +32,7 @@ def cluster(toy, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_writes_the_same_tables(toy, cluster, tmp_path):
     address, workers = cluster
 

@@ -98,6 +98,7 @@ def mine(site):
 """
 
 
+@pytest.mark.slow
 def test_a_users_prior_stands_beside_the_papers_and_an_edit_is_noticed(cache, tmp_path):
     def kls(scale):
         (tmp_path / "p.py").write_text(PRIOR.format(scale))
