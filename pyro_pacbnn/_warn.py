@@ -3,6 +3,9 @@
 import sys
 import traceback
 import warnings
+from collections.abc import Iterable
+
+from pyro_pacbnn.wording import Caution
 
 _PASSED_OVER = (__name__.partition(".")[0], "contextlib")
 
@@ -12,3 +15,10 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
     level = next((i for i, name in enumerate(packages, 1) if name not in _PASSED_OVER), 1)
     warnings.warn(message, category, stacklevel=level)
+
+
+def warn_of_cautions(notes: Iterable[str]) -> None:
+    """For a caller that shows no notes."""
+    for note in notes:
+        if isinstance(note, Caution):
+            warn(str(note))

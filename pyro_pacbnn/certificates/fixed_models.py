@@ -53,7 +53,11 @@ def certify_predictor(
 def certify_held_out(model: Any, data: Data, groups: Any, request: Request) -> Certificate:
     """For a model that was trained elsewhere, on the caller's word that it has not seen `data`."""
     certify = _of_a_network if isinstance(model, nn.Module) else _of_a_foreign_model
-    certificate = certify(model, data, groups, request)
+    return on_the_callers_word(certify(model, data, groups, request))
+
+
+def on_the_callers_word(certificate: Certificate) -> Certificate:
+    """With the record that the caller vouched for the model not having seen the rows."""
     return replace(
         certificate,
         proof=replace(certificate.proof, held_out=True),  # type: ignore[call-arg]

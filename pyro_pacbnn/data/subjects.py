@@ -35,6 +35,14 @@ def require_aligned(values: Any, data: Any, what: str) -> None:
         )
 
 
+def subjects_of(groups: Any, data: Any, rows: int) -> "Subjects | None":
+    """The subjects that `groups` lists for the rows of `data`, if it was given."""
+    if groups is None:
+        return None
+    require_aligned(groups, data, "groups")
+    return Subjects.of(groups, rows)
+
+
 def subjects_column(groups: Any, x: Any) -> str | None:
     """The name that `groups` is, or that it has as a column of the inputs."""
     if isinstance(groups, pd.Series) and isinstance(x, pd.DataFrame):

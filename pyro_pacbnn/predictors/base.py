@@ -124,6 +124,20 @@ class Predictor(ABC):
         return lambda outputs: outputs, None
 
 
+class OuterPredictor(Predictor):
+    """A predictor around another, whose digest and network it has."""
+
+    inner: Predictor
+
+    @property
+    def digest(self) -> str:
+        return self.inner.digest
+
+    @property
+    def network(self) -> nn.Module | None:
+        return self.inner.network
+
+
 def platform_of(device: torch.device, dtype: torch.dtype) -> str:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     versions = f"pyro-pacbnn {__version__}, torch {torch.__version__}"

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from pyro_pacbnn._files import write_bytes, write_json
 from pyro_pacbnn._random import generator
+from pyro_pacbnn._warn import warn_of_cautions
 from pyro_pacbnn.errors import UsageError
 from pyro_pacbnn.predictors.deployed import DeployedFunction
 from pyro_pacbnn.predictors.network import NetworkPredictor
@@ -65,7 +66,7 @@ def export_run(path: str | Path, *, net: str | None, prior: str | None) -> tuple
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise UsageError('Exporting needs more packages: pip install "pyro-pacbnn[onnx]".')
     run = open_run(path, net=net, prior=prior)
-    run.warn_of_other_code()
+    warn_of_cautions(run.notes)
     home = folder.RunFolder(path).path
     certificate = run.proven[None]
     if certificate.function is None:

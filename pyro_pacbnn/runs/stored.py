@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from pyro_pacbnn._warn import warn
+from pyro_pacbnn._warn import warn_of_cautions
 from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.certificates.holdout.measuring import starting_rule
 from pyro_pacbnn.certificates.holdout.proof import HoldOut
@@ -61,12 +61,6 @@ class StoredRun(CertifiedModel):
             return math.inf
         return (1.001 - self.settings.input_mean) / self.settings.input_scale
 
-    def warn_of_other_code(self) -> None:
-        """For a caller that shows no notes."""
-        for note in self.notes:
-            if isinstance(note, Caution):
-                warn(str(note))
-
 
 def is_the_digits(plan: dict[str, Any]) -> bool:
     return plan["data"]["name"] == "digits" and plan["data"]["path"] is None
@@ -94,7 +88,7 @@ def load_run(
         StorageError: If a file is missing or altered.
     """
     run = open_run(path, net=net, prior=prior, backbone=backbone)
-    run.warn_of_other_code()
+    warn_of_cautions(run.notes)
     return as_estimator(run, run.read_options, run.notes)
 
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyro_pacbnn.errors import CertificateError
-from pyro_pacbnn.predictors.base import Predictor, Scores
+from pyro_pacbnn.predictors.base import OuterPredictor, Predictor, Scores
 from pyro_pacbnn.storage.specs import Spec
 
 
@@ -34,7 +34,7 @@ class WithoutCode(Predictor):
 
 
 @dataclass(eq=False)
-class Incomplete(Predictor):
+class Incomplete(OuterPredictor):
     """For a pickled certificate that has its network, and lacks another part of its function."""
 
     cause: str
@@ -42,11 +42,3 @@ class Incomplete(Predictor):
 
     def __call__(self, x: Any) -> Scores:
         raise CertificateError(self.cause)
-
-    @property
-    def digest(self) -> str:
-        return self.inner.digest
-
-    @property
-    def network(self) -> nn.Module | None:
-        return self.inner.network

@@ -9,7 +9,7 @@ import pandas as pd
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils import get_tags
 
-from pyro_pacbnn._warn import warn
+from pyro_pacbnn._warn import warn_of_cautions
 from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.certificates.certify import checked_request
 from pyro_pacbnn.certificates.fixed_models import certify_predictor
@@ -74,10 +74,9 @@ class _AroundAnEstimator(CertifiedEstimator):
         self.estimator_ = copy.deepcopy(predictor.model)  # The user may fit it again.
         self._remember_columns(X)
         repeats = len(split.hashes) - len(split.hashes.unique())
-        cautions = [str(text) for text in caution_of_repeats(repeats, len(split.hashes))]
-        for caution in cautions:
-            warn(caution)
-        return replace(certificate, cautions=(*certificate.cautions, *cautions))
+        cautions = caution_of_repeats(repeats, len(split.hashes))
+        warn_of_cautions(cautions)
+        return replace(certificate, cautions=(*certificate.cautions, *map(str, cautions)))
 
     def _split(self, X: Any, y: np.ndarray, groups: Any) -> Split:
         if count_rows(X) < FEWEST_ROWS:

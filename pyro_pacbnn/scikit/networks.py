@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, is_classifier
 
-from pyro_pacbnn._warn import warn
+from pyro_pacbnn._warn import warn_of_cautions
 from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.user_rows import as_indexable
@@ -24,7 +24,7 @@ from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.typed import frame_table
 from pyro_pacbnn.training.loop import choose_device
-from pyro_pacbnn.wording import Caution, listed
+from pyro_pacbnn.wording import listed
 from pyro_pacbnn.workflow.defaults import choose_settings
 from pyro_pacbnn.workflow.encoded import EncodedPredictor
 from pyro_pacbnn.workflow.inputs import Inputs, prepare
@@ -128,10 +128,10 @@ class _AroundOurNetwork(CertifiedEstimator):
         inputs = self._in_the_users_terms(inputs, rows if images is None else None, targets)
         job = Job.set_up(inputs, settings)
         notes = list(inputs.notes)
-        _warn_of(notes)
+        warn_of_cautions(notes)
         trainer = Trainer(job.settings, inputs.encoder, device, tell=notes.append)
         model, self.history_ = job.run(trainer)
-        _warn_of(trainer.cautions)
+        warn_of_cautions(trainer.cautions)
 
         self.bnn_ = model.bnn
         self.notes_ = tuple(map(str, notes))
@@ -358,9 +358,3 @@ def behind(step: FittedStep, certificate: Certificate) -> Certificate:
     assert function is not None
     predictor = PreprocessedPredictor(step, function.predictor)
     return replace(certificate, function=replace(function, predictor=predictor))
-
-
-def _warn_of(notes: Sequence[str]) -> None:
-    for note in notes:
-        if isinstance(note, Caution):
-            warn(str(note))

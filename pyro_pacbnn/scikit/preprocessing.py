@@ -8,12 +8,11 @@ import pandas as pd
 import torch
 from scipy import sparse
 from sklearn.base import BaseEstimator
-from torch import nn
 
 from pyro_pacbnn.data.frames import column_names, in_order
 from pyro_pacbnn.data.user_rows import as_indexable, count_rows, take_rows
 from pyro_pacbnn.errors import CertificateError, DataError
-from pyro_pacbnn.predictors.base import Predictor, Scores
+from pyro_pacbnn.predictors.base import OuterPredictor, Predictor, Scores
 from pyro_pacbnn.predictors.state_digest import state_digest
 from pyro_pacbnn.workflow.learners.cloning import unfitted_clone
 
@@ -70,7 +69,7 @@ class FittedStep:
 
 
 @dataclass(eq=False)
-class PreprocessedPredictor(Predictor):
+class PreprocessedPredictor(OuterPredictor):
     """A predictor behind the user's fitted step."""
 
     step: FittedStep
@@ -81,14 +80,6 @@ class PreprocessedPredictor(Predictor):
 
     def __call__(self, x: Any) -> Scores:
         return self.inner(self.step(x))
-
-    @property
-    def digest(self) -> str:
-        return self.inner.digest
-
-    @property
-    def network(self) -> nn.Module | None:
-        return self.inner.network
 
     @property
     def device(self) -> torch.device:

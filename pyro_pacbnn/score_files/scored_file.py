@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from pyro_pacbnn.certificates.assumptions import NOT_SEEN
 from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.certificates.certify import checked_request
-from pyro_pacbnn.certificates.fixed_models import certify_predictor
+from pyro_pacbnn.certificates.fixed_models import certify_predictor, on_the_callers_word
 from pyro_pacbnn.certificates.holdout.foreign_models import ready_to_count, split_of_user_rows
 from pyro_pacbnn.certificates.request import Request
 from pyro_pacbnn.data.row_keys import caution_of_repeats
@@ -117,15 +116,15 @@ class ScoredFile:
         )
         cautions = [_MOVED] if function.rule.is_moved else []
         cautions += [str(note) for note in self.notes if isinstance(note, Caution)]
-        return replace(
+        certificate = replace(
             certificate,
-            proof=replace(certificate.proof, held_out=True),  # type: ignore[call-arg]
             function=function,
-            assumptions=(*certificate.assumptions, _AS_WRITTEN, NOT_SEEN),
+            assumptions=(*certificate.assumptions, _AS_WRITTEN),
             cautions=(*certificate.cautions, *cautions),
             columns=self.predictor.model.columns,
             note="" if classes else unit_note(self.target),
         )
+        return on_the_callers_word(certificate)
 
 
 def _targets(cells: Cells, system: ScoringSystem, settings: ScoreSettings) -> np.ndarray:

@@ -18,7 +18,7 @@ from pyro_pacbnn.data.examples import Data, Examples, as_examples, unpacked
 from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.row_keys import check_hashes_tell_rows_apart
 from pyro_pacbnn.data.split import Split, TrainingPart
-from pyro_pacbnn.data.subjects import Subjects, require_aligned
+from pyro_pacbnn.data.subjects import subjects_of
 from pyro_pacbnn.model.bnn import BNN, DEFAULT_PRIOR, LikelihoodSpec, PriorSpec
 from pyro_pacbnn.model.dry_run import matched, prepare
 from pyro_pacbnn.model.initialisation import fresh_copy
@@ -172,10 +172,7 @@ def fit_prior(
 
 def _first_part(trial: BNN, data: Data, fraction: float, groups: Any, seed: int) -> TrainingPart:
     examples = as_examples(matched(trial, data))
-    subjects = None
-    if groups is not None:
-        require_aligned(groups, data, "groups")
-        subjects = Subjects.of(groups, len(examples))
+    subjects = subjects_of(groups, data, len(examples))
     split = Split.undivided(examples, subjects=subjects, seed=seed).drawn(fraction)
     check_hashes_tell_rows_apart(examples, split.hashes, trial.dtype)
     return split.train

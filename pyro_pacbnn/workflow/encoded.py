@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
 from pyro_pacbnn._guard import in_full_precision
-from pyro_pacbnn._warn import warn
+from pyro_pacbnn._warn import warn_of_cautions
 from pyro_pacbnn.errors import DataError
-from pyro_pacbnn.predictors.base import Predictor, Scores
+from pyro_pacbnn.predictors.base import OuterPredictor, Predictor, Scores
 from pyro_pacbnn.tables.encode.encoder import Encoder
 from pyro_pacbnn.tables.read.source import Source
-from pyro_pacbnn.wording import Caution
 from pyro_pacbnn.workflow.backbones import Embedder, recorded
 from pyro_pacbnn.workflow.networks import apply_features
 from pyro_pacbnn.workflow.new_inputs import InputReader
@@ -23,7 +21,7 @@ _CHUNK_VALUES = 2**20  # Bounds the rows x classes of each network that are held
 
 
 @dataclass(eq=False)
-class EncodedPredictor(Predictor):
+class EncodedPredictor(OuterPredictor):
     """It takes what was read from a file, a DataFrame, an array, or a list of image files.
 
     Attributes:
@@ -46,9 +44,7 @@ class EncodedPredictor(Predictor):
     def __call__(self, x: Any) -> Scores:
         source = x if isinstance(x, Source) else self.reader.source(x, self.encoder)
         scores, notes = self.scores_and_notes(source)
-        for note in notes:
-            if isinstance(note, Caution):
-                warn(str(note))
+        warn_of_cautions(notes)
         return scores
 
     @in_full_precision()
@@ -65,11 +61,3 @@ class EncodedPredictor(Predictor):
         chunks = x.split(max(_CHUNK_VALUES // encoder.outputs, 1))
         parts = [self.inner(apply_features(self.settings.features, chunk)) for chunk in chunks]
         return Scores.joined(parts), (*source.notes, *encoded.notes)
-
-    @property
-    def digest(self) -> str:
-        return self.inner.digest
-
-    @property
-    def network(self) -> nn.Module | None:
-        return self.inner.network

@@ -19,7 +19,7 @@ from pyro_pacbnn.certificates.request import Request
 from pyro_pacbnn.data.frames import column_names, frame_of
 from pyro_pacbnn.data.row_keys import caution_of_repeats
 from pyro_pacbnn.data.split import Split
-from pyro_pacbnn.data.subjects import Subjects, require_aligned
+from pyro_pacbnn.data.subjects import subjects_of
 from pyro_pacbnn.data.user_rows import (
     as_indexable,
     as_targets,
@@ -59,10 +59,7 @@ def split_of_user_rows(data: Any, groups: Any, seed: int) -> Split:
     try:
         x = as_indexable(data[0])
         y = as_targets(data[1], x)
-        subjects = None
-        if groups is not None:
-            require_aligned(groups, data, "groups")
-            subjects = Subjects.of(groups, len(y))
+        subjects = subjects_of(groups, data, len(y))
     except DataError as error:
         raise UnusableDataError(*error.args) from error
     examples = user_examples(x, y)

@@ -14,7 +14,7 @@ from pyro_pacbnn.data.bundles import described, each
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
 from pyro_pacbnn.data.frames import frame_of, in_order
 from pyro_pacbnn.data.split import Split
-from pyro_pacbnn.data.subjects import Subjects, require_aligned
+from pyro_pacbnn.data.subjects import subjects_of
 from pyro_pacbnn.errors import CertificateError, DataError, UnusableDataError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.forward.calling import Form, called, form_of
@@ -43,10 +43,7 @@ def split_of_tensors(data: Data, groups: Any, seed: int, given: object = None) -
     given = data if given is None else given
     try:
         examples = as_examples(data)
-        subjects = None
-        if groups is not None:
-            require_aligned(groups, given, "groups")
-            subjects = Subjects.of(groups, len(examples))
+        subjects = subjects_of(groups, given, len(examples))
     except DataError as error:
         raise UnusableDataError(*error.args) from error
     details = {"subjects": subjects, "seed": seed, "columns": frame_of(given), "given": given}
