@@ -11,8 +11,11 @@ from contextlib import AbstractContextManager
 from typing import Any, Self, TypeAlias, TypeVar
 
 import torch
+from pyro.infer import MCMC
 from pyro.infer.autoguide import AutoContinuous, AutoGuide, AutoNormal
 from pyro.nn.module import PyroModule, _Context
+from pyro.optim import PyroOptim
+from pyro.poutine.indep_messenger import IndepMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor, nn
@@ -203,6 +206,25 @@ def active_handlers() -> list[Messenger]:
 def is_deterministic(site: TraceSite) -> bool:
     """Whether this sample site comes from `pyro.deterministic`."""
     return bool(site["infer"].get("_deterministic"))
+
+
+def vectorised_plates() -> list[str]:
+    """The names of the plates around the present statement that give its draws a batch axis."""
+    plates = (handler for handler in _PYRO_STACK if isinstance(handler, IndepMessenger))
+    return [plate.name for plate in plates if plate._vectorized and plate.size > 1]
+
+
+# --- Pyro's optimisers and samplers ---------------------------------------------------------------
+
+
+def optimiser_arguments(optim: PyroOptim, parameter: Tensor) -> dict[str, Any]:
+    """The arguments that the user gave for this parameter's optimiser, and for its clipping."""
+    return optim._get_optim_args(parameter) | optim._get_grad_clip_args(parameter)
+
+
+def chain_diagnostics(mcmc: MCMC) -> list[dict[str, Any]]:
+    """What the kernel reported of each chain. `mcmc.diagnostics()` adds slow statistics."""
+    return mcmc._diagnostics
 
 
 # --- Pyro's modules -------------------------------------------------------------------------------

@@ -5,7 +5,6 @@ from typing import Any
 
 import pandas as pd
 
-from pyro_pacbnn._warn import warn
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.wording import listed
 
@@ -25,19 +24,16 @@ def column_names(data: Any) -> tuple[str, ...]:
 
 
 def in_order(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
-    """The named columns. A frame of as many, some with new names, is taken by position."""
+    """The named columns. Only a frame without any names is taken by position."""
     if not (absent := [name for name in names if name not in frame]):
         return frame[[*names]] if names else frame
-    if frame.shape[1] != len(names) or any(
-        given != name and given in names for given, name in zip(frame, names, strict=True)
-    ):
-        raise DataError(f"the inputs lack the columns {listed(absent)}")
-    if column_names(frame):
-        others = [given for given in frame if given not in names]
-        warn(
-            f"the inputs lack the columns {listed(absent)}: {listed(others)} stand in their places"
-        )
-    return frame
+    has_names = any(isinstance(label, str) for label in frame)
+    if not has_names and frame.shape[1] == len(names):
+        return frame
+    message = f"the inputs lack the columns {listed(absent)}"
+    if has_names and (others := [label for label in frame if label not in names]):
+        message += f". If they are among {listed(others)}, rename them"
+    raise DataError(message)
 
 
 def require_numbers(frame: pd.DataFrame, what: str) -> None:

@@ -1,23 +1,30 @@
 """The examples that a network was trained on, and whether another sample holds some of them."""
 
 import hashlib
+import math
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from statistics import median
+from typing import Any
 
 import numpy as np
 import scipy
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, WeightedRandomSampler
 
 from pyro_pacbnn.data.bundles import MASK, parts_of, token_parts
-from pyro_pacbnn.data.examples import Examples, as_stored, hash_rows, packed, unpacked
+from pyro_pacbnn.data.examples import Data, Examples, as_stored, hash_rows, packed, unpacked
+from pyro_pacbnn.errors import CertificateError
 
 # Repeats come in pairs, which the test ignores: honest samples fail it up to 100 times as often.
 _LEVEL = 1e-5
 _FEWEST_SINGLE_ROWS = 4
 _MOST_VISITED = 2**20
+_ROWS_FOR_VARIETY = 256
+_INDEPENDENT_COLUMNS = 8
+_VOUCH = "load the trained network's state_dict into a newly built one, and use that"
 
 
 @dataclass(frozen=True)
@@ -47,26 +54,133 @@ class Seen:
         again = hash_rows(examples.take(slice(32))[0])
         return cls(rows, inputs, b"" if first == again else target_order(examples))
 
+    @classmethod
+    def of_training(cls, data: Data | None, examples: Examples) -> "Seen":
+        """Each row that some epoch on `data` may hold. `examples` are those of one epoch."""
+        rows = examples.rows
+        if isinstance(data, DataLoader) and examples.flaw and _has_row_numbers(data):
+            rows = _rows_within_reach(data)
+        return cls.of(replace(examples, rows=rows.unique()))
+
     def shared_with(self, other: "Seen") -> int:
         """How many of the other's examples are among these, or 0 if chance explains them."""
-        for our_bytes, their_bytes in ((self.rows, other.rows), (self.inputs, other.inputs)):
-            if not (our_bytes and their_bytes):
-                continue
-            ours = unpacked(our_bytes)
-            theirs = unpacked(their_bytes)
-            if (
-                _is_same_sample(ours, theirs)
-                or _is_drawn_on(ours, theirs)
-                or _is_drawn_on(theirs, ours)
-            ):
+        for ours, theirs in self.beside(other):
+            if _is_same_sample(ours, theirs) or _Overlap.of(ours, theirs).is_unlikely(_LEVEL):
                 return int(torch.isin(theirs, ours).sum())
         return 0
+
+    def beside(self, other: "Seen") -> list[tuple[Tensor, Tensor]]:
+        """The hashes of both, for each kind that both have."""
+        pairs = ((self.rows, other.rows), (self.inputs, other.inputs))
+        return [(unpacked(ours), unpacked(theirs)) for ours, theirs in pairs if ours and theirs]
+
+
+def require_unseen(samples: Sequence[Seen], examples: Examples, held_rows: Tensor) -> None:
+    """Refuse held rows that are among `samples`, on which a model is known to be trained."""
+    if not samples:
+        return
+    held_rows = held_rows.sort().values
+    held = examples.subset(held_rows)
+    known = _known_rows(samples, held)
+    orders = [sample.target_order for sample in samples if sample.target_order]
+    if orders and target_order(examples) in orders:
+        known[:] = True
+    if known.any():
+        raise CertificateError(
+            "the network's pretrained, frozen or fixed values come from one that was fitted on "
+            f"these examples: it has seen at least {int(known.sum()):,} of the bound's, first in "
+            f"row {int(held_rows[known][0])}, and repeats in the data do not explain that. Certify "
+            "on other data, or use fit_prior on a new network. If the two samples really are "
+            f"independent, vouch for that: {_VOUCH}"
+        )
+
+
+def require_recognisable(samples: Sequence[Seen]) -> None:
+    """Refuse a model whose training rows would not be known again, unless the caller vouches."""
+    if any(sample.target_order for sample in samples):
+        raise CertificateError(
+            "the network's pretrained, frozen or fixed values were fitted on a Dataset that "
+            "changes its inputs at random, so nothing shows whether it was fitted on these "
+            "examples. Train on the plain Dataset with augment=, or if it has never seen them, "
+            f"vouch for that: certify bnn.network() with held_out=True, or {_VOUCH}"
+        )
 
 
 def target_order(examples: Examples) -> bytes:
     """One hash of all the targets, in their order."""
-    hashes = b"".join(hash_rows(y) for _, y in examples.batches(512))
-    return hash_rows(unpacked(hashes)[None])
+    return hash_rows(_target_hashes(examples)[None])
+
+
+def _target_hashes(examples: Examples) -> Tensor:
+    batches = examples.batches(1 if examples.has_own_collate else 512)
+    return unpacked(b"".join(hash_rows(y) for _, y in batches))
+
+
+def _has_row_numbers(loader: DataLoader[Any]) -> bool:
+    return not isinstance(loader.dataset, IterableDataset) and loader.batch_sampler is not None
+
+
+def _rows_within_reach(loader: DataLoader[Any]) -> Tensor:
+    """A sampler may leave rows out of one epoch and pick them in the next."""
+    sampler = loader.sampler
+    if isinstance(sampler, SubsetRandomSampler):
+        return torch.as_tensor(sampler.indices).long()
+    if isinstance(sampler, WeightedRandomSampler):
+        return sampler.weights.nonzero().flatten()
+    if isinstance(sampler, Sequence | np.ndarray):
+        return torch.as_tensor(sampler).long()
+    return torch.arange(len(loader.dataset))  # type: ignore[arg-type]
+
+
+def _known_rows(samples: Sequence[Seen], held: Examples) -> Tensor:
+    """Which of the held rows were trained on, leaving out those that chance explains."""
+    hashes = Seen.of(held)
+    known = torch.zeros(len(held), dtype=torch.bool)
+    for sample in samples:
+        for trained, counted in sample.beside(hashes):
+            found = torch.isin(counted, trained)
+            if not found.any():
+                continue
+            if sample.shared_with(hashes) or _cannot_recur(trained, counted, held):
+                known |= found
+            else:
+                known |= found & _in_reused_classes(trained, counted, _target_hashes(held))
+    return known
+
+
+def _in_reused_classes(trained: Tensor, counted: Tensor, labels: Tensor) -> Tensor:
+    """A few reused rows vanish in a whole sample, and yet may be all that a rare class has."""
+    is_found = torch.isin(counted, trained)
+    classes, found = labels[is_found].unique(return_counts=True)
+    classes = classes[found >= _FEWEST_SINGLE_ROWS]
+    repeats = _repeats(trained)
+    reused = torch.zeros_like(is_found)
+    for label in classes:
+        members = labels == label
+        overlap = _Overlap.of(trained, counted[members])
+        # Hashes do not tell the class of a trained row, so its size there is estimated, and every
+        # repeat is taken to be one of its own.
+        size = max(overlap.first_found, len(trained) * overlap.second_size // len(counted))
+        overlap = replace(overlap, first_size=size, first_repeats=min(repeats, size))
+        if overlap.is_unlikely(_LEVEL / len(classes)):
+            reused |= members
+    return reused
+
+
+def _cannot_recur(trained: Tensor, counted: Tensor, held: Examples) -> bool:
+    """Whether neither sample repeats a row, and the values are too varied to meet by chance."""
+    if _repeats(trained) or _repeats(counted) or len(held) < 2:
+        return False
+    x, _ = held.take(slice(_ROWS_FOR_VARIETY))
+    columns = as_stored(x).T
+    pairs = columns.shape[1] ** 2
+    # The chance that two rows agree in a column, for each of the most varied columns. Those of a
+    # wide table or an image move together, so no more than a few count as independent.
+    step = math.ceil(len(columns) / _ROWS_FOR_VARIETY)
+    counts = (np.unique(column, return_counts=True)[1] for column in columns[::step])
+    agreements = [np.square(count).sum() / pairs for count in counts]
+    chance = math.prod(sorted(agreements)[:_INDEPENDENT_COLUMNS])
+    return chance * len(trained) * len(counted) < _LEVEL
 
 
 def _hashes(x: Tensor, y: Tensor) -> tuple[bytes, bytes]:
@@ -92,19 +206,54 @@ def _is_same_sample(first: Tensor, second: Tensor) -> bool:
     return single_rows >= _FEWEST_SINGLE_ROWS and torch.equal(first.sort()[0], second.sort()[0])
 
 
-def _is_drawn_on(sample: Tensor, other: Tensor) -> bool:
+def _repeats(hashes: Tensor) -> int:
+    """How many of the rows have an equal one among the others."""
+    counts = hashes.unique(return_counts=True)[1]
+    return int(counts[counts > 1].sum())
+
+
+@dataclass(frozen=True)
+class _Overlap:
+    """For each of two samples: its rows, those that repeat in it, and those found in the other."""
+
+    first_size: int
+    first_repeats: int
+    first_found: int
+    second_size: int
+    second_repeats: int
+    second_found: int
+
+    @classmethod
+    def of(cls, first: Tensor, second: Tensor) -> "_Overlap":
+        return cls(
+            len(first),
+            _repeats(first),
+            int(torch.isin(first, second).sum()),
+            len(second),
+            _repeats(second),
+            int(torch.isin(second, first).sum()),
+        )
+
+    def is_unlikely(self, level: float) -> bool:
+        """Whether either sample holds more of the other's rows than independent ones would."""
+        chances = (
+            _chance(self.first_size, self.first_repeats, self.second_size, self.second_found),
+            _chance(self.second_size, self.second_repeats, self.first_size, self.first_found),
+        )
+        return min(chances) < level
+
+
+def _chance(size: int, repeats: int, other_size: int, found: int) -> float:
     """A new row is found in a sample about as often as one of its own rows is found in the rest.
 
     Fisher's exact test asks whether the other's rows are found more often than that. They
     count as no more than the sample's number, since the luck of that one sample decides them all.
     """
-    counts = sample.unique(return_counts=True)[1]
-    repeats = int(counts[counts > 1].sum())
-    tried = min(len(sample), len(other))
-    found = int(torch.isin(other, sample).sum()) * tried // len(other)
-    return found > 0 and (
-        scipy.stats.hypergeom.sf(found - 1, len(sample) + tried, found + repeats, tried) < _LEVEL
-    )
+    tried = min(size, other_size)
+    found = found * tried // other_size
+    if not found:
+        return 1.0
+    return float(scipy.stats.hypergeom.sf(found - 1, size + tried, found + repeats, tried))
 
 
 class Visits:

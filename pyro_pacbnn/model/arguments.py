@@ -1,6 +1,8 @@
 """What `BNN` accepts."""
 
 import copy
+import inspect
+from functools import partial
 
 import torch
 from torch import nn
@@ -12,9 +14,21 @@ from pyro_pacbnn.model.likelihoods.base import FromFunction
 from pyro_pacbnn.model.local_params import keep_params_local
 from pyro_pacbnn.model.pyro_models import pyro_module
 
+_AS_A_MODULE = """net must be a torch.nn.Module, not a function. Make a Pyro model one like this:
+
+    class Model(pyro.nn.PyroModule):
+        def forward(self, x, y=None):
+            return {name}(x, y)
+
+    bnn = BNN(Model())
+
+Any layers that the function uses must be attributes of that module."""
+
 
 def check_arguments(net: object, guide: object, init_scale: float | None) -> None:
     """Refuse a network, guide or first scale that a BNN cannot be built from, and say why."""
+    if inspect.isroutine(net) or isinstance(net, partial):
+        raise TypeError(_AS_A_MODULE.format(name=_name_in_code(net)))
     if not isinstance(net, nn.Module):
         raise TypeError(f"net must be a torch.nn.Module, not {type(net).__name__}")
     if isinstance(net, torch.jit.ScriptModule):
@@ -29,6 +43,11 @@ def check_arguments(net: object, guide: object, init_scale: float | None) -> Non
         require_one_of("guide, unless it is a function,", guide, ("mean-field", "auto-normal"))
     if init_scale is not None:
         require_positive("init_scale", init_scale)
+
+
+def _name_in_code(function: object) -> str:
+    name = getattr(function, "__name__", "")
+    return name if name.isidentifier() else "model"
 
 
 def check_prior(prior: object) -> None:

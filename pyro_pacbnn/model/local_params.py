@@ -22,6 +22,10 @@ from pyro_pacbnn._private_names import (
     set_site_prefix,
 )
 
+# The attribute in which a parameter keeps the name of its `param` site.
+_NAME = "pacbnn_site_name"
+_ON_SHELF = "param:"
+
 
 def module_local_params() -> AbstractContextManager[Any]:
     """A PyroModule keeps its parameters only if this is on when it is built and at each call."""
@@ -73,7 +77,31 @@ def initialisers() -> list[Callable[..., Tensor]]:
 def announce_param(name: str, parameter: Tensor) -> Tensor:
     """Emit a `param` site, so that stock SVI trains a tensor that the store never sees."""
     value = _linked(parameter.view_as(parameter), parameter)
+    _name_for_optimisers(parameter, name)
     return effectful(lambda *_, **__: value, type="param")(name, name=name)
+
+
+def announce_params(module: nn.Module, prefix: str) -> None:
+    """`announce_param` for each trainable parameter of a module, or of a shelf in it."""
+    for name, parameter in module.named_parameters(prefix):
+        if parameter.requires_grad:
+            announce_param(name.replace(f"shelf.{_ON_SHELF}", ""), parameter)
+
+
+def _name_for_optimisers(parameter: Tensor, name: str) -> None:
+    """`pyro.optim` asks the store for a tensor's name, to key its state and its arguments.
+
+    The name stays on the tensor, and the store is only taught to read it there. So the store holds
+    nothing of any model, and clearing it loses nothing.
+    """
+    setattr(parameter, _NAME, name)
+    store = pyro.get_param_store()
+    vars(store).setdefault("param_name", _param_name)
+
+
+def _param_name(parameter: Tensor) -> str | None:
+    store = pyro.get_param_store()
+    return getattr(parameter, _NAME, None) or type(store).param_name(store, parameter)
 
 
 def _linked(value: Tensor, unconstrained: Tensor) -> Tensor:
@@ -100,15 +128,18 @@ class ParamShelf(nn.Module):
             constraint = site["kwargs"].get("constraint", constraints.real)
             site["value"] = self.fetch(site["name"], initial, constraint)
             site["done"] = True
-            return
-        value = site["fn"](*site["args"], **site["kwargs"])
-        if isinstance(value, nn.Parameter):
-            # With local parameters Pyro emits these bare, and SVI then fails on them.
-            _linked(value, value)
+            value = site["value"]
+        else:
+            value = site["fn"](*site["args"], **site["kwargs"])
+            if isinstance(value, nn.Parameter):
+                # With local parameters Pyro emits these bare, and SVI then fails on them.
+                _linked(value, value)
+        if not site["stop"] and hasattr(value, "unconstrained"):
+            _name_for_optimisers(value.unconstrained(), site["name"])
 
     def fetch(self, name: str, initial: Any, constraint: Any) -> Tensor:
         """The constrained value of a parameter, which is created when it is first asked for."""
-        key = "param:" + name.replace(".", "/")
+        key = _ON_SHELF + name.replace(".", "/")
         if key not in parameter_slots(self):
             if initial is None:
                 initial = pyro.get_param_store()[name]

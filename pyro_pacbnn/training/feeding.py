@@ -1,7 +1,6 @@
 """The minibatches of an epoch, on the model's device."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -100,7 +99,7 @@ class Feed:
 
     def seen(self) -> Seen:
         """Each example once, however often a sampler picks it."""
-        return Seen.of(replace(self.examples, rows=self.examples.rows.unique()))
+        return Seen.of_training(self.loader, self.examples)
 
     def _shuffled(self) -> Iterator[Batch]:
         if self.batching.is_the_loaders(self.team):

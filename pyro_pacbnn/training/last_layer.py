@@ -89,7 +89,7 @@ def laplace(
         guide.right.copy_(curvature.right)
         guide.log_scale.copy_(-0.5 * (curvature.values / noise**2 + scale**-2).log())
     # The prior's scale and the fixed layers have both learned from these examples.
-    bnn.provenance.note_fitted_on([Seen.of(examples)])
+    bnn.provenance.note_fitted_on([Seen.of_training(data, examples)])
     bnn.note_training(bnn.provenance.seen)
     bnn.columns = column_names(data)
     bnn.input_form = point.input_form

@@ -43,12 +43,14 @@ def test_everything_that_takes_data_matches_by_name(bnn):
     )
 
 
-def test_other_names_are_refused_or_warned_of(bnn):
+def test_other_names_are_refused(bnn):
     for x in (FRAME[[*"ab"]], FRAME.set_axis([*"bax"], axis=1)):
         with pytest.raises(pb.DataError, match="lack the columns 'c'"):
             probs(bnn, x)
-    with pytest.warns(UserWarning, match="'x' stand in their places"):
-        assert torch.equal(probs(bnn, FRAME.set_axis([*"abx"], axis=1)), probs(bnn, FRAME))
+    for names in ("abx", "CBA", "xxx"):
+        with pytest.raises(pb.DataError, match=r"lack the columns .*rename them"):
+            probs(bnn, FRAME.set_axis([*names], axis=1))
+    assert torch.equal(probs(bnn, FRAME.set_axis(range(3), axis=1)), probs(bnn, FRAME))
 
 
 def test_an_embedding_still_gets_whole_numbers():
