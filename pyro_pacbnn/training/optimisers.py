@@ -68,6 +68,7 @@ class Optimiser(PyroOptim):
         lr: float | None,
         weight_decay: float,
         default_lr: float | None = None,
+        checkpoint_format: int = 3,
     ) -> None:
         self.parameters = [p for p in bnn.parameters() if p.requires_grad and p.numel()]
         if not self.parameters:
