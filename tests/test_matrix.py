@@ -16,7 +16,7 @@ PRIORS = {
     "mixture": (pb.priors.ScaleMixture(0.5, 1.0, 0.01), "upper-bound"),
     "laplace": (pb.priors.Laplace(0.5), "upper-bound"),
     "student": (pb.priors.StudentT(3, 0.5), "upper-bound"),
-    "horseshoe": (pb.priors.Horseshoe(), "monte-carlo"),
+    "horseshoe": (pb.priors.Horseshoe(), "upper-bound"),
     "per-layer": ({"0": pb.priors.Laplace(1.0), "*": pb.priors.Gaussian(1.0)}, "upper-bound"),
     "layer-scale": (support.layer_scale, "monte-carlo"),
     "shared-scale": (support.shared_scale, "monte-carlo"),

@@ -56,7 +56,7 @@ def certify_posterior(
     """`split` comes from `split_for`, so its counted rows are those that the prior has not seen."""
     if predictor == "ensemble":
         request, split = request.settled(split, bnn.output_likelihood.task)
-    # Only the guide has learned from the data, and the KL will pay for that.
+    # Only what the KL will pay for has learned from the data.
     audit.check_model(bnn)
     loss = as_loss("zero-one" if request.loss is None else request.loss, bnn.output_likelihood)
     if predictor in VARIANTS:

@@ -78,6 +78,15 @@ def is_family(distribution: Distribution, name: str) -> bool:
     return type(distribution) in (getattr(torch.distributions, name), getattr(dist, name))
 
 
+def is_gaussian_mixture(distribution: dist.Distribution) -> bool:
+    """Whether it is a site's mixture of Gaussians, in which each element chooses for itself."""
+    return (
+        type(distribution) is _MixtureWithPlainSupport
+        and is_family(distribution.mixture_distribution, "Categorical")
+        and is_family(distribution.component_distribution, "Normal")
+    )
+
+
 def elementwise(distribution: dist.Distribution) -> dist.Distribution:
     """The distribution under its `to_event` and `expand` wrappers."""
     while is_family(distribution, "Independent") or type(distribution) is ExpandedDistribution:

@@ -1,30 +1,29 @@
 """KL(guide || prior), and how far the number can be trusted."""
 
 import math
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 import pyro.distributions as dist
 import torch
 from pyro.infer.autoguide import AutoDelta
-from torch import Tensor
 
 from pyro_pacbnn._checks import require_count
 from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn._private_names import unexpanded_cholesky, unexpanded_low_rank
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.distributions import NormalScaleMixture, is_family, moved
+from pyro_pacbnn.model.distributions import is_family, moved
 from pyro_pacbnn.model.guides import GaussianPart
 from pyro_pacbnn.model.priors.latents import probe_values
 from pyro_pacbnn.sampling.density import scored_draws
+from pyro_pacbnn.sampling.elementwise_kl import elementwise_kl, gaussian_kl  # noqa: F401
+from pyro_pacbnn.sampling.point_estimates import fitted_tensors, point_estimates
 
 Kind: TypeAlias = Literal["exact", "upper-bound", "monte-carlo"]
 
-# The bound for a scale mixture cuts each weight's Gaussian into this many intervals.
-CELLS = 256
-_CHUNK = 2**10
+_COLUMNS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -36,11 +35,16 @@ class KL:
         kind: `"exact"`; `"upper-bound"`, deterministic and so safe in a certificate; or
             `"monte-carlo"`, a sample mean, which is not.
         by_site: Each latent's share. Empty if the guide does not factorise.
+        prior_price: What a certificate adds to `value` for a prior that learns: 11.1 nats for each
+            of its learned numbers.
+        point_estimates: The values that were fitted without a prior, and so make `value` infinite.
     """
 
     value: float
     kind: Kind
     by_site: dict[str, float] = field(default_factory=dict, repr=False)
+    prior_price: float = 0.0
+    point_estimates: tuple[str, ...] = ()
 
     def __float__(self) -> float:
         return self.value
@@ -51,12 +55,24 @@ def kl(bnn: BNN, *, draws: int = 100, seed: int = 0) -> KL:
     """The KL divergence from the guide to the prior, computed now and in float64.
 
     Under a Gaussian guide, factorised, low-rank or full-rank, it is exact for Gaussian priors,
-    correlated ones included, and an upper bound for the scale mixture, Laplace, Student-t and
-    Cauchy. Weights that are a function of other latents get the KL of those latents, which is also
-    an upper bound. Anything else is the mean of log q - log p over `draws` draws. Deterministic
-    parameters have no share in it.
+    correlated ones included, and for LogNormal, Gamma, InverseGamma, Exponential and HalfNormal.
+    It is an upper bound for mixtures of Gaussians, Laplace, Student-t, Cauchy and HalfCauchy.
+    Weights that are a function of other latents get the KL of those latents, which is also an
+    upper bound. Anything else is the mean of log q - log p over `draws` draws.
+
+    It is infinite once a value without a prior has been fitted, if a prediction reads that value.
+    Frozen layers and a fitted noise scale have no share in it.
     """
     require_count("draws", draws)
+    found = replace(_of_the_latents(bnn, draws, seed), prior_price=bnn.program.price)
+    # The prior's own tensors are no part of the posterior.
+    fitted = {name: t for name, t in fitted_tensors(bnn).items() if not name.startswith("prior:")}
+    if points := point_estimates(bnn, fitted):
+        return replace(found, value=math.inf, kind="exact", point_estimates=tuple(points))
+    return found
+
+
+def _of_the_latents(bnn: BNN, draws: int, seed: int) -> KL:
     known = deterministic_kl(bnn)
     if known is not None:
         return known
@@ -72,8 +88,9 @@ def kl(bnn: BNN, *, draws: int = 100, seed: int = 0) -> KL:
 
 
 def certifiable_kl(bnn: BNN) -> float:
-    """The KL that a certificate pays, or an upper bound on it.
+    """The KL that a certificate pays, or an upper bound on it, with a learned prior's price.
 
+    That sum bounds the KL to the even mixture of all the priors that could have been learned.
     Latents that no prediction reads are integrated out of both sides, and cost nothing.
     """
     kl = deterministic_kl(bnn, without=bnn.nuisance_latents)
@@ -84,7 +101,7 @@ def certifiable_kl(bnn: BNN) -> float:
         )
     if not math.isfinite(kl.value):
         raise CertificateError("the KL is not finite: some of the guide's scales have collapsed")
-    return kl.value
+    return kl.value + bnn.program.price
 
 
 @torch.no_grad()
@@ -102,19 +119,15 @@ def deterministic_kl(bnn: BNN, without: Collection[str] = ()) -> KL | None:
     is_exact = _weights_determine(bnn, [name for name in parts if name not in bnn.own_latents])
     by_site = {}
     for name, part in parts.items():
-        loc = part.loc
-        scale = part.marginal_scale
-        prior = moved(priors[name], loc.device, torch.float64)
-        # A LogNormal prior and its guide are both Gaussian in the logarithm.
-        if is_family(prior, "Normal") or is_family(prior, "LogNormal"):
-            by_site[name] = float(gaussian_kl(loc, scale, prior.loc, prior.scale).sum())
-        elif _is_correlated_gaussian(prior):
+        prior = moved(priors[name], part.loc.device, torch.float64)
+        if _is_correlated_gaussian(prior):
             by_site[name] = _correlated_site(part, prior)
-        elif _is_gaussian_scale_mixture(prior):
-            by_site[name] = _scale_mixture_site(loc, scale, prior)
-            is_exact = False
-        else:
+            continue
+        site = elementwise_kl(part.loc, part.marginal_scale, prior)
+        if site is None:
             return None
+        by_site[name] = site.value
+        is_exact = is_exact and site.is_exact
     kind: Kind = "exact" if is_exact else "upper-bound"
     if not any(part.factor.shape[-1] for part in parts.values()):
         return KL(math.fsum(by_site.values()), kind, by_site)
@@ -149,7 +162,7 @@ def _correlated_site(part: GaussianPart, prior: dist.Distribution) -> float:
     peak = centred.log_prob(torch.zeros_like(part.loc))
     trace = (precision * part.scale.square()).sum() / 2
     if part.factor.shape[-1]:
-        for columns in part.factor.movedim(-1, 0).split(CELLS):
+        for columns in part.factor.movedim(-1, 0).split(_COLUMNS_AT_ONCE):
             trace += (peak - centred.log_prob(columns)).sum()
     entropy = (0.5 * math.log(2 * math.pi * math.e) + part.marginal_scale.log()).sum()
     return float(trace - centred.log_prob(part.loc - prior.loc).sum() - entropy)
@@ -169,64 +182,5 @@ def _total_correlation(parts: list[GaussianPart]) -> float:
     return -float(inner + scale.log().sum())
 
 
-def gaussian_kl(loc: Tensor, scale: Tensor, prior_loc: Tensor, prior_scale: Tensor) -> Tensor:
-    """KL(N(loc, scale^2) || N(prior_loc, prior_scale^2)), element by element."""
-    log_ratio = 2 * (scale / prior_scale).log()
-    return 0.5 * (log_ratio.expm1() - log_ratio + ((loc - prior_loc) / prior_scale).square())
-
-
-def scale_mixture_kl(
-    loc: Tensor, scale: Tensor, log_density: Callable[[Tensor], Tensor], cells: int = CELLS
-) -> Tensor:
-    """An upper bound on KL(N(loc, scale^2) || p), element by element, for p centred on zero.
-
-    For a Gaussian scale mixture, log p(w) is convex in w^2. So on each cell of the guide,
-    Jensen's inequality puts E log p(w) above log p at the cell's root mean square.
-    `log_density` gets those roots with the cells on a new first axis.
-    """
-    on_first_axis = (-1,) + (1,) * loc.ndim
-    moments = [moment.to(loc).view(on_first_axis) for moment in _cell_moments(cells)]
-    mass, mean, variance = moments
-    roots = torch.addcmul(loc, scale, mean).square_().addcmul_(scale.square(), variance).sqrt_()
-    entropy = 0.5 * math.log(2 * math.pi * math.e) + scale.log()
-    return -entropy - (mass * log_density(roots)).sum(0)
-
-
-def _cell_moments(cells: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The mass, mean and variance of a standard normal on each cell."""
-    edges = math.sqrt(3) * torch.special.ndtri(torch.arange(cells + 1, dtype=torch.float64) / cells)
-    density = (-0.5 * edges.square()).exp() / math.sqrt(2 * math.pi)
-    moment = torch.where(edges.isfinite(), edges * density, 0.0)
-    # Each side from its own tail: 1 - Phi loses its digits far out.
-    below = 0.5 * torch.special.erfc(-edges / math.sqrt(2))
-    above = 0.5 * torch.special.erfc(edges / math.sqrt(2))
-    mass = torch.where(edges[:-1] >= 0, -above.diff(), below.diff())
-    mean = -density.diff() / mass
-    return mass, mean, (1 - moment.diff() / mass - mean.square()).clamp_min(0)
-
-
 def _is_correlated_gaussian(prior: dist.Distribution) -> bool:
     return is_family(prior, "MultivariateNormal") or is_family(prior, "LowRankMultivariateNormal")
-
-
-def _is_gaussian_scale_mixture(prior: dist.Distribution) -> bool:
-    named = any(is_family(prior, name) for name in ("Laplace", "StudentT", "Cauchy"))
-    return named or type(prior) is NormalScaleMixture
-
-
-def _scale_mixture_site(loc: Tensor, scale: Tensor, prior: dist.Distribution) -> float:
-    """The sum of `scale_mixture_kl` over a latent, in chunks: each weight takes `CELLS` numbers."""
-    parameters = {
-        name: getattr(prior, name).expand(loc.shape).flatten() for name in prior.arg_constraints
-    }
-    has_centre = "loc" in parameters
-    offsets = loc.flatten() - parameters.pop("loc", 0.0)
-    scales = scale.flatten()
-    total = loc.new_zeros(())
-    for start in range(0, len(offsets), _CHUNK):
-        part = slice(start, start + _CHUNK)
-        settings = {name: values[part] for name, values in parameters.items()}
-        centre = {"loc": loc.new_zeros(())} if has_centre else {}
-        centred: dist.Distribution = type(prior)(**settings, **centre, validate_args=False)
-        total += scale_mixture_kl(offsets[part], scales[part], centred.log_prob).sum()
-    return float(total)

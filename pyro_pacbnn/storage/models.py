@@ -59,7 +59,7 @@ from pyro_pacbnn.storage.tensor_files import (
     write_tensors,
 )
 
-FORMAT = 4
+FORMAT = 5
 TENSORS = "model.safetensors"
 DESCRIPTION = "model.json"
 
@@ -137,6 +137,7 @@ def _description(bnn: BNN, left_out: backbones.Described, samples: tuple[Seen, .
             "flaw": record.flaw,
             "is_trained": record.is_trained,
             "noise": record.noise,
+            "learned": bnn.program.learned_names,
         },
     }
     if left_out:
@@ -311,6 +312,8 @@ class _StoredModel:
         """Give a newly built model the stored values, its guide's among them."""
         bnn.to(self._dtype)
         bnn.columns = self._columns
+        # Before format 5 a prior read its parameters unrounded, and such a model goes on doing so.
+        bnn.program.learned_names = tuple(self.description["provenance"].get("learned", ()))
         form = self.description["input_form"]
         if self.description["observer"]:  # Its own latents join the guide only at a first batch.
             prepare(bnn, made_up_inputs(form, **self.description["observer"]))
@@ -356,8 +359,10 @@ class _StoredModel:
         """Refuse a prior function that is not the one which the model was built with."""
         now = fingerprint(bnn.program, bnn.latents)
         changed = changed_marks(bnn.provenance.fingerprint, now)
-        is_learnable = any(parameter.requires_grad for parameter in bnn.program.parameters())
-        if changed and not is_learnable:
+        # The fingerprint follows any parameter of the prior that is not among its learned ones.
+        learned = bnn.program.learned_parameters()
+        others = (p for name, p in bnn.program.named_parameters() if name not in learned)
+        if changed and not any(parameter.requires_grad for parameter in others):
             raise StorageError(
                 f"the prior of {some_names(changed)} is not the one saved in {self.folder}"
             )

@@ -136,7 +136,7 @@ class Plan:
 
     Attributes:
         fixed: Priors whose constants a penalty takes.
-        conditional: Gaussians whose one scale depends on other latents.
+        conditional: Gaussians whose one scale depends on other latents, or is learned.
     """
 
     fixed: dict[str, Distribution]
@@ -146,15 +146,19 @@ class Plan:
 def plan_penalties(bnn: BNN) -> Plan | None:
     """None unless each Gaussian latent, and each weight that is a latent, has a penalty."""
     priors, follower = followed_priors(bnn.program, bnn.latents, bnn.latents)
-    if priors is None or any(t.requires_grad for t in tensors_in([*priors.values()])):
+    if priors is None:
         return None
+
+    def varies(thing: object) -> bool:
+        return follower.marks(thing) or any(tensor.requires_grad for tensor in tensors_in(thing))
+
     plan = Plan({}, {})
     weights = [name for name in bnn.sites if name in bnn.latents]
     for name, prior in priors.items():
         is_gaussian = is_family(prior, "Normal") or is_family(prior, "LogNormal")
-        if not follower.marks(prior) and (_constants(prior) or is_gaussian):
+        if not varies(prior) and (_constants(prior) or is_gaussian):
             plan.fixed[name] = prior
-        elif is_gaussian and not follower.marks(prior.loc) and _is_one_number(prior.scale):
+        elif is_gaussian and not varies(prior.loc) and _is_one_number(prior.scale):
             plan.conditional[name] = prior
         elif is_gaussian or name in weights:
             return None
@@ -187,7 +191,7 @@ def build_penalties(bnn: BNN, plan: Plan, flats: Flats) -> dict[str, Penalty]:
                 scales = scale.expand(shapes[first]).flatten()
                 penalties[first] = ElementwisePenalty(span, scales, centre)
             else:
-                penalties[first] = GaussianPenalty(span, float(scale.min()), centre)
+                penalties[first] = GaussianPenalty(span, float(scale.detach().min()), centre)
     return penalties
 
 

@@ -50,12 +50,16 @@ class CertificateObjective(Objective):
     """Follows the gradient of the bound p = kl^-1(r, c) itself.
 
     That is the gradient of r + w KL / n with w = (dp/dc) / (dp/dr). A smooth surrogate stands in
-    for the risk r in the gradient, and a running mean of the true loss sets w.
+    for the risk r in the gradient, and a running mean of the true loss sets w. The price of a
+    learned prior has no gradient, but raises c and so changes w.
     """
 
-    def __init__(self, likelihood: Likelihood, n: int, kl_weight: float, loss: Loss):
+    def __init__(
+        self, likelihood: Likelihood, n: int, kl_weight: float, loss: Loss, prior_price: float = 0.0
+    ):
         super().__init__(likelihood, n, kl_weight)
         self.loss = loss
+        self.prior_price = prior_price
         self.limits = (0.0, 1.0)
 
     def data_term(self, seen: Observation) -> Tensor:
@@ -91,14 +95,15 @@ class CertificateObjective(Objective):
             self.running["kl"] = float(kl.nan_to_num(0.0, 0.0, 0.0))
         # Outside 1/n <= r < p <= 0.99 the weight vanishes, and the KL would stop training.
         risk = min(max(self.running.get("risk", 0.5), 1 / self.n), 0.98)
-        bound = min(_bound(risk, self.running["kl"], self.n), 0.99)
+        bound = min(_bound(risk, self.running["kl"] + self.prior_price, self.n), 0.99)
         slope = math.log(bound / risk) + math.log((1 - risk) / (1 - bound))
         return super().kl_factor(kl) / slope
 
     def summary(self, kl: float) -> dict[str, float]:
         low, high = self.limits
         risk = min(max(self.running.get("risk", 1.0), 0.0), 1.0)
-        return {"bound_estimate": low + (high - low) * _bound(risk, kl, self.n)}
+        bound = _bound(risk, kl + self.prior_price, self.n)
+        return {"bound_estimate": low + (high - low) * bound}
 
 
 @lru_cache(maxsize=1)  # Every step asks, and the figures change only when they are read.

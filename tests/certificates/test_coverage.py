@@ -156,7 +156,7 @@ def low_rank(model):
     [
         (dense, pb.priors.Gaussian(0.1, loc="init"), "mean-field", True),
         (dense, pb.priors.ScaleMixture(0.5, 0.3, 0.01), "auto-normal", True),
-        (dense, pb.priors.Horseshoe(), "mean-field", False),
+        (dense, pb.priors.Horseshoe(), "mean-field", True),
         (dense, pb.priors.Gaussian(0.1), low_rank, False),
         (dense, "fitted", "mean-field", True),
         (convolutional, pb.priors.Laplace(0.1), "mean-field", True),

@@ -130,20 +130,6 @@ def test_a_non_finite_output(options):
     )
 
 
-def learnable(site):
-    return dist.Normal(0.0, pyro.param("scale", torch.tensor(1.0), dist.constraints.positive))
-
-
-def test_a_learnable_prior_trains_but_is_not_certified():
-    bnn = pb.BNN(mlp(), learnable)
-    before = support.state_of(bnn.program)
-    fit(bnn, DATA, epochs=1)
-    assert not support.same_state(before, bnn.program.state_dict())
-    assert not pyro.get_param_store().keys()
-    for predictor in ("gibbs", "draw"):
-        refused("learnable", bnn, predictor=predictor)
-
-
 def test_a_prior_that_moves_after_training():
     centres = {}
     bnn = pb.BNN(mlp(), lambda site: dist.Normal(centres.get(site.name, 0.0), 0.1))

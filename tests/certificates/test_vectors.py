@@ -15,7 +15,7 @@ import pyro_pacbnn as pb
 from pyro_pacbnn.certificates.pac_bayes.gibbs import Gibbs
 from pyro_pacbnn.model.distributions import NormalScaleMixture
 from pyro_pacbnn.paper.estimates import gradient_terms, logistic
-from pyro_pacbnn.sampling.kl import gaussian_kl, scale_mixture_kl
+from pyro_pacbnn.sampling.elementwise_kl import gaussian_kl, scale_mixture_kl
 from pyro_pacbnn.stats import inequalities, monte_carlo
 from tests.support import edited, with_bound
 

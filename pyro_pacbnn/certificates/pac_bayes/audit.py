@@ -1,9 +1,7 @@
-"""The audit of a model: nothing but its guide may have learned from the data."""
+"""The audit of a model: nothing may have learned from the data but what a bound pays for."""
 
 import math
-from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,20 +12,21 @@ from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import tensors_in
-from pyro_pacbnn.model.dry_run import made_up_inputs, require_bnn
+from pyro_pacbnn.model.dry_run import require_bnn
 from pyro_pacbnn.model.forward.modes import evaluating
 from pyro_pacbnn.model.priors.latents import latent_sites, probe_values
+from pyro_pacbnn.model.priors.learned import forgetting, overflows
 from pyro_pacbnn.model.priors.patterns import some_names
 from pyro_pacbnn.model.provenance import record
-from pyro_pacbnn.model.pyro_models.discovery import reaches
 from pyro_pacbnn.model.tensors import alike, all_tensors
 from pyro_pacbnn.predictors.network import tensor_digest
 from pyro_pacbnn.sampling.density import require_normalised_prior
 from pyro_pacbnn.sampling.draws import weight_draws
+from pyro_pacbnn.sampling.point_estimates import fitted_tensors, is_read, point_estimates
 
 
 def check_model(bnn: BNN) -> None:
-    """Refuse a model in which anything but the guide may have learned from the data."""
+    """Refuse a model in which anything but the guide and the prior's paid numbers has learned."""
     require_bnn(bnn)
     if bnn.provenance.flaw:
         raise CertificateError(bnn.provenance.flaw)
@@ -35,6 +34,7 @@ def check_model(bnn: BNN) -> None:
         raise CertificateError(f"{bnn.dtype} is too coarse for exact draws: call bnn.float()")
     if not all(parameter.isfinite().all() for parameter in bnn.variational.parameters()):
         raise CertificateError("the guide's parameters are not finite: train it again")
+    _check_learned_numbers(bnn)
     _check_prior_is_fixed(bnn)
     _check_tensors(bnn)
     for name, layer in bnn.net.named_modules():
@@ -51,18 +51,33 @@ def check_model(bnn: BNN) -> None:
         )
 
 
+def _check_learned_numbers(bnn: BNN) -> None:
+    """Refuse what would make the prior more than one of a list that float16 can name."""
+    learned = bnn.program.learned_parameters()
+    if too_large := [name for name, parameter in learned.items() if overflows(parameter)]:
+        raise CertificateError(
+            f"the prior's learned {some_names(too_large)} is not finite in float16, which ends at "
+            "65,504. Give it constraint=constraints.positive, or rescale it"
+        )
+    if learned and not bnn.provenance.fingerprint:
+        raise CertificateError(
+            "the prior is not a distribution at all values of its learned parameters. Give each "
+            "one the constraint that it needs"
+        )
+
+
 def _check_prior_is_fixed(bnn: BNN) -> None:
-    """Refuse a prior that can learn, that is random outside Pyro, or that has changed."""
+    """Refuse a prior that learns unpaid, that is random outside Pyro, or that has changed."""
     probe = probe_values(bnn.latents, bnn.program.anchor)
-    with seeded(0, "prior check"), torch.enable_grad():
+    paid = forgetting(bnn.program.learned_parameters().values())
+    with seeded(0, "prior check"), torch.enable_grad(), paid:
         trace, weights = bnn.program.trace(probe)
     distributions = [site["fn"] for site in latent_sites(trace).values()]
-    read = tensors_in([distributions, list(weights.values())])
-    has_parameters = next(bnn.program.shelf.parameters(), None) is not None
-    if has_parameters or any(tensor.requires_grad for tensor in read):
+    if any(tensor.requires_grad for tensor in tensors_in([distributions, [*weights.values()]])):
         raise CertificateError(
-            "the prior is learnable: it reads a pyro.param or a tensor that requires gradients, so "
-            "training fits it to the data. Make that a constant or a latent, or use fit_prior"
+            "the prior is learnable in a way that no certificate pays for: it reads a tensor that "
+            "requires gradients. Ask for that with pyro.param inside the prior's function, or "
+            "inside the lambda of a PyroSample, and build a new BNN. Or make it a constant"
         )
     require_normalised_prior(bnn, trace)
     fingerprint = record.fingerprint(bnn.program, bnn.latents, 1, probe)
@@ -79,33 +94,14 @@ def _check_prior_is_fixed(bnn: BNN) -> None:
         )
 
 
-def _is_read(bnn: BNN, tensors: Iterable[Tensor | None], batches: Iterable[Tensor]) -> bool:
-    """Whether a loss can read these, or a latent that the KL leaves out, in any batch."""
-    weights = next(weight_draws(bnn, 1, 0, "reach"))
-    watched = [tensor for tensor in tensors if tensor is not None]
-    watched += [weights[name] for name in bnn.nuisance_latents]
-
-    def readable(x: Tensor) -> Tensor:
-        return bnn.observe(weights, bnn.place(x)).readable
-
-    with evaluating(bnn), torch.no_grad(), seeded(0, "reach"):
-        return any(reaches(watched, partial(readable, x)) for x in batches)
-
-
 def _check_tensors(bnn: BNN) -> dict[str, Tensor | None]:
     """Refuse a tensor outside the guide that has changed, and that a prediction reads.
 
     Returns:
         Those that were fitted without harm, as far as a made-up input shows.
     """
-    tensors = bnn.outside_the_guide()
-    before = bnn.provenance.digests
-    now = record.digests(tensors)
-    fitted = {n: tensors.get(n) for n in before | now if before.get(n) != now.get(n)}
-    changed = list(fitted)
-    if bnn.observer is not None and fitted:
-        inputs = [made_up_inputs(bnn)]
-        changed = [n for n, t in fitted.items() if t is None or _is_read(bnn, [t], inputs)]
+    fitted = fitted_tensors(bnn)
+    changed = point_estimates(bnn, fitted)
     if not changed:
         return fitted
     names = some_names(changed)
@@ -127,7 +123,7 @@ def check_network_is_as_built(bnn: BNN, examples: Examples) -> None:
     """Refuse a change to any attribute that alters an output. Caches and counters alter none."""
     fitted = _check_tensors(bnn)
     inputs = (x for x, _ in examples.batches(512))
-    if (fitted or bnn.nuisance_latents) and _is_read(bnn, fitted.values(), inputs):
+    if (fitted or bnn.nuisance_latents) and is_read(bnn, fitted.values(), inputs):
         raise CertificateError(
             f"on some inputs the prediction reads {some_names([*fitted, *bnn.nuisance_latents])}, "
             "which is fitted and outside the KL. Use it in the same way on all inputs"

@@ -64,7 +64,10 @@ class Ensembles:
         return asked or (DEFAULT_MEMBERS if self.are_free else 1)
 
     def draw(self, members: int, candidate: int = 0) -> tuple[NetworkPredictor, float]:
-        """One ensemble, and the sum of its members' log q - log p."""
+        """One ensemble, and the sum of its members' log q - log p.
+
+        That includes the price of a learned prior, once, since all members share that prior.
+        """
         if self.are_free:
             noise = generator(self.stream, "members", candidate)
             weights = list(_from_the_prior(self.bnn, members, noise))
@@ -72,7 +75,7 @@ class Ensembles:
         else:
             draws = list(scored_draws(self.bnn, members, self.stream, "members", candidate))
             weights = [draw.weights for draw in draws]
-            log_ratio = math.fsum(draw.log_ratio for draw in draws)
+            log_ratio = math.fsum(draw.log_ratio for draw in draws) + self.bnn.program.price
         assumed = assumptions_of(self.bnn)
         if self.bnn.provenance.noise:
             assumed.append(_OWN_NOISE)
@@ -117,6 +120,8 @@ def require_averageable(bnn: BNN, loss: Loss) -> None:
 def guide_is_prior(bnn: BNN) -> bool:
     """No training has touched it, and its tensors are the prior's but for the rounding of a log."""
     bnn.note_training()
+    if bnn.program.learned_numbers:  # The prior itself may know the examples.
+        return False
     if not bnn.latents:
         return True
     normals = bnn.variational.normals()

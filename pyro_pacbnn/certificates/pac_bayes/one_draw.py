@@ -20,7 +20,10 @@ from pyro_pacbnn.stats.inequalities import risk_bound
 
 @dataclass(frozen=True, kw_only=True)
 class OneDraw(PacBayes):
-    """`kl` is log q - log p at the drawn weights, and `draws` the number of candidates."""
+    """`kl` is log q - log p at the drawn weights, with any price of a learned prior.
+
+    `draws` is the number of candidates.
+    """
 
     kind: ClassVar[str] = "one-draw"
     predictors: ClassVar[tuple[str, ...]] = ("draw",)
@@ -39,7 +42,7 @@ class OneDraw(PacBayes):
                 predictor="draw",
                 empirical_risk=low + (high - low) * risks.fixed(draw.weights),
                 inequality=inequality,
-                kl=draw.log_ratio,
+                kl=draw.log_ratio + risks.bnn.program.price,
                 draws=count,
             )
             yield proof, draw.weights
@@ -63,7 +66,7 @@ class OneDraw(PacBayes):
         require_positive_counts(self.draws)
         fault = f"the certificate's log q - log p is {self.kl:.10g}, which none of its draws gives"
         for draw in scored_draws(bnn, self.draws, stream, "candidate"):
-            if not same_kl(draw.log_ratio, self.kl):
+            if not same_kl(draw.log_ratio + bnn.program.price, self.kl):
                 continue
             forms = (form.network(draw.weights) for form in (bnn, bnn.predicting()))
             if network is None or any(same_values(network, form) for form in forms):

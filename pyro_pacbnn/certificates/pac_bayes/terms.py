@@ -104,6 +104,12 @@ def assumptions_of(bnn: BNN) -> list[str]:
             "The constants in the hand-written prior do not depend on the bound's examples, and "
             "its densities are normalised."
         )
+    if count := bnn.program.learned_numbers:
+        listed.append(
+            f"The prior's form was chosen without the bound's examples. Its {count:,} learned "
+            f"{'number' if count == 1 else 'numbers'} may depend on them, and the KL includes "
+            f"{bnn.program.price:,.1f} nats for that."
+        )
     if bnn.observer is not None and type(bnn.likelihood) not in (Poisson, StudentT):
         listed.append("The constants in the likelihood do not depend on the bound's examples.")
     inner = getattr(bnn.variational, "inner", None)

@@ -10,7 +10,9 @@ from numbers import Real
 
 import pyro
 import pyro.distributions as dist
+import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 from pyro_pacbnn._checks import require_positive, require_probability
 from pyro_pacbnn.model.distributions import NormalScaleMixture
@@ -18,25 +20,35 @@ from pyro_pacbnn.model.priors.site import Site
 
 __all__ = ["Gaussian", "Horseshoe", "Laplace", "ScaleMixture", "Site", "StudentT"]
 
+# A learned scale starts at this many times 1 / sqrt(fan-in). Around a network the guide starts as
+# wide as the prior, and must not drown that network's signal.
+_FIRST_GAIN = 3.0
+_FIRST_GAIN_AROUND_A_NETWORK = 0.5
+
 
 @dataclass(frozen=True)
 class Gaussian:
     """Independent weights w ~ N(loc, scale^2).
 
     Attributes:
-        scale: The standard deviation.
+        scale: The standard deviation, or `"learned"` for one in each tensor that training fits. A
+            certificate pays 11.1 nats for each.
         loc: A number; `"init"` for a fresh seeded initialisation; or `"pretrained"` for the
             network's own values, which a certificate then assumes to be independent of its data.
-        fan_in: Divide `scale` by the square root of each layer's number of inputs.
+        fan_in: Divide `scale` by the square root of each layer's number of inputs. A learned
+            scale ignores it.
     """
 
-    scale: float
+    scale: float | str
     loc: float | str = 0.0
     _: KW_ONLY
     fan_in: bool = False
 
     def __post_init__(self) -> None:
-        require_positive("scale", self.scale)
+        if not isinstance(self.scale, str):
+            require_positive("scale", self.scale)
+        elif self.scale != "learned":
+            raise ValueError(f'scale must be a positive number or "learned", not {self.scale!r}')
         loc: object = self.loc
         is_named = isinstance(loc, str) and loc in ("init", "pretrained")
         if not is_named and not (isinstance(loc, Real) and math.isfinite(loc)):
@@ -44,7 +56,14 @@ class Gaussian:
 
     def __call__(self, site: Site) -> dist.Distribution:
         loc = getattr(site, self.loc) if isinstance(self.loc, str) else float(self.loc)
+        if self.scale == "learned":
+            return dist.Normal(loc, self._learned_scale(site))
         return dist.Normal(loc, float(self.scale) / math.sqrt(site.fan_in if self.fan_in else 1))
+
+    def _learned_scale(self, site: Site) -> Tensor:
+        gain = _FIRST_GAIN_AROUND_A_NETWORK if isinstance(self.loc, str) else _FIRST_GAIN
+        first = gain / math.sqrt(site.fan_in)
+        return pyro.param("scale", lambda: torch.tensor(first), constraint=constraints.positive)
 
 
 @dataclass(frozen=True)
@@ -94,10 +113,7 @@ class StudentT:
 
 @dataclass(frozen=True)
 class Horseshoe:
-    """w = tau lambda z: tau ~ HalfCauchy(scale) per tensor, lambda ~ HalfCauchy(1), z ~ N(0, 1).
-
-    Its KL can only be sampled, so certify it with `predictor="draw"`.
-    """
+    """w = tau lambda z: tau ~ HalfCauchy(scale) a tensor, lambda ~ HalfCauchy(1), z ~ N(0, 1)."""
 
     scale: float = 0.1
 

@@ -42,3 +42,16 @@ class Follower(Watching):
         self.escaped |= writes_elsewhere or reaches_python
         self.marked |= {id(tensor): tensor for tensor in results}
         return result
+
+
+class PriorFollower(Follower):
+    """A follower that knows `x * 0` and `x ** 0` for constants.
+
+    Pyro's `LocScaleReparam` writes the parameters of a non-centred latent in that way.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_product = getattr(func, "__name__", "") in ("mul", "__mul__", "pow", "__pow__")
+        if is_product and len(args) == 2 and isinstance(args[1], int | float) and args[1] == 0:
+            return func(*args, **(kwargs or {}))
+        return super().__torch_function__(func, types, args, kwargs)

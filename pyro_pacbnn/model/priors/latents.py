@@ -13,7 +13,7 @@ from torch.distributions import Transform, biject_to, constraints
 
 from pyro_pacbnn._private_names import TraceSite, is_deterministic
 from pyro_pacbnn.model.distributions import element_support, elementwise, moved
-from pyro_pacbnn.model.priors.dependency_tracking import Follower
+from pyro_pacbnn.model.priors.dependency_tracking import Follower, PriorFollower
 from pyro_pacbnn.model.priors.program import PriorProgram
 
 
@@ -100,7 +100,8 @@ def followed_priors(
     they are not the whole density.
     """
     probe = probe_values(latents, program.anchor)
-    with pyro.validation_enabled(False), Follower(probe[name] for name in followed) as follower:
+    follower = PriorFollower(probe[name] for name in followed)
+    with pyro.validation_enabled(False), follower:
         trace, _ = program.trace(probe)
     sites = latent_sites(trace)
     if follower.escaped or sites.keys() != latents.keys() or weighted_site(trace):

@@ -16,6 +16,7 @@ from pyro_pacbnn._private_names import Handler, TraceSite, buffer_slots, sample_
 from pyro_pacbnn.model.distributions import as_one_event, moved
 from pyro_pacbnn.model.initialisation import fan_ins, fresh_copy
 from pyro_pacbnn.model.local_params import ParamShelf, keep_params_local, module_local_params
+from pyro_pacbnn.model.priors import learned
 from pyro_pacbnn.model.priors.site import Prior, Site
 
 # Not "." or "/": AutoNormal cannot hold both `w` and `w.tau`, and ArviZ cannot hold a slash.
@@ -36,12 +37,15 @@ class PriorProgram(nn.Module):
         own_latents: Samples those that the network's `forward` or the likelihood would. They are
             returned with the weights, since a run of the model needs both.
         anchor: A scalar that follows `.to()`, and so tells the model's device and type.
+        learned_names: The parameters that the prior may fit to the data: each `pyro.param`, and
+            each trainable parameter of a `PyroModule` that it reads. Its first run settles them.
     """
 
     def __init__(self, like: Tensor) -> None:
         super().__init__()
         self.shelf = ParamShelf()
         self.own_latents: nn.Module | None = None
+        self.learned_names: tuple[str, ...] | None = None
         self.anchor: Tensor
         self.register_buffer("anchor", like.new_zeros(()), persistent=False)
 
@@ -53,7 +57,41 @@ class PriorProgram(nn.Module):
         """The values that the prior of this weight asked for, if it did."""
         return None
 
+    def learned_parameters(self) -> dict[str, Tensor]:
+        """The parameters in `learned_names`, unconstrained and before their rounding."""
+        if not self.learned_names:
+            return {}
+        return {name: p for name, p in self.named_parameters() if name in self.learned_names}
+
+    @property
+    def learned_numbers(self) -> int:
+        return sum(parameter.numel() for parameter in self.learned_parameters().values())
+
+    @property
+    def price(self) -> float:
+        """The nats that a bound pays for the learned numbers."""
+        return self.learned_numbers * learned.NATS_FOR_A_NUMBER
+
     def forward(self, *_: object, **__: object) -> dict[str, Tensor]:
+        if self.learned_names is None:
+            return self._first_run()
+        if not self.learned_names:
+            return self._run()
+        with learned.rounding(self.learned_parameters().values()):
+            return self._run()
+
+    def _first_run(self) -> dict[str, Tensor]:
+        """A run that also notes which of its trainable parameters the prior reads."""
+
+        def may_learn(parameter: Tensor) -> bool:
+            return parameter.requires_grad and any(parameter is own for own in self.parameters())
+
+        with learned.StandIns(may_learn, learned.rounded) as run:
+            weights = self._run()
+        self.learned_names = tuple(name for name, p in self.named_parameters() if id(p) in run.read)
+        return weights
+
+    def _run(self) -> dict[str, Tensor]:
         device = self.anchor.device
         dtype = self.anchor.dtype
         with (

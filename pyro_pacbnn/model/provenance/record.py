@@ -1,9 +1,10 @@
 """A record of everything outside the KL, taken before any training.
 
-A certificate pays only for the guide. Whatever else shapes the predictions must be the same at
-certification as it was here, however the model was trained in between.
+A certificate pays for the guide, and for a prior's learned numbers. Whatever else shapes the
+predictions must be the same at certification as it was here, however the model was trained.
 """
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from pyro_pacbnn.model.distributions import moved
 from pyro_pacbnn.model.initialisation import running_norms
 from pyro_pacbnn.model.likelihoods import Gaussian, Likelihood
 from pyro_pacbnn.model.priors.latents import Latent, latent_sites, probe_values
+from pyro_pacbnn.model.priors.learned import forgetting
 from pyro_pacbnn.model.priors.program import PriorProgram
 from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior
 from pyro_pacbnn.model.provenance.marks import seen_by
@@ -82,7 +84,9 @@ def first_record(
         given = list(fitted.given)
         used_norms = []
     else:
-        given = [name for name, _ in net.named_parameters() if name not in sites] + pretrained
+        paid = set(map(id, program.learned_parameters().values()))
+        given = [n for n, p in net.named_parameters() if n not in sites and id(p) not in paid]
+        given += pretrained
         used_norms = norms_with_history(net)
         if given:  # A pretrained network's statistics are vouched for with its weights.
             given += [f"{name}.running_*" for name in used_norms]
@@ -124,7 +128,24 @@ def fingerprint(
     """Numbers that change if the prior does, or if it has randomness outside its latents.
 
     They are each latent's log-density at the point `probe`, and the size of each derived weight.
+    What the prior learns is held at fixed values. There are no numbers if it is invalid at those.
     """
+    if not program.learned_names:
+        return _fingerprint(program, latents, seed, probe)
+    try:
+        with forgetting(program.learned_parameters().values()):
+            numbers = _fingerprint(program, latents, seed, probe)
+    except (ValueError, torch.linalg.LinAlgError):
+        return {}
+    return numbers if all(map(math.isfinite, numbers.values())) else {}
+
+
+def _fingerprint(
+    program: PriorProgram,
+    latents: Mapping[str, Latent],
+    seed: int,
+    probe: Mapping[str, Tensor] | None,
+) -> dict[str, float]:
     with seeded(seed, "fingerprint"):
         trace, weights = program.trace(probe or probe_values(latents, program.anchor))
     numbers = {name: float(weight.double().abs().sum()) for name, weight in weights.items()}

@@ -14,6 +14,7 @@ from pyro_pacbnn.data.examples import Data, Examples, as_examples, row_hashes
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.dry_run import matched, require_bnn
+from pyro_pacbnn.model.priors.patterns import some_names
 from pyro_pacbnn.sampling.kl import kl
 from pyro_pacbnn.stats import scalars
 
@@ -36,15 +37,23 @@ class Sample:
 
 
 def estimate_kl(bnn: BNN, seed: int) -> tuple[float, list[str]]:
-    """The KL, and caveats for what it leaves out. A certificate would refuse those models."""
+    """The KL with a learned prior's price, and caveats for what it leaves out."""
     require_bnn(bnn)
     divergence = kl(bnn, seed=seed) if bnn.latents else None
+    if divergence is not None and divergence.point_estimates:
+        raise CertificateError(
+            f"The KL is not finite, because {some_names(divergence.point_estimates)} were fitted "
+            "as point estimates, so no PAC-Bayes bound applies. Give them a prior, freeze them, "
+            "or let fit_prior fit them on its own part of the data."
+        )
     if divergence is None or not math.isfinite(divergence.value):
         raise CertificateError(
             "The KL is not finite, as for any point estimate, so no PAC-Bayes bound applies. "
             'Use a prior with the "mean-field" guide, or another guide with a density.'
         )
     caveats = ["The KL is a sample mean."] if divergence.kind == "monte-carlo" else []
+    if price := divergence.prior_price:
+        caveats.append(f"The prior was learned, and the KL includes {price:,.1f} nats for that.")
     try:
         audit.check_model(bnn)
     except CertificateError as error:
@@ -55,7 +64,7 @@ def estimate_kl(bnn: BNN, seed: int) -> tuple[float, list[str]]:
         )
     if getattr(bnn.likelihood, "class_weights", None):
         caveats.append("The NLL is weighted by class.")
-    return max(0.0, divergence.value), caveats
+    return max(0.0, divergence.value) + price, caveats
 
 
 def estimate_sample(bnn: BNN, data: Data, train_size: int | None, seed: int) -> Sample:
