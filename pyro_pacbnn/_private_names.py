@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Self, TypeAlias, TypeVar
 
 import torch
+from pyro.distributions import Delta, MaskedDistribution
 from pyro.infer import MCMC
 from pyro.infer.autoguide import AutoContinuous, AutoGuide, AutoNormal
 from pyro.nn.module import PyroModule, _Context
@@ -19,7 +20,12 @@ from pyro.poutine.indep_messenger import IndepMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor, nn
-from torch.distributions import LowRankMultivariateNormal, MultivariateNormal, Transform
+from torch.distributions import (
+    Independent,
+    LowRankMultivariateNormal,
+    MultivariateNormal,
+    Transform,
+)
 from torch.distributions.transforms import _InverseTransform
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -204,8 +210,13 @@ def active_handlers() -> list[Messenger]:
 
 
 def is_deterministic(site: TraceSite) -> bool:
-    """Whether this sample site comes from `pyro.deterministic`."""
-    return bool(site["infer"].get("_deterministic"))
+    """Whether this sample site comes from `pyro.deterministic`, or from `poutine.reparam`."""
+    distribution = site["fn"]
+    while isinstance(distribution, Independent):
+        distribution = distribution.base_dist
+    is_masked_out = isinstance(distribution, MaskedDistribution) and distribution._mask is False
+    is_derived = site["is_observed"] and is_masked_out and isinstance(distribution.base_dist, Delta)
+    return bool(site["infer"].get("_deterministic") or is_derived)
 
 
 def vectorised_plates() -> list[str]:

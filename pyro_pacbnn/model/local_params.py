@@ -96,10 +96,11 @@ def _name_for_optimisers(parameter: Tensor, name: str) -> None:
     """
     setattr(parameter, _NAME, name)
     store = pyro.get_param_store()
-    vars(store).setdefault("param_name", _param_name)
+    vars(store).setdefault("param_name", param_name)
 
 
-def _param_name(parameter: Tensor) -> str | None:
+def param_name(parameter: Tensor) -> str | None:
+    """The name of the `param` site that last gave this tensor."""
     store = pyro.get_param_store()
     return getattr(parameter, _NAME, None) or type(store).param_name(store, parameter)
 

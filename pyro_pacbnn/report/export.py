@@ -10,6 +10,7 @@ import numpy as np
 import pyro
 import torch
 import xarray
+from pyro.infer import MCMC
 from torch import Tensor
 
 from pyro_pacbnn import __version__, _arviz
@@ -23,6 +24,7 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.dry_run import matched, prepare, require_untransformed
 from pyro_pacbnn.model.forward.modes import evaluating
 from pyro_pacbnn.model.likelihoods.classification import is_labelled
+from pyro_pacbnn.report.sample_stats import sample_stats
 from pyro_pacbnn.sampling.draws import Values, latent_draws
 from pyro_pacbnn.uncertainty.arrays import as_array, as_floats, shaped
 from pyro_pacbnn.uncertainty.classification import class_labels
@@ -33,6 +35,7 @@ from pyro_pacbnn.uncertainty.predicting import (
     Samples,
     draw_count,
     run_draws,
+    samples_of,
 )
 from pyro_pacbnn.uncertainty.regression import RegressionPrediction
 
@@ -50,7 +53,7 @@ def to_arviz(
     samples: Samples | None = None,
     chains: int = 1,
     max_weights: int = 2000,
-    max_examples: int | None = None,
+    max_examples: int = 2000,
     class_names: Sequence[str] | None = None,
     seed: int = 0,
 ) -> Any:
@@ -62,33 +65,36 @@ def to_arviz(
     `y`, or the site that a model observes itself, and draw s is the same network as in `prior` or
     `posterior`. An untrained model can be exported, to check its prior. A guide's draws are
     independent, so they form one chain, and R-hat and the effective sample size say nothing about
-    them.
+    them. An `MCMC` keeps its chains, and adds `sample_stats`.
 
     Args:
         bnn: The model. One without random weights exports its fixed ones, and no prior.
         data: Labelled examples. Those with the likelihood's unknown label are left out.
         draws: How many networks to draw. The default is 200, or all of `samples`.
-        samples: `mcmc.get_samples()` of a run on `bnn.model`, to use in place of the guide.
-        chains: How many chains `samples` holds, one after the other.
+        samples: An `MCMC` that has run on `bnn.model`, or its samples, in place of the guide.
+        chains: How many chains `samples` holds, one after the other. An `MCMC` knows its own.
         max_weights: The most values to keep of a draw, shared evenly among the tensors. One that
             does not fit is cut to a seeded subset, whose flat positions are `NAME_index`.
-        max_examples: The most examples to keep: a seeded subset, whose rows are `example`. The
-            default is 5,000, falling to 1,000 for a network of a million weights.
+        max_examples: The most examples to keep: a subset, whose rows are `example`. It is the
+            same for every model and seed, so that `az.compare` compares like with like.
         class_names: Stored as `class_name` in `constant_data`.
-        seed: Fixes the draws and both subsets.
+        seed: Fixes the draws and the subset of the weights.
     """
+    mcmc = samples if isinstance(samples, MCMC) else None
+    if mcmc is not None:
+        if draws is not None or chains not in (1, mcmc.num_chains):
+            raise ValueError("an MCMC is exported whole, so leave out draws and chains")
+        chains = mcmc.num_chains
+    samples = samples_of(samples)
     count = draw_count(bnn, draws, samples, DRAWS)
     require_count("max_weights", max_weights, least=0)
-    if max_examples is None:
-        size = sum(parameter.numel() for parameter in bnn.net.parameters())
-        max_examples = min(5000, max(1000, 10**9 // max(1, size)))
     require_count("max_examples", max_examples)
     require_count("chains", chains)
     if chains > 1 and (not samples or count % chains or count != max(map(len, samples.values()))):
         raise ValueError("chains must divide the number of samples, and needs all of them")
 
     if data is not None:
-        rows, x, y = _chosen_examples(bnn, data, max_examples, seed)
+        rows, x, y = _chosen_examples(bnn, data, max_examples)
     recorder = _Recorder(bnn, max_weights, seed)
     groups = {}
     name = _variable_name(bnn.observer.site) if bnn.observer and bnn.observer.argument else "y"
@@ -110,6 +116,8 @@ def to_arviz(
             drawn = _prior_targets(bnn, x, networks(source), seed)
             groups["prior_predictive"] = _one_chain(drawn, groups["posterior_predictive"][name])
         groups[source] = recorder.dataset(count_of_chains)
+    if mcmc is not None:
+        groups["sample_stats"] = sample_stats(mcmc, seed)
     groups["posterior"].attrs["draws_from"] = "guide" if samples is None else "samples"
     for group in groups.values():
         group.attrs.update(inference_library="pyro_pacbnn", inference_library_version=__version__)
@@ -214,10 +222,10 @@ def _exhaust(draws: Iterable[Values]) -> None:
         pass
 
 
-def _chosen_examples(bnn: BNN, data: Data, most: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The positions, inputs and targets of a seeded subset, less those without a known label."""
+def _chosen_examples(bnn: BNN, data: Data, most: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The positions, inputs and targets of a fixed subset, less those without a known label."""
     examples = as_examples(matched(bnn, data))
-    rows = _subset(len(examples), most, seed, "export examples")
+    rows = _subset(len(examples), most, 0, "export examples")
     x, y = examples.take(rows)
     prepare(bnn, x[:8])
     require_untransformed(bnn, examples)

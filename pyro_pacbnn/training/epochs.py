@@ -22,6 +22,8 @@ from pyro_pacbnn.training.defaults import Pace
 from pyro_pacbnn.training.feeding import Feed
 from pyro_pacbnn.training.history import Meter, validation_scores
 from pyro_pacbnn.training.optimisers import SCHEDULES, Optimiser
+from pyro_pacbnn.training.particles import Figures, averaged
+from pyro_pacbnn.training.pyro_optimisers import PyroOptimiser
 from pyro_pacbnn.training.steps import Program, Step
 
 # The figures are read back this often, and after these first steps, in which they move fastest.
@@ -61,6 +63,7 @@ class Trainer:
     seed: int
     frozen: FrozenFeatures | None
     team: Team
+    particles: int = 1
     losses: list[float] = field(default_factory=list)
     _unread: list[_Unread] = field(default_factory=list)
     _loss_sum: float = 0.0
@@ -93,6 +96,8 @@ class Trainer:
         if validation is not None:  # By one process, so that all stop at the same epoch.
             scored = (self.bnn, validation, self.seed, self.frozen)
             row |= self.team.by_first(lambda: validation_scores(*scored))
+        if isinstance(self.optimiser, PyroOptimiser):
+            self.optimiser.end_epoch(row)
         shown = {key: f"{row[key]:.4g}" for key in row if key not in ("epoch", "lr", "nll")}
         bar.set_description(f"epoch {index + 1}/{self.pace.epochs}", refresh=False)
         bar.set_postfix(shown, refresh=False)
@@ -142,12 +147,15 @@ class Trainer:
 
     def _gradients(self, model: Program, guide: Program, x: Tensor, targets: Tensor) -> float:
         """SVI would read back the loss that it gets, so it gets none."""
-        step = self.step
         goal = self.step.objective
         own = self.feed.portion
-        loss = step(model, guide, x, targets)
-        risk = loss if goal.risk is None else goal.risk
-        self._unread.append(_Unread(loss, step.kl, risk, own.share, own.size, goal.ramp))
+
+        def particle() -> Figures:
+            loss = self.step(model, guide, x, targets)
+            return Figures(loss, self.step.kl, loss if goal.risk is None else goal.risk)
+
+        figures = averaged(particle, self.particles, self.optimiser.parameters)
+        self._unread.append(_Unread(*figures, own.share, own.size, goal.ramp))
         if self.team.size > 1:
             self._sum_gradients(own.share)
         return 0.0

@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 import torch
+from pyro.optim import PyroOptim
 from tqdm.auto import tqdm
 
 from pyro_pacbnn._checks import (
@@ -55,6 +56,7 @@ from pyro_pacbnn.training.optimisers import (
     Optimiser,
     OptimiserFactory,
 )
+from pyro_pacbnn.training.pyro_optimisers import PyroOptimiser
 from pyro_pacbnn.training.step_choice import build_step
 
 _STEPS_BETWEEN_CHECKPOINTS = 50
@@ -70,11 +72,12 @@ def fit(
     objective: str = "elbo",
     loss: str | losses.Loss | None = None,
     estimator: str = "auto",
+    particles: int = 1,
     kl_weight: float = 1.0,
-    optimizer: str | OptimiserFactory = "auto",
+    optimizer: str | OptimiserFactory | PyroOptim = "auto",
     lr: float | None = None,
     weight_decay: float = 0.0,
-    schedule: str = "one-cycle",
+    schedule: str | None = None,
     warmup: float | None = None,
     augment: Augmentation | None = None,
     validation: Data | None = None,
@@ -102,14 +105,18 @@ def fit(
             regression the squared error capped at the targets' variance.
         estimator: `"weights"` shares a draw across the batch; `"local"` and `"flipout"` give
             each example its own noise in the layers that they cover. `"auto"` is `"local"`.
+        particles: Draws of the weights in each step, whose gradients are averaged. Each costs
+            a pass through the network.
         kl_weight: Multiplies the KL term.
         optimizer: `"adam"`, `"adamw"`, `"sgd"` (momentum 0.9), `"whitened-adam"`, where a mean
             moves at `lr` times its prior's scale, or a function from a list of tensors to a torch
             optimiser. `"auto"` is `"adam"` if `lr` is given, and otherwise whitened. `"muon"`
             is for `fit_prior`: it orthogonalises the steps of deterministic convolution filters.
+            An object from `pyro.optim` sets its own rate, decay and schedule, and follows the loss
+            per example. A scheduler steps after each epoch, or if it is cyclic after each batch.
         lr: The peak learning rate.
         weight_decay: Applies to deterministic parameters only.
-        schedule: `"one-cycle"`, `"cosine"` or `"constant"`.
+        schedule: `"one-cycle"` by default, `"cosine"` or `"constant"`.
         warmup: Epochs over which the KL's weight rises from zero. By default none, or half of
             the default length where a posterior is trained from scratch.
         augment: A function applied to each batch of inputs.
@@ -138,11 +145,13 @@ def fit(
         TrainingWarning: If training is likely to fail, or has ended badly.
     """
     require_bnn(bnn)
+    schedule = _chosen_schedule(schedule, optimizer, lr, weight_decay)
     options: dict[str, Any] = {
         "epochs": epochs,
         "batch_size": batch_size,
         "objective": objective,
         "estimator": estimator,
+        "particles": particles,
         "kl_weight": kl_weight,
         "optimizer": "custom" if callable(optimizer) else optimizer,
         "lr": lr,
@@ -171,7 +180,12 @@ def fit(
                 bnn.output_likelihood, feed.n, kl_weight, objective == "bayes-by-backprop"
             )
         pace = choose_pace(bnn, feed.steps, objective, optimizer, epochs, warmup, format_)
-        optimiser = Optimiser(bnn, optimizer, lr, weight_decay, pace.rate)
+        optimiser: Optimiser
+        if isinstance(optimizer, PyroOptim):
+            optimiser = PyroOptimiser(bnn, optimizer, feed.probe)
+            options["optimizer"] = optimiser.settings()
+        else:
+            optimiser = Optimiser(bnn, optimizer, lr, weight_decay, pace.rate)
         store = None
         done = Progress()
         if path is not None:
@@ -195,7 +209,7 @@ def fit(
         feed.run_frozen_part_once(progress)
         with evaluating(bnn):
             frozen = FrozenFeatures.open(bnn, feed.probe) if held_out and feed.frozen else None
-        trainer = Trainer(bnn, feed, step, optimiser, pace, schedule, seed, frozen, team)
+        trainer = Trainer(bnn, feed, step, optimiser, pace, schedule, seed, frozen, team, particles)
         total = pace.epochs * feed.steps
         initial = len(done.rows) * feed.steps
         # On a small table, writing a checkpoint takes longer than an epoch.
@@ -306,6 +320,23 @@ def _started_as_the_first(bnn: BNN, team: Team, feed: Feed) -> Team:
     return Team.joined(lambda: {"networks' outputs": outputs_mark(bnn, x)})
 
 
+def _chosen_schedule(
+    schedule: str | None, optimizer: object, lr: float | None, weight_decay: float
+) -> str:
+    if isinstance(optimizer, PyroOptim):
+        if lr is not None or weight_decay or schedule not in (None, "constant"):
+            raise ValueError(
+                "with an optimizer from pyro.optim, set lr, weight_decay and schedule in it"
+            )
+        return "constant"
+    if getattr(optimizer, "__module__", "") in (
+        "pyro.optim.optim",
+        "pyro.optim.pytorch_optimizers",
+    ):
+        raise TypeError('build the optimizer first, as in pyro.optim.Adam({"lr": 0.01})')
+    return schedule or "one-cycle"
+
+
 def _check_options(
     options: dict[str, Any],
     loss: str | losses.Loss | None,
@@ -313,7 +344,8 @@ def _check_options(
     checkpoint: str | Path | None,
     resume: bool,
 ) -> None:
-    require_count("batch_size", options["batch_size"])
+    for name in ("batch_size", "particles"):
+        require_count(name, options[name])
     if options["epochs"] is not None:
         require_count("epochs", options["epochs"])
     for name in ("kl_weight", "weight_decay"):

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
+from pyro.infer import MCMC
 from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_pacbnn._checks import require_count
 from pyro_pacbnn._guard import in_full_precision
+from pyro_pacbnn._private_names import chain_diagnostics
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import DataError
@@ -33,7 +35,7 @@ from pyro_pacbnn.uncertainty.classification import ClassificationPrediction
 from pyro_pacbnn.uncertainty.regression import RegressionPrediction
 
 Prediction = ClassificationPrediction | RegressionPrediction
-Samples = Mapping[str, Tensor]
+Samples: TypeAlias = MCMC | Mapping[str, Tensor]
 Weights = Mapping[str, Tensor]
 
 DRAWS = 20
@@ -63,7 +65,7 @@ def predict(
         draws: How many networks to draw. The default is 20, or all of `samples`.
         smoothing: The eps of an NLL certificate. Each draw's probabilities p become
             (1 - k eps) p + eps for k classes, which is the predictor that it covers.
-        samples: `mcmc.get_samples()` of a run on `bnn.model`, to use in place of the guide.
+        samples: An `MCMC` that has run on `bnn.model`, or its samples, in place of the guide.
         source: "prior" draws the weights from the prior: the prior predictive distribution.
         batch_size: Examples in one forward pass. Lower it to save memory.
         seed: Fixes the weights, and any noise in the network's layers.
@@ -72,6 +74,7 @@ def predict(
         A `ClassificationPrediction` or a `RegressionPrediction`, as the likelihood has it, with
         its tensors on the CPU.
     """
+    samples = samples_of(samples)
     count = draw_count(bnn, draws, samples, DRAWS)
     require_count("batch_size", batch_size)
     if source == "prior" and samples is not None:
@@ -98,6 +101,7 @@ def predict_labelled(
     seed: int,
 ) -> tuple[Any, Tensor]:
     """`predict`, with the same draws, and the targets."""
+    samples = samples_of(samples)
     count = draw_count(bnn, draws, samples, DRAWS)
     return run_labelled(
         bnn,
@@ -169,8 +173,21 @@ def run_draws(
     return MixturePrediction(means, noise, laws, scale=one, shift=torch.zeros_like(one))
 
 
-def draw_count(bnn: BNN, draws: int | None, samples: Samples | None, default: int) -> int:
+def samples_of(samples: Samples | None) -> Mapping[str, Tensor] | None:
+    """The values of each latent, with the chains of an `MCMC` one after the other."""
+    if not isinstance(samples, MCMC):
+        return samples
+    if None in chain_diagnostics(samples):
+        raise ValueError("this MCMC has no samples yet: call mcmc.run(x, y) first")
+    return samples.get_samples()
+
+
+def draw_count(
+    bnn: BNN, draws: int | None, samples: Mapping[str, Tensor] | None, default: int
+) -> int:
     """How many networks to use: `draws` if given, else all of `samples`, else `default`."""
+    if isinstance(bnn, MCMC):
+        raise TypeError("pass the BNN first, and the MCMC that ran on its model as samples=")
     require_bnn(bnn)
     if draws is None:
         draws = max(map(len, samples.values())) if samples else default

@@ -12,7 +12,7 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.priors.program import SCOPE_SEPARATOR
 from pyro_pacbnn.sampling.kl import kl
 from pyro_pacbnn.sampling.moments import weight_moments
-from pyro_pacbnn.uncertainty.predicting import Samples, draw_count
+from pyro_pacbnn.uncertainty.predicting import Samples, draw_count, samples_of
 
 _SHARED = "(shared latents)"
 
@@ -34,9 +34,10 @@ def layers(
     Args:
         bnn: The model.
         draws: For whatever has no closed form. The default is 100, or all of `samples`.
-        samples: `mcmc.get_samples()`, to use in place of the guide. There is then no KL.
+        samples: An `MCMC` or its samples, to use in place of the guide. There is then no KL.
         seed: Seeds those draws.
     """
+    samples = samples_of(samples)
     count = draw_count(bnn, draws, samples, 100)
     moments = weight_moments(bnn, count, seed, samples)
     if not bnn.sites:

@@ -20,7 +20,13 @@ from pyro_pacbnn.sampling.density import scored_draws
 from pyro_pacbnn.sampling.draws import Values, weight_draws
 from pyro_pacbnn.uncertainty.arrays import as_array
 from pyro_pacbnn.uncertainty.evaluation import Labelled
-from pyro_pacbnn.uncertainty.predicting import Prediction, Samples, draw_count, run_labelled
+from pyro_pacbnn.uncertainty.predicting import (
+    Prediction,
+    Samples,
+    draw_count,
+    run_labelled,
+    samples_of,
+)
 from pyro_pacbnn.uncertainty.regression import RegressionPrediction
 
 DRAWS = 400
@@ -140,9 +146,10 @@ def loo(
         bnn: The model.
         train: All the examples that it was fitted to.
         draws: The default is 400, or all of `samples`, which are treated as independent.
-        samples: `mcmc.get_samples()` of a run on `bnn.model`, to use in place of the guide.
+        samples: An `MCMC` that has run on `bnn.model`, or its samples, in place of the guide.
         seed: Seeds the draws.
     """
+    samples = samples_of(samples)
     count = draw_count(bnn, draws, samples, DRAWS)
     if samples is None:
         guide, log_likelihood = _checked_guide(bnn, train, count, seed)
@@ -189,7 +196,7 @@ def _checked_guide(bnn: BNN, train: Data, count: int, seed: int) -> tuple[GuideC
 
 
 def _log_likelihood(
-    bnn: BNN, train: Data, count: int, samples: Samples | None, seed: int
+    bnn: BNN, train: Data, count: int, samples: Values | None, seed: int
 ) -> np.ndarray:
     def networks() -> Iterator[Values]:
         return weight_draws(bnn, count, seed, "diagnostics", samples=samples)
