@@ -185,7 +185,7 @@ def fit(
             optimiser = PyroOptimiser(bnn, optimizer, feed.probe)
             options["optimizer"] = optimiser.settings()
         else:
-            optimiser = Optimiser(bnn, optimizer, lr, weight_decay, pace.rate)
+            optimiser = Optimiser(bnn, optimizer, lr, weight_decay, pace.rate, format_)
         store = None
         done = Progress()
         if path is not None:

@@ -40,7 +40,7 @@ def bnn():
 @pytest.fixture(scope="module")
 def mcmc(bnn):
     """Its first steps are too long for the posterior, so that some diverge."""
-    return run(NUTS(bnn.model, max_tree_depth=3), warmup=5)
+    return run(NUTS(bnn.model, max_tree_depth=3), warmup=2)
 
 
 @pytest.fixture(scope="module")
