@@ -69,12 +69,14 @@ def decline(*, prior: str | OwnPrior, data: Data, trained: Result, draws: int) -
     declined = prediction.abstain(THRESHOLD)
     correct = 100 * (prediction.labels == y).double()
     least_sure = prediction.median_confidence.argsort()[:SHOWN]
+    # That of the random weights. The trained biases and batch norms make the whole KL infinite.
+    shares = pb.kl(bnn, draws=5, seed=data.seed).by_site
     return {
         "one-draw acc. %": 100 * (prediction.draw_probs.argmax(-1) == y).double().mean(),
         "one-draw loss": -prediction.log_likelihood(y).mean(),
         "average acc. %": correct.mean(),
         "average loss": pb.metrics.nll(prediction.probs, y),
-        "KL": None if prior == "plain" else pb.kl(bnn, draws=5, seed=data.seed).value,
+        "KL": None if prior == "plain" else sum(shares.values()),
         "declined": declined.sum(),
         "answered acc. %": None if declined.all() else correct[~declined].mean(),
         "declined acc. %": correct[declined].mean() if declined.any() else None,
@@ -142,6 +144,7 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
         f"A digit is declined if no class has a median probability of {THRESHOLD} over 100 draws. "
         "We answer with the average's top class; the slides take the first class over the "
         "threshold. The slides' loss of 8.13 for the BNN includes its KL term, so it is left out.",
+        "The KL is that of the random weights alone: the biases and batch norms are point estimates.",
         f"The slides give no training settings. Ours: {_epochs(preset)} epochs of Adam at 0.001, "
         "batches of 128, dropout 0.2, pixels in [0, 1], initial scale 0.05.",
         "The priors are N(0, 1) and 0.5 N(0, 1) + 0.5 N(0, exp(-6)^2). Biases and batch norm are "

@@ -20,7 +20,7 @@ from studies import coverage_problems as problems
 from studies.coverage_problems import DELTA, DELTA_MC, SAMPLE_SIZE
 from studies.runner import Cell, Plot, Preset, Result, Table, cell, new_figure
 
-CERTIFICATES = ("classification", "priors", "regression")
+CERTIFICATES = ("classification", "priors", "learned priors", "own code", "regression")
 CLAIMS = {
     "claims on classes": claim_problems.of_classes,
     "claims on intervals": claim_problems.of_intervals,
@@ -33,6 +33,7 @@ FAULTS = {
     "dropped KL": faults.dropped_kl,
     "examples counted as draws": faults.examples_counted_as_draws,
     "reused noise": faults.reused_noise,
+    "learned prior, unpaid": faults.unpaid_learned_prior,
     "declining by the guide's mean": claim_faults.reading_the_guides_mean,
     "best of five ensembles, unpaid": claim_faults.best_of_five_ensembles,
     "declined counted as right": claim_faults.declined_counted_as_right,
@@ -55,6 +56,8 @@ _TRIALS = {
 PROBLEMS: dict[str, tuple[Callable[[int], problems.Trial], float]] = {
     "classification": (problems.classification, DELTA),
     "priors": (problems.priors, DELTA),
+    "learned priors": (problems.learned_priors, DELTA),
+    "own code": (problems.own_code, DELTA),
     "regression": (problems.regression, DELTA),
     "Monte Carlo step": (problems.monte_carlo, DELTA_MC),
     **{name: (trial, DELTA) for name, trial in (CLAIMS | FAULTS).items()},
@@ -103,8 +106,8 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
     notes = [
         f"A linear network on {SAMPLE_SIZE} examples from a population of 200 points; 20 passes. "
         "The loss is 0-1 unless named.",
-        "The truth is the risk of the certified predictor, by quadrature. The margin is the "
-        "bound minus the truth.",
+        "The truth is the risk of the certified predictor, by quadrature, or from 4,096 draws "
+        "where the weights are not Gaussian. The margin is the bound minus the truth.",
     ]
     yield Table("certificates", "Certificates, end to end", certificates, notes)
     note = (

@@ -1,11 +1,13 @@
-"""Four planted faults, each beside the sound certificate of the same trial.
+"""Five planted faults, each beside the sound certificate of the same trial.
 
-Three of them use coin-flip labels that a linear network fits exactly, so every true risk is 1/2.
+Four of them use coin-flip labels that a linear network fits exactly, so every true risk is 1/2.
 """
 
 import math
 from typing import Any
 
+import pyro
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
@@ -80,3 +82,21 @@ def reused_noise(seed: int) -> Trial:
     error = float((((data[0] @ weights[0]) > 0) != data[1]).float().mean())
     faulty = pb.inequalities.risk_bound("kl", error, log_ratio, SIZE, DELTA)
     return {"sound": (certify(weights - noise).bound, 0.5), "faulty": (faulty, 0.5)}
+
+
+def _around_learned_means(site: pb.priors.Site) -> Tensor:
+    means = pyro.param("means", torch.zeros(site.shape))
+    return means + 0.01 * pyro.sample("z", dist.Normal(0.0, 1.0).expand(site.shape))
+
+
+def unpaid_learned_prior(seed: int) -> Trial:
+    """The prior's means memorise the labels, at a KL near zero. The fault drops their price."""
+    data, fitting = coin_flips(seed)
+    net = linear(torch.zeros_like(fitting))
+    bnn = pb.BNN(net, _around_learned_means, LIKELIHOOD, init_scale=1.0)
+    pb.fit(bnn, data, epochs=20, lr=0.05, device="cpu", seed=seed, progress=False)
+    sound = pb.certify(bnn, data, delta=DELTA, passes=50, seed=seed)
+    share = sound.delta - sound.delta_mc
+    unpaid = pb.kl(bnn).value
+    faulty = pb.inequalities.risk_bound("kl", sound.empirical_risk_bound, unpaid, sound.n, share)
+    return {"sound": (sound.bound, 0.5), "faulty": (faulty, 0.5)}

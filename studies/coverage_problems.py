@@ -8,8 +8,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import pyro
+import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
+from torch.distributions import constraints
 
 import pyro_pacbnn as pb
 
@@ -44,8 +47,21 @@ def _output_grid(bnn: pb.BNN, x: Tensor) -> Tensor:
     return mean + deviation * QUANTILES
 
 
-def _trained(net: nn.Module, prior: Any, likelihood: Any, data: Any, seed: int) -> pb.BNN:
-    bnn = pb.BNN(net, prior, likelihood, init_scale=0.2)
+def _sampled_outputs(bnn: pb.BNN, x: Tensor) -> Tensor:
+    """For weights that are the product of all latents, as the horseshoe's are."""
+    weights = torch.ones(4096, x.shape[1], dtype=torch.float64)
+    generator = stream(3)
+    for marginal in bnn.posterior().values():
+        noise = torch.randn(len(weights), marginal.loc.numel(), generator=generator)
+        values = marginal.loc.flatten() + marginal.scale.flatten() * noise
+        weights *= values.exp() if isinstance(marginal, dist.LogNormal) else values
+    return x.double() @ weights.T
+
+
+def _trained(
+    net: nn.Module, prior: Any, likelihood: Any, data: Any, seed: int, guide: Any = "mean-field"
+) -> pb.BNN:
+    bnn = pb.BNN(net, prior, likelihood, guide, init_scale=0.2)
     pb.fit(bnn, data, epochs=4, batch_size=75, lr=0.25, device="cpu", seed=seed, progress=False)
     return bnn
 
@@ -143,9 +159,70 @@ def priors(seed: int) -> Trial:
             pb.certify(mixture, data, **options).bound,
             _risk(_output_grid(mixture, POINTS), _error),
         ),
+        "Gibbs, horseshoe": (
+            pb.certify(horseshoe, data, **options).bound,
+            _risk(_sampled_outputs(horseshoe, POINTS), _error),
+        ),
         "draw, horseshoe": _drawn(pb.certify(horseshoe, data, predictor="draw", **options)),
         "Gibbs, fitted prior": (certificate.bound, _risk(_output_grid(split, POINTS), _error)),
         "hold-out baseline": (certificate.holdout_bound, _risk(centre(POINTS), _error)),
+    }
+
+
+def learned_priors(seed: int) -> Trial:
+    """A prior whose scale is fitted to the bound's examples, under each kind of proof."""
+    data = _labelled(seed)
+    net = nn.Sequential(pb.NormClip(1.0), linear(torch.zeros(1, 3)))
+    bnn = _trained(net, pb.priors.Gaussian("learned"), pb.likelihoods.Bernoulli(), data, seed)
+    logits = _output_grid(bnn, POINTS)
+
+    def certify(predictor: str) -> pb.Certificate:
+        return pb.certify(bnn, data, predictor=predictor, delta=DELTA, passes=20, seed=seed)
+
+    ensemble = certify("ensemble")
+    answers = torch.tensor(ensemble.decide(POINTS)["prediction"].tolist())
+    return {
+        "Gibbs, learned prior": (certify("gibbs").bound, _risk(logits, _error)),
+        "draw, learned prior": _drawn(certify("draw")),
+        "ensemble, learned prior": (ensemble.bound, _risk(SIGNS[answers.long(), None], _error)),
+        "logistic, learned prior": (
+            pb.certify_logistic(bnn, data, delta=DELTA).bound,
+            _risk(logits, lambda p: -p.log()),
+        ),
+    }
+
+
+def _own_guide(model: object) -> Callable[..., None]:
+    def guide(*_: object) -> None:
+        loc = pyro.param("loc", torch.zeros(1, 3))
+        scale = pyro.param("scale", torch.full((1, 3), 0.2), constraint=constraints.positive)
+        pyro.sample("weight", dist.Normal(loc, scale).to_event(2))
+
+    return guide
+
+
+def _own_mixture(site: pb.priors.Site) -> dist.Distribution:
+    parts = dist.Normal(torch.tensor([-2.0, 0.0, 2.0]), torch.tensor([1.0, 0.2, 1.0]))
+    return dist.MixtureSameFamily(dist.Categorical(torch.ones(3)), parts)
+
+
+def own_code(seed: int) -> Trial:
+    """A mean-field guide and a mixture of three Gaussians, as a user would write them."""
+    data = _labelled(seed)
+    net = linear(torch.zeros(1, 3))
+    likelihood = pb.likelihoods.Bernoulli()
+    models = {
+        "hand-written guide": _trained(
+            net, pb.priors.Gaussian(1.5), likelihood, data, seed, _own_guide
+        ),
+        "hand-written mixture": _trained(net, _own_mixture, likelihood, data, seed),
+    }
+    return {
+        f"Gibbs, {name}": (
+            pb.certify(bnn, data, delta=DELTA, passes=20, seed=seed).bound,
+            _risk(_output_grid(bnn, POINTS), _error),
+        )
+        for name, bnn in models.items()
     }
 
 

@@ -46,7 +46,7 @@ class LogisticCertificate(CertificateBase):
         empirical_risk_bound: A closed-form upper bound on the Gibbs NLL of the n examples.
         gap: The bound on how much higher it is on new data.
         lam: The lambda that gives it.
-        kl: KL(q || p), or an upper bound on it.
+        kl: KL(q || p), or an upper bound on it, with any price of a learned prior.
         n: The number of examples that the bound counts.
         delta: The probability of failure.
         choices: The size of the grid of priors and radii that is paid for.
@@ -82,13 +82,13 @@ class LogisticCertificate(CertificateBase):
     def recheck(self, bnn: BNN, data: Data | None) -> list[str]:
         """What `verify` does for this kind of certificate."""
         audit.check_model(bnn)
-        identity = "of the model, only its guide was trained"
+        identity = f"of the model, {audit.what_was_trained(bnn)}"
         if self.format > 1:
             if audit.model_digest(bnn) != self.model_digest:
                 raise CertificateError(
                     "the model is not the one that this certificate was made for"
                 )
-            identity = "the model is the certified one, and only its guide was trained"
+            identity = f"the model is the certified one, and {audit.what_was_trained(bnn)}"
         record = bnn.provenance.split
         if record is not None:
             require_close("flag for subjects", False, bool(record.tagged))

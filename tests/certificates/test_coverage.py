@@ -15,6 +15,7 @@ from pyro_pacbnn.certificates import posteriors
 from pyro_pacbnn.certificates.certify import PREDICTORS
 from pyro_pacbnn.certificates.pac_bayes import gibbs
 from pyro_pacbnn.data import split
+from pyro_pacbnn.model.priors import learned
 from studies.coverage import CERTIFICATES, CLAIMS, FAULTS, coverage
 from studies.coverage_problems import linear, stream
 
@@ -30,7 +31,7 @@ def test_the_monte_carlo_step_alone_covers_the_gibbs_empirical_risk():
         assert row["verdict"] == "holds", kind
 
 
-@pytest.mark.parametrize("fault", [*FAULTS][4:])
+@pytest.mark.parametrize("fault", [*FAULTS][5:])
 def test_the_library_avoids_each_mistake_about_claims(fault):
     rows = coverage(problem=fault, trials=8, seed=1)
     assert rows["sound"]["verdict"] == "holds"
@@ -57,6 +58,10 @@ def count_examples_as_draws(monkeypatch):
     monkeypatch.setattr(gibbs.Gibbs, "measured", miscounted)
 
 
+def let_the_prior_learn_for_free(monkeypatch):
+    monkeypatch.setattr(learned, "NATS_FOR_A_NUMBER", 0.0)
+
+
 def let_training_know_the_noise(monkeypatch):
     monkeypatch.setattr(posteriors, "draw_stream", lambda seed, model_digest: seed)
 
@@ -66,6 +71,7 @@ def let_training_know_the_noise(monkeypatch):
     [
         ("leaked prior", leak_the_split, 4),
         ("dropped KL", drop_the_kl, 4),
+        ("learned prior, unpaid", let_the_prior_learn_for_free, 4),
         ("reused noise", let_training_know_the_noise, 4),
         ("examples counted as draws", count_examples_as_draws, 50),
     ],

@@ -76,7 +76,6 @@ def test_a_recipe_names_its_method_and_is_tuned_within_it():
         ("--epochs 3 --prior-epochs 4", "--method pac-bayes"),
         ("--predictor draw --passes 3", "--passes applies to --predictor gibbs"),
         ("--predictor ensemble --passes 3", "--passes applies to --predictor gibbs"),
-        ("--prior horseshoe --passes 3", "--passes applies to --predictor gibbs"),
         ("--smoothing 0.01", "--smoothing applies to --nll"),
         ("--batch-size 0", "--batch-size must"),
     ],

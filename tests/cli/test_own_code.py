@@ -21,8 +21,10 @@ def make(input_shape, outputs):
 def layer_scale(site):
     return dist.Normal(0.0, pyro.sample("scale", dist.LogNormal(-1.0, 0.5)))
 
+CENTRE = torch.zeros((), requires_grad=True)
+
 def learnable(site):
-    return dist.Normal(pyro.param("centre", torch.zeros(())), 1.0)
+    return dist.Normal(CENTRE, 1.0)
 
 def activated(input_shape, outputs):
     class Net(nn.Linear):
@@ -113,6 +115,8 @@ def test_the_certified_prediction_of_a_draw_is_that_of_the_stored_network(pacbnn
         ("--net mine.py:wrong_inputs", "fails on inputs of shape"),
         ("--net mine.py:mixes_rows", "batch-mates"),
         ("--net mine.py:normed --prior gaussian --objective elbo", "batch-norm"),
+        ("--prior mine.py:layer_scale --predictor gibbs", "--predictor draw"),
+        ("--prior mine.py:layer_scale --passes 3", "--passes applies to --predictor gibbs"),
         ("--prior mine.py:make", "--prior mine.py:make"),
         ("--prior mine.py:learnable", "learnable"),
     ],

@@ -51,6 +51,13 @@ def check_model(bnn: BNN) -> None:
         )
 
 
+def what_was_trained(bnn: BNN) -> str:
+    """What `check_model` confirms, in words."""
+    if bnn.program.learned_numbers:
+        return "only its guide and the prior's paid numbers were trained"
+    return "only its guide was trained"
+
+
 def _check_learned_numbers(bnn: BNN) -> None:
     """Refuse what would make the prior more than one of a list that float16 can name."""
     learned = bnn.program.learned_parameters()

@@ -14,6 +14,7 @@ from torch.distributions import Transform, biject_to, constraints
 from pyro_pacbnn._private_names import TraceSite, is_deterministic
 from pyro_pacbnn.model.distributions import element_support, elementwise, moved
 from pyro_pacbnn.model.priors.dependency_tracking import Follower, PriorFollower
+from pyro_pacbnn.model.priors.learned import rounding
 from pyro_pacbnn.model.priors.program import PriorProgram
 
 
@@ -77,6 +78,25 @@ def probe_values(latents: Mapping[str, Latent], like: Tensor) -> dict[str, Tenso
         free = (0.1 * steps.cos()).reshape(latent.free_shape).to(like)
         values[name] = latent.transform(like)(free)
     return values
+
+
+def learned_values(program: PriorProgram, latents: Mapping[str, Latent]) -> dict[str, Tensor]:
+    """What the prior has learned, by the names of its `param` sites, and as the prior reads it."""
+    trace, _ = program.trace(probe_values(latents, program.anchor))
+    parameters = program.learned_parameters().values()
+    # A plain parameter stays in the trace as it is, and is rounded only where it is read.
+    with rounding(parameters):
+        return {
+            name: site["value"].detach().cpu().clone()
+            for name, site in trace.nodes.items()
+            if site["type"] == "param" and any(_behind(site) is p for p in parameters)
+        }
+
+
+def _behind(site: TraceSite) -> Tensor:
+    """The unconstrained tensor of a `param` site."""
+    link = getattr(site["value"], "unconstrained", None)
+    return site["value"] if link is None else link()
 
 
 def fixed_priors(

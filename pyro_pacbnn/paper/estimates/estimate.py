@@ -26,7 +26,7 @@ class Estimate:
         curve: one row per lambda, with columns `lam`, `gap`, `gradient_term` and `kl_term`.
         source: `"Theorem 2"` or `"Corollary 1"`.
         form: which version of it, such as `"paper"` or `"corrected"`.
-        kl: KL(posterior || prior), in nats.
+        kl: KL(posterior || prior) in nats, with any price of a learned prior.
         m: the number of training examples.
         delta: the failure probability in the formula.
         diverges: whether the structure of the model leaves the estimated term without a finite
