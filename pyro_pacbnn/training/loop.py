@@ -271,9 +271,9 @@ def _training_mode(bnn: BNN, for_bound: bool) -> Iterator[None]:
 def _certificate_objective(
     bnn: BNN, feed: Feed, loss: str | losses.Loss | None, kl_weight: float
 ) -> Objective:
-    noise = set(map(id, noise_parameters(bnn)))
+    allowed = set(map(id, [*noise_parameters(bnn), *bnn.program.learned_parameters().values()]))
     own = bnn.net.named_parameters()
-    if trained := [name for name, p in own if p.requires_grad and id(p) not in noise]:
+    if trained := [name for name, p in own if p.requires_grad and id(p) not in allowed]:
         warn(
             f"{some_names(trained)} will be trained without a prior, so certify will refuse this "
             "model. Give them a prior, or freeze them with requires_grad_(False)"
@@ -282,7 +282,7 @@ def _certificate_objective(
         variance = feed.examples.take(slice(4096))[1].double().var(0, correction=0).mean()
         loss = losses.CappedSquaredError(float(variance) or 1.0)
     chosen = as_loss(loss or "zero-one", bnn.output_likelihood)
-    return CertificateObjective(bnn.output_likelihood, feed.n, kl_weight, chosen)
+    return CertificateObjective(bnn.output_likelihood, feed.n, kl_weight, chosen, bnn.program.price)
 
 
 def _identity(bnn: BNN, feed: Feed, data: Data) -> dict[str, Any]:

@@ -22,11 +22,11 @@ CHAINS = 2
 DRAWS = 20
 
 
-def run(kernel, warmup=0):
+def run(kernel):
     with seeded(0), warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
         warnings.simplefilter("ignore")
         patch.setattr("torch.multiprocessing.cpu_count", lambda: 1)  # One chain after the other.
-        mcmc = MCMC(kernel, DRAWS, warmup, num_chains=CHAINS, disable_progbar=True)
+        mcmc = MCMC(kernel, DRAWS, 0, num_chains=CHAINS, disable_progbar=True)
         mcmc.run(X, Y)
     return mcmc
 
@@ -39,8 +39,8 @@ def bnn():
 
 @pytest.fixture(scope="module")
 def mcmc(bnn):
-    """Its first steps are too long for the posterior, so that some diverge."""
-    return run(NUTS(bnn.model, max_tree_depth=3), warmup=2)
+    """Its steps are too long for the posterior, so that some diverge."""
+    return run(NUTS(bnn.model, step_size=0.13, adapt_step_size=False, max_tree_depth=3))
 
 
 @pytest.fixture(scope="module")
