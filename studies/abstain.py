@@ -144,7 +144,7 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
         f"A digit is declined if no class has a median probability of {THRESHOLD} over 100 draws. "
         "We answer with the average's top class; the slides take the first class over the "
         "threshold. The slides' loss of 8.13 for the BNN includes its KL term, so it is left out.",
-        "The KL is that of the random weights alone: the biases and batch norms are point estimates.",
+        "The KL is that of the random weights alone. Biases and batch norms are point estimates.",
         f"The slides give no training settings. Ours: {_epochs(preset)} epochs of Adam at 0.001, "
         "batches of 128, dropout 0.2, pixels in [0, 1], initial scale 0.05.",
         "The priors are N(0, 1) and 0.5 N(0, 1) + 0.5 N(0, exp(-6)^2). Biases and batch norm are "

@@ -72,7 +72,8 @@ def _mean_log_density(loc: Tensor, scale: Tensor, prior: dist.Distribution) -> T
         power = -1
     else:
         return None
-    shape = prior.concentration
+    # A learned shape may have left its domain, where lgamma would still give a number.
+    shape = torch.where(prior.concentration > 0, prior.concentration, math.nan)
     constant = shape * prior.rate.log() - shape.lgamma()
     return constant + (power * shape - 1) * loc - prior.rate * moment(power)
 
@@ -158,9 +159,8 @@ def _gaussian_mixture_bound(loc: Tensor, scale: Tensor, prior: dist.Distribution
     ]
     mass, mean, variance = _cell_moments(CELLS, loc.flatten())
     total = _entropy(scale).sum()
-    for mu, sigma, weights, centres, widths in _in_chunks(
-        loc.flatten(), scale.flatten(), *settings
-    ):
+    chunks = _in_chunks(loc.flatten(), scale.flatten(), *settings)
+    for mu, sigma, weights, centres, widths in chunks:
         means = (mu + sigma * mean)[..., None]
         variances = (sigma.square() * variance)[..., None]
         squares = ((means - centres).square() + variances) / widths.square()

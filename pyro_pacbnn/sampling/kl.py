@@ -65,11 +65,22 @@ def kl(bnn: BNN, *, draws: int = 100, seed: int = 0) -> KL:
     """
     require_count("draws", draws)
     found = replace(_of_the_latents(bnn, draws, seed), prior_price=bnn.program.price)
-    # The prior's own tensors are no part of the posterior.
-    fitted = {name: t for name, t in fitted_tensors(bnn).items() if not name.startswith("prior:")}
-    if points := point_estimates(bnn, fitted):
+    if points := point_estimates(bnn, _fitted_in_the_posterior(bnn)):
         return replace(found, value=math.inf, kind="exact", point_estimates=tuple(points))
     return found
+
+
+def _fitted_in_the_posterior(bnn: BNN) -> dict[str, torch.Tensor | None]:
+    """Not the prior's own tensors, nor those that only hold the place of a random weight."""
+    fitted = {
+        name: tensor
+        for name, tensor in fitted_tensors(bnn).items()
+        if not name.startswith("prior:") and name not in bnn.sites
+    }
+    if bnn.dtype in (torch.float32, torch.float64):
+        return fitted
+    # A cast to fewer digits changes the frozen tensors too.
+    return {name: t for name, t in fitted.items() if t is not None and t.requires_grad}
 
 
 def _of_the_latents(bnn: BNN, draws: int, seed: int) -> KL:

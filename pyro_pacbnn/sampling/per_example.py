@@ -79,7 +79,8 @@ def plan_per_example(
     }
     if definition.is_noisy:
         return "it draws noise of its own, which the examples of a batch may share"
-    if normals.keys() != bnn.latents.keys() - bnn.nuisance_latents:
+    are_latents = bnn.sites.keys() <= bnn.latents.keys()
+    if not are_latents or normals.keys() != bnn.latents.keys() - bnn.nuisance_latents:
         return "its weights are not independent Gaussians under the guide"
     usage = probe_usage(bnn, definition.x)
     kinds = {name: kind for name, kind in usage.kinds.items() if name in normals}

@@ -228,6 +228,14 @@ def test_values_outside_float16_or_the_priors_domain_are_refused():
         pb.priors.Gaussian("learnt")
 
 
+def test_a_learned_shape_that_has_left_its_domain_is_refused():
+    bnn = pb.BNN(layer(), lambda site: dist.Gamma(pyro.param("shape", torch.ones(())), 1.0))
+    with torch.no_grad():
+        next(bnn.program.parameters()).fill_(-0.5)
+    assert math.isnan(pb.kl(bnn).value)
+    refused("constraint", bnn)
+
+
 def test_a_model_of_format_4_keeps_its_unrounded_prior_and_gets_no_certificate(tmp_path):
     bnn = trained("non-centred")
     pb.save(bnn, tmp_path)

@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 
+import pyro
 import torch
 from torch import Tensor
 
@@ -23,6 +24,11 @@ from pyro_pacbnn.predictors.network import tensor_digest
 from pyro_pacbnn.sampling.density import require_normalised_prior
 from pyro_pacbnn.sampling.draws import weight_draws
 from pyro_pacbnn.sampling.point_estimates import fitted_tensors, is_read, point_estimates
+
+_OUTSIDE_ITS_DOMAIN = (
+    "the prior is not a distribution at all values of its learned parameters. Give each one the "
+    "constraint that it needs"
+)
 
 
 def check_model(bnn: BNN) -> None:
@@ -66,11 +72,16 @@ def _check_learned_numbers(bnn: BNN) -> None:
             f"the prior's learned {some_names(too_large)} is not finite in float16, which ends at "
             "65,504. Give it constraint=constraints.positive, or rescale it"
         )
-    if learned and not bnn.provenance.fingerprint:
-        raise CertificateError(
-            "the prior is not a distribution at all values of its learned parameters. Give each "
-            "one the constraint that it needs"
-        )
+    if not learned:
+        return
+    if not bnn.provenance.fingerprint:
+        raise CertificateError(_OUTSIDE_ITS_DOMAIN)
+    try:  # Training runs without validation, and every other check here at other values.
+        with seeded(0, "prior check"), pyro.validation_enabled(True):
+            trace, _ = bnn.program.trace(probe_values(bnn.latents, bnn.program.anchor))
+    except (ValueError, torch.linalg.LinAlgError) as error:
+        raise CertificateError(_OUTSIDE_ITS_DOMAIN) from error
+    require_normalised_prior(bnn, trace)
 
 
 def _check_prior_is_fixed(bnn: BNN) -> None:

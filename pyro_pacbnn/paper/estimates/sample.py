@@ -39,14 +39,14 @@ class Sample:
 def estimate_kl(bnn: BNN, seed: int) -> tuple[float, list[str]]:
     """The KL with a learned prior's price, and caveats for what it leaves out."""
     require_bnn(bnn)
-    divergence = kl(bnn, seed=seed) if bnn.latents else None
-    if divergence is not None and divergence.point_estimates:
+    divergence = kl(bnn, seed=seed)
+    if divergence.point_estimates:
         raise CertificateError(
             f"The KL is not finite, because {some_names(divergence.point_estimates)} were fitted "
             "as point estimates, so no PAC-Bayes bound applies. Give them a prior, freeze them, "
             "or let fit_prior fit them on its own part of the data."
         )
-    if divergence is None or not math.isfinite(divergence.value):
+    if not bnn.latents or not math.isfinite(divergence.value):
         raise CertificateError(
             "The KL is not finite, as for any point estimate, so no PAC-Bayes bound applies. "
             'Use a prior with the "mean-field" guide, or another guide with a density.'
@@ -58,6 +58,11 @@ def estimate_kl(bnn: BNN, seed: int) -> tuple[float, list[str]]:
         audit.check_model(bnn)
     except CertificateError as error:
         caveats.append(f"The theorem does not cover this model: {error}.")
+    if bnn.provenance.seen:
+        caveats.append(
+            "Some fixed or pretrained values were trained before. If that was on the same "
+            "examples, the KL is infinite."
+        )
     if any(parameter.requires_grad for parameter in bnn.likelihood.parameters()):
         caveats.append(
             "The NLL reads a noise scale that was fitted, and the KL does not pay for it."
