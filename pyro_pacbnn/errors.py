@@ -15,6 +15,10 @@ class UnusableDataError(CertificateError, DataError):
     """Data on which no certificate can be given. Callers may catch either parent."""
 
 
+class RelatedRowsError(CertificateError):
+    """The rows are visibly not independent: they share subjects, are copies, or form a series."""
+
+
 class NoisyNetworkError(CertificateError):
     """Only a certificate that draws anew for each prediction fits this network."""
 

@@ -16,6 +16,7 @@ from pyro_pacbnn.certificates.pac_bayes.terms import split_for
 from pyro_pacbnn.certificates.posteriors import SamplingBudget, certify_posterior
 from pyro_pacbnn.certificates.request import Request, as_claims, as_classes
 from pyro_pacbnn.data.examples import Data
+from pyro_pacbnn.data.seen import require_recognisable
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.stats.inequalities import INEQUALITIES
@@ -102,6 +103,7 @@ def certify(
             f"expected a BNN, not {type(model).__name__}. To certify a trained model on data that "
             "it has not seen, pass held_out=True. To train a network, wrap it in BNN(net)"
         )
+    require_recognisable(model.provenance.seen)
     split = split_for(model, data, groups, seed)
     return certify_posterior(model, split, request, predictor, inequality, budget)
 

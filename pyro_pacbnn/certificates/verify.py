@@ -167,7 +167,7 @@ def _of_a_posterior(c: Certificate, bnn: Any, passed: _Passed) -> tuple[list[str
     again = None
     if passed.data is not None:
         again = _remeasuring(c, split_for(bnn, passed.data, passed.groups, c.seed), passed)
-    identity = "the model is the certified one, and only its guide was trained"
+    identity = f"the model is the certified one, and {audit.what_was_trained(bnn)}"
     if not isinstance(c.proof, HoldOut):
         price, *checks = c.proof.recheck(c, bnn, c.network, again)
         return [identity, price], checks

@@ -32,7 +32,7 @@ _DATA = (
 )
 _PRIOR = (
     "split (the default: trained on part of the data), gaussian, zero-gaussian, scale-mixture, "
-    "laplace, student-t or horseshoe, each with an optional :SCALE; or file.py:function."
+    "laplace, student-t or horseshoe, each with an optional :SCALE; learned; or file.py:function."
 )
 _CLAIM = (
     "Also prove recall:CLASS, precision:CLASS, answered-error or group-error:COLUMN. A target "

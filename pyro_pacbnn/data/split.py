@@ -16,7 +16,7 @@ from pyro_pacbnn._processes import Team
 from pyro_pacbnn._random import generator
 from pyro_pacbnn.data.examples import Examples, packed, unpacked
 from pyro_pacbnn.data.row_keys import stable_hashes
-from pyro_pacbnn.data.seen import Seen, target_order
+from pyro_pacbnn.data.seen import Seen, require_unseen
 from pyro_pacbnn.data.subjects import Subjects
 from pyro_pacbnn.errors import CertificateError, DataError, UnusableDataError
 
@@ -205,21 +205,7 @@ class Split:
 
     def require_unseen(self, samples: Sequence[Seen]) -> None:
         """Refuse held rows that are among `samples`, on which a model is known to be trained."""
-        if not samples:
-            return
-        held = Seen.of(self.examples.subset(self.held_rows.sort().values))
-        shared = max(sample.shared_with(held) for sample in samples)
-        orders = [sample.target_order for sample in samples if sample.target_order]
-        if orders and target_order(self.examples) in orders:
-            shared = len(self.held_rows)
-        if shared:
-            raise CertificateError(
-                "the network's pretrained, frozen or fixed values come from one that was fitted on "
-                f"these examples: it has seen at least {shared:,} of the bound's, more than "
-                "repeats in the data explain. Certify on other data, or use fit_prior on a new "
-                "network. If the two samples really are independent, vouch for that: load the "
-                "trained network's state_dict into a newly built one, and use that"
-            )
+        require_unseen(samples, self.examples, self.held_rows)
 
     @cached_property
     def hashes(self) -> Tensor:

@@ -20,6 +20,7 @@ from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.predictors.base import Scores
 from pyro_pacbnn.predictors.deployed import DeployedFunction
 from pyro_pacbnn.scikit.arguments import Arguments
+from pyro_pacbnn.scikit.pipelines import refuse_supervised_steps_before
 from pyro_pacbnn.vocabulary import speaking
 
 FEWEST_ROWS = 4
@@ -52,6 +53,7 @@ class CertifiedEstimator(BaseEstimator, ABC):
         """
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)  # A failed fit must not leave an earlier certificate in place.
+        refuse_supervised_steps_before(self)
         if y is None:
             raise DataError("fit requires y to be passed, but the target y is None")
         groups = self.group if groups is None else groups

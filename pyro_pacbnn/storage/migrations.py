@@ -36,6 +36,8 @@ def upgrade_model(
     # A model that does not say so may have been trained, which is the cautious reading.
     provenance.setdefault("is_trained", True)
     provenance.setdefault("noise", None)
+    # Before format 5 a prior read its parameters unrounded, and such a model goes on doing so.
+    provenance.setdefault("learned", [])
 
 
 def _mark_each_parameter(
@@ -71,18 +73,23 @@ class TrainingDefaults:
         epochs: The default number of epochs, if it is the same for all networks and data.
         paces_posteriors: Whether a posterior that is trained from scratch gets a longer run, a
             warm-up of the KL and a higher rate.
+        measures_steps: Whether the guide's step sizes are measured as it trains, or set once by
+            its parameters' names.
     """
 
     prior_scale: float | None = None
     epochs: int | None = None
     paces_posteriors: bool = True
+    measures_steps: bool = True
 
 
 def training_defaults(checkpoint_format: int) -> TrainingDefaults:
     """The defaults of the releases that wrote checkpoints of this format."""
     if checkpoint_format == 1:
-        return TrainingDefaults(prior_scale=0.1, epochs=20, paces_posteriors=False)
-    return TrainingDefaults()
+        return TrainingDefaults(
+            prior_scale=0.1, epochs=20, paces_posteriors=False, measures_steps=False
+        )
+    return TrainingDefaults(measures_steps=checkpoint_format >= 3)
 
 
 # --- Certificates ---------------------------------------------------------------------------------
