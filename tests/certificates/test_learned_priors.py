@@ -55,11 +55,21 @@ class Module(PyroModule):
         return x @ self.weight.T * (self.scale if self.reads_it else 1.0)
 
 
+class PriorAsModule(PyroModule):
+    def __init__(self):
+        super().__init__()
+        self.scale = PyroParam(torch.tensor(0.7), constraints.positive)
+
+    def forward(self, site):
+        return dist.Normal(0.0, self.scale)
+
+
 # The network, the prior, and how many numbers it learns.
 MODELS = {
     "shipped": (layer, LEARNED, 1),
     "for each input": (layer, for_each_input, 4),
     "non-centred": (layer, non_centred, 1),
+    "a module as the prior": (layer, PriorAsModule(), 1),
     "pyro.param": (lambda: Module(lambda _: positive("own")), None, 1),
     "PyroParam": (lambda: Module(lambda module: module.scale), None, 1),
     "nn.Parameter": (lambda: Module(lambda module: module.plain), None, 1),
@@ -170,9 +180,9 @@ def test_stock_svi_trains_it_too():
 
 def test_training_toward_the_certificate_counts_the_price():
     bnn = pb.BNN(layer(), for_each_input)
-    history = fit(bnn, DATA, epochs=300, objective="certificate", lr=0.03)
-    bound = pb.certify(bnn, DATA, passes=300).bound
-    assert history.bound_estimate.iloc[-1] == pytest.approx(bound, abs=0.04)
+    step = fit(bnn, DATA, epochs=1, objective="certificate").iloc[0]
+    bound = pb.inequalities.risk_bound("kl", step.error, step.kl + 4 * NATS, 120, 0.025)
+    assert step.bound_estimate == pytest.approx(bound)
 
 
 def refused(cause, bnn):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoMultivariateNormal
-from pyro.infer.reparam import LocScaleReparam, TransformReparam
+from pyro.infer.reparam import HaarReparam, LocScaleReparam, TransformReparam
 from pyro.nn import PyroModule, PyroSample
 from scipy import integrate, stats
 from torch import nn
@@ -143,6 +143,11 @@ def test_a_partly_centred_prior_keeps_a_sampled_kl():
     assert pb.kl(pb.BNN(mlp(), partly), draws=1).kind == "monte-carlo"
     both = poutine.reparam(centred, {"w": LocScaleReparam(0.0), "s": TransformReparam()})
     assert pb.kl(pb.BNN(mlp(), both)).kind == "upper-bound"
+
+
+def test_a_prior_in_another_basis_certifies_one_draw():
+    prior = poutine.reparam(centred, {"w": HaarReparam()})
+    assert pb.certify(pb.BNN(mlp(), prior), DATA, predictor="draw").kl > 0
 
 
 def test_an_observation_under_reparam_is_still_refused():

@@ -1,5 +1,6 @@
 """The prior over a whole network's weights, as one Pyro model with a `PyroSample` per tensor."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -120,9 +121,15 @@ class PriorsOnParameters(PriorProgram):
         fan_in = fan_ins(net)
         self.sites = _Sites()
         keep_params_local(self.sites)
+        # A prior that is a PyroModule is copied, so that its parameters are this model's own.
+        copies = {id(p): copy.deepcopy(p) for p in priors.values() if isinstance(p, PyroModule)}
+        self.prior_modules = nn.ModuleList(copies.values())
+        for module in self.prior_modules:
+            keep_params_local(module)
         for name, prior in priors.items():
             shape = net.get_parameter(name).shape
-            setattr(self.sites, name, PyroSample(_SiteModel(prior, name, shape, fan_in[name])))
+            model = _SiteModel(copies.get(id(prior), prior), name, shape, fan_in[name])
+            setattr(self.sites, name, PyroSample(model))
         self.sites.source = _CentreSource(net, seed)
 
     def sample_weights(self) -> dict[str, Tensor]:
@@ -251,8 +258,18 @@ class _NormaliseSites(Handler):
         if site_is_subsample(site):
             site["stop"] = True
         elif isinstance(site["fn"], torch.distributions.Distribution):
+            if _only_records_its_value(site):
+                site["fn"] = site["fn"].mask(False)  # As `pyro.deterministic` would have it.
             site["fn"] = as_one_event(moved(site["fn"], self.device, self.dtype))
             site["cond_indep_stack"] = ()
+
+
+def _only_records_its_value(site: TraceSite) -> bool:
+    """Whether it is the point mass that some of Pyro's reparameterisers leave in a site's place."""
+    point = site["fn"]
+    if not site["is_observed"] or type(point) is not dist.Delta:
+        return False
+    return point.v is site["value"] and not point.log_density.any()
 
 
 class Supply(Handler):
