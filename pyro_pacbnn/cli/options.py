@@ -24,6 +24,9 @@ TargetRange = Annotated[
 ExactLabels = Annotated[
     bool, option("Keep Yes and yes, or 1 and 1.0, apart.", None, "--exact-labels")
 ]
+MergeLabels = Annotated[
+    bool, option("Read AA and Aa, or 3.1 and 3.10, as one.", None, "--merge-labels")
+]
 Delimiter = Annotated[str | None, option("Between fields; also tab or space. Detected.", "CHAR")]
 Decimal = Annotated[str | None, option("The decimal mark. Detected.", ".|,")]
 Encoding = Annotated[str | None, option("The text encoding, such as cp1251. Detected.", "NAME")]

@@ -3,7 +3,7 @@
 import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -25,7 +25,8 @@ class Scores:
         spread: The members' standard deviation on the top class's probability, or the
             standard deviation of the predicted number with its noise.
         novelty: The distance from the training inputs. Above 1 an input is unfamiliar. It is
-            NaN where no rows were free to measure it by.
+            NaN where no rows were free to measure it by, and infinite where a value is missing
+            that training always had.
         epistemic: The mutual information, or the standard deviation of the members' numbers. A
             model that is no network has none.
         choice: The model's own prediction, where that need not follow from `outputs`.
@@ -40,6 +41,12 @@ class Scores:
     def of_rows(self, rows: Tensor) -> "Scores":
         """Those of some of the examples."""
         return Scores(**{n: part[rows] for n, part in vars(self).items() if part is not None})
+
+    def declining(self, rows: Tensor | None) -> "Scores":
+        """The same predictions, with the marked examples as unfamiliar and so unanswered."""
+        if rows is None:
+            return self
+        return replace(self, novelty=self.novelty.masked_fill(rows, torch.inf))
 
     @classmethod
     def joined(cls, parts: Sequence["Scores"]) -> "Scores":
@@ -58,6 +65,8 @@ class Predictor(ABC):
         name: What a certificate calls this kind of predictor.
         members: The number of networks that it averages.
         columns: The names of its inputs, if it matches a DataFrame's columns by them.
+        columns_with_gaps: Where it is known, the positions of the inputs that had a missing value
+            in training. A row that lacks any other is left unanswered.
         classes: The user's label for each of its classes, if it knows them.
         seen: The examples on which it is known to have been trained.
         assumptions: What a certificate of it takes on trust.
@@ -74,6 +83,7 @@ class Predictor(ABC):
     name = "fixed"
     members = 1
     columns: tuple[str, ...] = ()
+    columns_with_gaps: tuple[int, ...] | None = None
     classes: tuple[Any, ...] = ()
     seen: tuple[Seen, ...] = ()
     assumptions: tuple[str, ...] = ()

@@ -20,7 +20,9 @@ from pyro_pacbnn.errors import CertificateError, DataError, UnusableDataError
 from pyro_pacbnn.model.likelihoods import Categorical, Gaussian
 from pyro_pacbnn.predictors.base import Predictor, Scores
 from pyro_pacbnn.predictors.ensemble import LEAST_LOG_PROBABILITY
+from pyro_pacbnn.predictors.gaps import declining_new_gaps
 from pyro_pacbnn.predictors.state_digest import state_digest
+from pyro_pacbnn.tables.read.typed import array_as_frame
 
 UNKNOWN_LABEL = -1
 NEAR_TIE = 1e-6  # Between two log-probabilities.
@@ -84,7 +86,8 @@ class ForeignPredictor(Predictor):
             raise DataError("the inputs hold no examples")
         # No batch is larger than those that were certified.
         batches = np.split(positions, range(self.batch_size, len(positions), self.batch_size))
-        return Scores.joined([self._of_rows(x, rows) for rows in batches])
+        scores = Scores.joined([self._of_rows(x, rows) for rows in batches])
+        return declining_new_gaps(scores, x, self.columns_with_gaps)
 
     def with_other_rounding(self, x: Any, attempt: int) -> Scores:
         """Only torch's own products can be rounded otherwise, so the inputs move too."""
@@ -99,7 +102,7 @@ class ForeignPredictor(Predictor):
         """`Scores.outputs` and `Scores.choice`."""
 
     def _in_order(self, x: Any) -> Any:
-        return in_order(x, self.columns) if isinstance(x, pd.DataFrame) else as_indexable(x)
+        return as_in_training(x, self.columns)
 
     def _of_rows(self, x: Any, rows: np.ndarray) -> Scores:
         if len(rows) > 1:
@@ -252,6 +255,16 @@ class FunctionPredictor(ForeignPredictor):
         if isinstance(given, pd.DataFrame) and set(given) == set(self.classes):
             given = given.iloc[:, class_indices(given.columns.to_numpy(), self.classes).argsort()]
         return self._from_probabilities(given, rows), None
+
+
+def as_in_training(x: Any, columns: Sequence[str]) -> Any:
+    """The inputs for a user's own code, which was given a DataFrame of these `columns` if any."""
+    if isinstance(x, pd.DataFrame):
+        return in_order(x, columns)
+    is_mixed = isinstance(x, np.ndarray) and x.dtype.kind in "OU"
+    if is_mixed and x.shape[1:] == (len(columns),):
+        return array_as_frame(x).set_axis(list(columns), axis=1)
+    return as_indexable(x)
 
 
 def function_of(model: Any) -> Callable[[Any], Any]:

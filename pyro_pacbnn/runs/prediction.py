@@ -14,6 +14,7 @@ from pyro_pacbnn.predictors.base import Scores
 from pyro_pacbnn.runs.stored import StoredRun
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.source import Source
+from pyro_pacbnn.tables.read.writing import notes_on_escapes
 from pyro_pacbnn.tables.sources import read_in_parts
 from pyro_pacbnn.uncertainty.predicting import DRAWS
 from pyro_pacbnn.vocabulary import setting
@@ -90,6 +91,7 @@ class FilePredictions:
                 more = f", and likewise in {counted(later, 'later part')}" if later else ""
                 note = f"In rows {rows}{more}: {note}"
             yield note
+        yield from notes_on_escapes(self.run.encoder.classes, out)
         rule = self.certificate.rule
         if "low" in self.columns and (rule is None or rule.limit is None):
             claim = setting("claims", "coverage=0.9")

@@ -11,9 +11,13 @@ from pyro_pacbnn.certificates.claims.rates import ClaimSpec
 from pyro_pacbnn.certificates.request import as_claims
 from pyro_pacbnn.data.subjects import require_aligned
 from pyro_pacbnn.errors import CertificateError, DataError
+from pyro_pacbnn.tables.encode.columns import checked_numbers
+from pyro_pacbnn.tables.encode.target_cells import in_unit, unit_of
+from pyro_pacbnn.tables.encode.targets import unit_note
 from pyro_pacbnn.tables.read.cells import Cells, label_cells, name_key
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.source import Source
+from pyro_pacbnn.tables.read.totals import find_total
 from pyro_pacbnn.tables.read.typed import frame_table
 from pyro_pacbnn.workflow.claims import grouping_columns
 
@@ -30,6 +34,42 @@ def refuse_the_target(X: Any, name: str, y: np.ndarray) -> None:
         alike = (column for n, column in X.items() if name_key(str(n)) == name_key(name))
         if any(np.array_equal(np.asarray(column), y) for column in alike):
             raise DataError(f"X holds the target {name!r}. Leave that column out of it.")
+
+
+def in_stated_unit(y: Any, date_order: str | None) -> tuple[Any, str]:
+    """Durations as seconds and dates as days, with a sentence that says so. Other targets stay."""
+    values = np.asarray(y)
+    if values.dtype.kind not in "mMOU" or values.shape[1:] not in ((), (1,)) or not values.ndim:
+        return y, ""
+    column = y.iloc[:, 0] if isinstance(y, pd.DataFrame) else y
+    if not isinstance(column, pd.Series):
+        column = pd.Series(values.reshape(-1)).infer_objects()
+    cells = as_cells(target_name(y), column, len(column), ReadOptions())
+    unit = unit_of(cells)
+    if unit is None:
+        return y, ""
+    cells = in_unit(cells, unit, date_order)
+    numbers = checked_numbers(cells)
+    if isinstance(y, pd.DataFrame | pd.Series):
+        return pd.Series(numbers, index=y.index, name=column.name), unit_note(cells)
+    return numbers, unit_note(cells)
+
+
+def refuse_totals(X: Any, y: Any) -> None:
+    """A file's row of totals is skipped. Here that would leave the user's rows out of step."""
+    if not isinstance(X, pd.DataFrame | np.ndarray) or X.ndim != 2:
+        return
+    targets = np.asarray(y)
+    columns = [column for _, column in pd.DataFrame(X).infer_objects().items()]
+    if targets.shape[:1] == (len(X),) and targets.size == len(X):
+        columns.append(pd.Series(targets.reshape(-1)).infer_objects())
+    numbers = (c.to_numpy(float, na_value=np.nan) for c in columns if c.dtype.kind in "iuf")
+    total = find_total(numbers, len(X))
+    if total is not None:
+        raise DataError(
+            f"Row {total.row} (counted from 0) holds the sums of other rows, so it is a total and "
+            "no example. Leave it, and any subtotals and averages, out of X and y."
+        )
 
 
 def target_cells(name: str, y: np.ndarray, classes: np.ndarray | None) -> Cells:
@@ -73,7 +113,7 @@ def with_subjects(source: Source, groups: Any, given: tuple[Any, Any]) -> Source
 def with_groupings(
     source: Source, X: Any, claims: list[Any]
 ) -> tuple[Source, tuple[str | ClaimSpec, ...]]:
-    """Each grouping becomes a column beside the inputs, whose spellings merge as categories do."""
+    """Each grouping becomes a column beside the inputs that a claim's text can name."""
     asked: list[str | ClaimSpec] = []
     beside = dict(source.beside)
     for claim in claims:

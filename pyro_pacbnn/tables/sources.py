@@ -12,13 +12,14 @@ from pyro_pacbnn.tables.encode.column_types import IDENTIFIER_NAME
 from pyro_pacbnn.tables.encode.columns import NumberColumn
 from pyro_pacbnn.tables.encode.encoder import Encoder
 from pyro_pacbnn.tables.encode.table_inputs import TableInputs
+from pyro_pacbnn.tables.encode.target_cells import absent_targets, as_target
 from pyro_pacbnn.tables.read import arrays, images, limits
-from pyro_pacbnn.tables.read.cells import Cells
 from pyro_pacbnn.tables.read.compressed import OPENERS
 from pyro_pacbnn.tables.read.delimited import read_delimited
 from pyro_pacbnn.tables.read.options import ReadOptions, either
 from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.table import Table
+from pyro_pacbnn.tables.read.totals import without_total
 from pyro_pacbnn.tables.read.typed import read_parquet
 from pyro_pacbnn.tables.read.workbooks import read_excel
 from pyro_pacbnn.vocabulary import setting
@@ -30,6 +31,20 @@ _UNREAD = {
     ".npy .mat .h5 .hdf5": "Save the arrays with numpy.savez(file, x=inputs, y=targets).",
     ".pkl .pickle .pt .pth .joblib": "Pickles can run code; save it as CSV, Parquet or .npz.",
     ".json .jsonl .xml .html .arff .feather .sav .dta .rds .pdf .docx": "Export it as CSV.",
+}
+_FORMAT_NAMES = {
+    "text": "a text file",
+    "excel": "a workbook",
+    "parquet": "a Parquet file",
+    "npz": "an .npz file",
+    "image": "an image",
+    "folder": "a folder",
+}
+_FORMATS_OF_OPTION = {
+    "sheet": ("excel",),
+    "delimiter": ("text",),
+    "encoding": ("text",),
+    "header": ("text", "excel"),
 }
 
 
@@ -45,6 +60,7 @@ def read_labelled(path: str | Path, options: ReadOptions | None = None) -> Sourc
     options = options or ReadOptions()
     with _reading(path):
         kind = _format(path)
+        _refuse_idle_options(path, kind, options)
         names_columns = options.drop or options.categorical or options.numeric or options.text
         if kind in ("folder", "npz") and names_columns:
             raise DataError(
@@ -98,6 +114,7 @@ def read_table(path: str | Path, wanted: Collection[str], options: ReadOptions) 
     path = Path(path).expanduser()
     with _reading(path):
         kind = _format(path)
+        _refuse_idle_options(path, kind, options)
         if kind in ("folder", "image", "npz"):
             raise DataError(f"{path} is no table. Give a CSV, TSV, Excel or Parquet file.")
         (table,) = _tables(path, kind, wanted, options)
@@ -109,6 +126,7 @@ def _unlabelled(
 ) -> Iterator[Source]:
     with _reading(path):
         kind = _format(path, in_parts)
+        _refuse_idle_options(path, kind, options)
         inputs = encoder.inputs
         if kind in ("folder", "image"):
             yield images.read_unlabelled_images(path, options)
@@ -213,6 +231,19 @@ def _format(path: Path, in_parts: bool = False) -> str:
     return "parquet" if suffix in (".parquet", ".pq") or start == b"PAR1" else "text"
 
 
+def _refuse_idle_options(path: Path, kind: str, options: ReadOptions) -> None:
+    """An option for another format suggests that this is not the file which the user means."""
+    if options.is_first_edition:
+        return
+    for name, kinds in _FORMATS_OF_OPTION.items():
+        if getattr(options, name) is not None and kind not in kinds:
+            formats = " or ".join(_FORMAT_NAMES[other] for other in kinds)
+            raise DataError(
+                f"{setting(name)} applies to {formats}, and {path.name} is "
+                f"{_FORMAT_NAMES[kind]}. Leave it out, or name another file."
+            )
+
+
 def _tables(
     path: Path, kind: str, wanted: Collection[str], options: ReadOptions, in_parts: bool = False
 ) -> Iterator[Table]:
@@ -223,6 +254,8 @@ def _tables(
     else:
         tables = read_delimited(path, wanted, options, in_parts)
     for table in tables:
+        if not options.is_first_edition:
+            table = without_total(table)
         commas = [c.name for c in table.columns if c.decimal_comma and options.decimal is None]
         notes = [f"Read decimal commas in {listed(commas, 3)}."] if commas else []
         yield replace(table, notes=(*table.notes, *notes))
@@ -247,16 +280,18 @@ def _labelled_table(path: Path, kind: str, options: ReadOptions) -> Source:
 
 def _with_targets(source: Source) -> Source:
     """The source without the rows that lack a target, and with a note on them."""
-    target = source.target
-    assert target is not None
-    absent = _absent_targets(target)
+    assert source.target is not None
+    is_of_folders = isinstance(source.inputs, tuple)  # Their names are labels as they stand.
+    target = source.target if is_of_folders else as_target(source.target, source.options)
+    source = replace(source, target=target)
+    absent = absent_targets(target)
     if not absent.any():
         return source
     if absent.all():
         raise DataError(
             f"The target {shown(target.name)} has no values. Check {setting('target')}."
         )
-    spellings = sorted(set(target.strings(absent)) - {""})
+    spellings = sorted(set(target.strings(absent)) - {"", *source.options.missing})
     note = (
         f"Dropped {counted(int(absent.sum()), 'row')} of {len(absent):,} without a target "
         f"(first: {target.unit} {target.lines[absent][0]})."
@@ -266,10 +301,3 @@ def _with_targets(source: Source) -> Source:
         note += f" Read {listed(spellings)} as missing; {way_out} keeps it."
     labelled = source.take(np.flatnonzero(~absent))
     return replace(labelled, notes=(*source.notes, note), dropped=int(absent.sum()))
-
-
-def _absent_targets(target: Cells) -> np.ndarray:
-    """A word like None is missing among numbers, and a class beside Mild and Severe."""
-    filled = target.filled
-    among_numbers = filled.any() and not np.isnan(target.numbers[filled]).any()
-    return ~filled if among_numbers else target.missing

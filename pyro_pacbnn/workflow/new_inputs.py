@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from datetime import date, time, timedelta
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,11 @@ from pyro_pacbnn.tables.encode.table_inputs import TableInputs
 from pyro_pacbnn.tables.read.arrays import as_inputs
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.source import Source
-from pyro_pacbnn.tables.read.typed import frame_table
+from pyro_pacbnn.tables.read.typed import array_as_frame, frame_table
 from pyro_pacbnn.tables.sources import new_examples
 from pyro_pacbnn.wording import listed, shown
+
+_NO_NUMBERS = (str, date, time, timedelta, pd.Period, pd.Interval, type(pd.NA))
 
 
 @dataclass(frozen=True)
@@ -79,13 +82,24 @@ def as_frame(x: Any, owner: str, fewest: int = 1) -> pd.DataFrame:
     if not isinstance(x, pd.DataFrame):
         if hasattr(x, "to_pandas"):  # Polars and Arrow
             return as_frame(x.to_pandas(), owner, fewest)
-        array = check_array(
-            x, ensure_all_finite="allow-nan", ensure_min_samples=fewest, estimator=owner
-        )
-        return pd.DataFrame(array).add_prefix("x")
+        checks = {"ensure_min_samples": fewest, "estimator": owner}
+        if _has_more_than_numbers(x):
+            cells = np.asarray(x, dtype=object)
+            cells = check_array(cells, dtype=None, ensure_all_finite=False, **checks)
+            return array_as_frame(cells).add_prefix("x")
+        return pd.DataFrame(check_array(x, ensure_all_finite="allow-nan", **checks)).add_prefix("x")
     if len(x) < fewest or not x.shape[1]:
         raise DataError(f"X has shape {x.shape}, and needs a column and {fewest} or more rows.")
     return x
+
+
+def _has_more_than_numbers(x: Any) -> bool:
+    """Whether an array or a list of rows has text, dates or pandas' own missing values in it."""
+    if isinstance(x, list | tuple):
+        x = np.asarray(x, dtype=object)
+    if not isinstance(x, np.ndarray) or x.dtype.kind not in "OU":
+        return False
+    return any(isinstance(cell, _NO_NUMBERS) for cell in x.flat)
 
 
 def as_images(x: Any) -> np.ndarray | tuple[Path, ...]:

@@ -3,19 +3,14 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_pacbnn.data.examples import as_examples, row_hashes
-from pyro_pacbnn.data.row_keys import caution_of_repeats
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.tables.encode.encoder import Encoder, fit_encoder
-from pyro_pacbnn.tables.encode.table_inputs import TableInputs
-from pyro_pacbnn.tables.encode.targets import quantities, unit_note
+from pyro_pacbnn.tables.encode.targets import certificate_note, quantities
 from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.table import Table
-from pyro_pacbnn.wording import listed
 from pyro_pacbnn.workflow.named_sets import Pair
 from pyro_pacbnn.workflow.networks import is_table_network
 from pyro_pacbnn.workflow.settings import Settings
@@ -53,25 +48,17 @@ def encoded_with_notes(source: Source, encoder: Encoder) -> tuple[Pair, tuple[st
             f"{encoder.target_mean:.9g}, too little for single precision. Subtract a round number."
         )
     examples, notes = encoded(source, encoder)
-    return examples, (*source.notes, *encoder.notes, *notes, *_repeats(source, encoder, examples))
+    return examples, (*source.notes, *encoder.notes, *notes)
 
 
 def note_on_the_unit(source: Source, encoder: Encoder) -> str:
-    if source.target is None or encoder.classes:
-        return ""
-    return unit_note(source.target)
+    """What the certificate's statement must add about the target."""
+    return certificate_note(source, is_quantity=not encoder.classes)
 
 
-def _repeats(source: Source, encoder: Encoder, examples: Pair) -> tuple[str, ...]:
-    """A table's rows count as it has them, since encoding makes more of them equal."""
-    table = source.inputs
-    if not (isinstance(table, Table) and isinstance(encoder.inputs, TableInputs)):
-        repeats = len(source) - len(row_hashes(as_examples(examples)).unique())
-        return caution_of_repeats(repeats, len(source))
-    # Copies get row numbers of their own.
-    left_out = (c for c in table.columns if c.name in encoder.inputs.identifiers)
-    numbering = [c.name for c in left_out if not np.isnan(c.numbers[c.filled]).any()]
-    columns = (c for c in (*table.columns, source.target) if c and c.name not in numbering)
-    repeats = int(pd.DataFrame(dict(enumerate(c.codes for c in columns))).duplicated().sum())
-    apart = f", apart from {listed(numbering)}" if numbering else ""
-    return caution_of_repeats(repeats, len(source), apart)
+def declined_rows(source: Source, encoder: Encoder) -> Tensor:
+    """True for each row that is left unanswered, whatever the network makes of it."""
+    inputs = source.inputs
+    if isinstance(inputs, tuple) or (isinstance(inputs, np.ndarray) and inputs.dtype.kind != "f"):
+        return torch.zeros(len(source), dtype=torch.bool)  # They cannot have gaps.
+    return torch.from_numpy(encoder.encode(source).is_declined)

@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -251,6 +252,7 @@ def test_a_released_encoder_keeps_a_rare_spelling_unseen(train, encode):
 
 
 def test_only_what_format_1_would_misread_is_format_2(train):
+    train = partial(train, edition=1)
     dates = pd.to_datetime(["2024-01-01", "1900-01-01", "2024-01-03"])
     assert (
         train(awkward_table(0, 60).drop(columns=["wait", "notice"]), "csv").to_dict()["format"] == 1
@@ -262,7 +264,7 @@ def test_only_what_format_1_would_misread_is_format_2(train):
 
 def test_a_duration_as_the_target_names_its_unit(source_of):
     table = pd.DataFrame({"x": HOURS.repeat(10), TARGET: HOURS.repeat(10).as_unit("ms")})
-    assert "a second has 1,000." in unit_note(source_of(table, "parquet").target)
+    assert "is read in seconds." in unit_note(source_of(table, "parquet").target)
 
 
 def test_a_frames_cells_keep_the_users_spelling():

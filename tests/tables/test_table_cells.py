@@ -117,7 +117,7 @@ def test_spellings_of_dates(form, table, read):
     result = read(table(x=[day.strftime(form) for day in days]))
     expected = [day.timestamp() / 86400 for day in days]
     np.testing.assert_allclose(values_of(result, "x")[:3], expected, atol=0.01)
-    assert "time series" in result.notes
+    assert "Read as dates" in result.notes
 
 
 def test_unclear_and_impossible_dates(table, read, refusal):
@@ -143,10 +143,6 @@ def test_identifiers_are_left_out_with_a_note(name, cells, option, table, read):
     assert result.x.shape == (40, 1)
     assert f"Left out {name!r}" in result.notes and f"--{option}" in result.notes
     assert read(path, **{option: [name]}).x.shape[1] > 1
-
-
-def test_repeated_subjects_get_a_warning(table, read):
-    assert "not independent" in read(table(subject_id=[1, 2, 3])).notes
 
 
 def test_columns_named_by_options(table, read, refusal):
@@ -186,17 +182,17 @@ def test_task_option_and_the_way_back_to_the_users_units(table, read):
 
 def test_merged_spellings_are_reported_and_can_be_kept_apart(table, read):
     path = table(y=["AA", "Aa", "aa", "b", "b"])
-    assert "'AA', 'Aa', 'aa' as one label" in read(path).notes
+    assert "'AA', 'Aa', 'aa' as one label" in read(path, merge_labels=True).notes
     assert read(path, exact_labels=True).encoder.classes == ("AA", "Aa", "aa", "b")
 
 
 def test_rows_without_a_target_are_counted(table, read):
     path = table(y=["EU", "NA", "AS", "", "EU"])
-    result = read(path)
+    result = read(path, missing=["NA"])
     assert (len(result.source), result.source.dropped) == (24, 16)
     assert result.source.lines[:4] == [2, 4, 6, 7]
     assert values_of(result, "x")[:3] == pytest.approx([0.5, 4, 7])
-    assert "Dropped 16 rows of 40" in result.notes and "--not-missing NA" in result.notes
+    assert "Dropped 16 rows of 40" in result.notes
     assert any("without a target" in sentence for sentence in result.encoder.assumptions)
     assert read(path, rows=range(20), not_missing=["NA"]).encoder.classes == ("AS", "EU", "NA")
     assert read(table(y=[1.5, "-", 2.5, 4, 5])).source.dropped == 8

@@ -7,6 +7,7 @@ import numpy as np
 
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.tables.encode.columns import moments
+from pyro_pacbnn.tables.encode.declining import Declined
 from pyro_pacbnn.tables.encode.features import IMAGES, feature_moments
 from pyro_pacbnn.tables.read import limits
 from pyro_pacbnn.tables.read.images import common_shape, load_images
@@ -18,15 +19,22 @@ from pyro_pacbnn.wording import counted
 
 @dataclass(frozen=True)
 class ArrayInputs:
-    """(value - mean) / scale along the first axis. With `eight_bit`, bytes become [0, 1] first."""
+    """(value - mean) / scale along the first axis. With `eight_bit`, bytes become [0, 1] first.
+
+    Attributes:
+        with_gaps: The features or channels in which training had a missing value.
+        edition: That of the reading rules in training. The first leaves no row unanswered.
+    """
 
     shape: tuple[int, ...]
     mean: tuple[float, ...]
     scale: tuple[float, ...]
     eight_bit: bool
+    with_gaps: tuple[int, ...] = ()
+    edition: int = 1
 
-    def encode(self, source: Source) -> tuple[np.ndarray, list[str]]:
-        """The inputs of every example, and notes on what was resized or filled in."""
+    def encode(self, source: Source) -> tuple[np.ndarray, list[str], Declined]:
+        """Every example's inputs, notes on what was resized or filled in, and those to decline."""
         x, notes = self._values(source, np.arange(len(source)))
         axes = (-1,) + (1,) * (len(self.shape) - 1)
         missing = np.isnan(x)
@@ -34,10 +42,14 @@ class ArrayInputs:
             x -= np.reshape(self.mean, axes)
             x /= np.reshape(self.scale, axes)
             x = x.astype(np.float32, copy=False)
+        declined = Declined.none_of(len(x))
         if missing.any():
+            has_gap = missing.reshape(len(x), self.shape[0], -1).any(axis=2)
+            for index in np.setdiff1d(np.flatnonzero(has_gap.any(axis=0)), self.with_gaps):
+                declined.for_a_gap(f"x[:, {index}]", has_gap[:, index])
             x[missing] = 0.0
             notes.append(f"Filled {counted(int(missing.sum()), 'missing value')} with the mean.")
-        return x, notes
+        return x, notes, declined
 
     def _values(self, source: Source, rows: np.ndarray) -> tuple[np.ndarray, list[str]]:
         """The rows' values before scaling, checked and in the model's shape."""
@@ -94,9 +106,11 @@ def _how_to_shrink() -> str:
 
 def fit_arrays(source: Source, rows: np.ndarray) -> ArrayInputs:
     """The shape and the scaling, from `rows` alone."""
+    edition = source.options.edition
     features = source.features.get(IMAGES)
     if features is not None:
-        return ArrayInputs(features.shape[1:], *feature_moments(features[rows]), False)
+        means, scales = feature_moments(features[rows])
+        return ArrayInputs(features.shape[1:], means, scales, eight_bit=False, edition=edition)
     inputs = source.inputs
     assert not isinstance(inputs, Table)
     if isinstance(inputs, np.ndarray):
@@ -108,4 +122,5 @@ def fit_arrays(source: Source, rows: np.ndarray) -> ArrayInputs:
     unscaled = ArrayInputs(shape, (0.0,), (1.0,), eight_bit)
     x, _ = unscaled._values(source, rows)
     mean, scale = zip(*(moments(x[:, i].astype(np.float64)) for i in range(shape[0])), strict=True)
-    return replace(unscaled, mean=mean, scale=scale)
+    with_gaps = tuple(i for i in range(shape[0]) if np.isnan(x[:, i]).any())
+    return replace(unscaled, mean=mean, scale=scale, with_gaps=with_gaps, edition=edition)

@@ -5,19 +5,26 @@ from dataclasses import replace
 from enum import Enum, auto
 
 import numpy as np
+from scipy.special import bdtr
 
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.tables.encode.columns import CategoryColumn, NumberColumn, moments, other_readings
 from pyro_pacbnn.tables.encode.kinds import as_kind, kind_of
 from pyro_pacbnn.tables.encode.labels import Labels
 from pyro_pacbnn.tables.encode.matching import nan_share
+from pyro_pacbnn.tables.encode.spellings import (
+    has_exact_labels,
+    mixes_truth_values,
+    refuse_doubtful_spellings,
+    taken_literally,
+)
 from pyro_pacbnn.tables.read.cells import Cells
-from pyro_pacbnn.tables.read.dates import DATE, read_days
+from pyro_pacbnn.tables.read.dates import holds_dates, read_days
 from pyro_pacbnn.tables.read.durations import holds_durations
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.table import UNNAMED_INDEX, Table
 from pyro_pacbnn.vocabulary import setting
-from pyro_pacbnn.wording import Caution, Placeholder, listed
+from pyro_pacbnn.wording import Caution, Placeholder, listed, shown
 
 Column = NumberColumn | CategoryColumn
 
@@ -31,6 +38,8 @@ _CODE = re.compile(
     r"(?:[A-Z][A-Z\d./ _-]*|[A-Za-z][\w./-]*)\d[\w./-]*|\d{3,}[-_/][A-Za-z][\w./-]*|\d{5,}[A-Z]+"
 )
 _MANY = 12
+# The chance below which drawn numbers would not have so few ties.
+_IMPLAUSIBLE = 1e-4
 
 
 class LeftOut(Enum):
@@ -72,35 +81,45 @@ def fit_column(
     whole = table.find(name)
     cells = whole.take(rows)
     if asked == "categorical":
-        return _fit_categories(cells, options)
+        return _fit_categories(whole, rows, options)
     if asked == "numeric":
         return _fit_numbers(whole, rows, options, lenient=True)
     if re.fullmatch(_INDEX_NAME, cells.name):
         return LeftOut.ROW_NUMBER
     if cells.is_category and not hardly_repeats(cells):
-        return _fit_categories(cells, options)
-    if holds_durations(cells):
+        return _fit_categories(whole, rows, options)
+    if holds_durations(cells) or (mixes_truth_values(cells) and not options.is_first_edition):
         return _fit_numbers(whole, rows, options)
-    is_dates = _holds_dates(cells)
+    is_dates = holds_dates(cells)
     if not is_dates:
         is_codes = _holds_codes(cells)
         if is_codes or not holds_numbers(cells):
             if not is_codes:
                 refuse_quantities(cells, other_readings(cells.name))
-            return LeftOut.FREE_TEXT if hardly_repeats(cells) else _fit_categories(cells, options)
+            return (
+                LeftOut.FREE_TEXT
+                if hardly_repeats(cells)
+                else _fit_categories(whole, rows, options)
+            )
     if IDENTIFIER_NAME.fullmatch(cells.name) and _all_differ(cells):
         return LeftOut.ROW_NUMBER
     column = _fit_numbers(whole, rows, options, dates=is_dates)
-    if not is_dates and _all_differ(cells) and _counts_rows(cells, table):
+    if not is_dates and _all_differ(cells) and _counts_rows(cells, table, options):
         return LeftOut.ROW_NUMBER  # In a file sorted by class, it would give the label away.
     return column
 
 
-def _fit_categories(cells: Cells, options: ReadOptions) -> CategoryColumn | LeftOut:
+def _fit_categories(
+    whole: Cells, rows: np.ndarray, options: ReadOptions
+) -> CategoryColumn | LeftOut:
+    refuse_doubtful_spellings(whole, options)
+    cells = whole.take(rows)
     kind = kind_of(cells, as_numbers=False)
     cells = as_kind(cells, kind)
-    # Typed values have no spellings to keep apart.
-    labels = Labels.fit(cells, exact=options.exact_labels and cells.stored_type is None)
+    if cells.is_category:
+        cells = taken_literally(cells, options)
+    # Numbers, dates and durations have no spellings to keep apart.
+    labels = Labels.fit(cells, exact=has_exact_labels(cells, options) and cells.stored_type is None)
     if len(labels.keys) <= 1:
         return LeftOut.CONSTANT
     return CategoryColumn(cells.name, labels, kind=kind, nan_share=nan_share(cells))
@@ -164,10 +183,6 @@ def refuse_quantities(cells: Cells, other_ways: str) -> None:
         )
 
 
-def _holds_dates(cells: Cells) -> bool:
-    return bool(2 * (cells.matching(DATE) & cells.filled).sum() > cells.filled.sum())
-
-
 def _holds_codes(cells: Cells) -> bool:
     """Whole numbers and codes such as "PC 17599", which a few slips among numbers are not."""
     texts = cells.strings(cells.filled & np.isnan(cells.numbers))
@@ -176,11 +191,46 @@ def _holds_codes(cells: Cells) -> bool:
     return is_common and 2 * len(codes) > len(texts) and not has_fractions(cells)
 
 
-def _counts_rows(cells: Cells, table: Table) -> bool:
-    """Shuffled row numbers have no gaps, and those left after a deletion keep their order."""
+def refuse_a_possible_row_number(cells: Cells, target: Cells) -> None:
+    """In a file in the order of a column and of its target, nothing shows which came first."""
+    if not (_all_differ(cells) and _is_in_order(cells.numbers)):
+        return
+    labels = Labels.fit(target, exact=False)
+    codes = labels.codes(target)
+    is_in_blocks = np.count_nonzero(np.diff(codes)) < len(labels.keys) <= len(codes) / 2
+    if is_in_blocks or _is_in_order(target.numbers):
+        raise DataError(
+            f"The rows are in the order of {shown(cells.name)} and of the target, so a row number "
+            f"there would give the target away. Pass {setting('drop', cells.name)} if it only "
+            f"numbers the rows, or {setting('numeric', cells.name)} if it measures something."
+        )
+
+
+def _is_in_order(values: np.ndarray) -> bool:
+    steps = np.diff(values[~np.isnan(values)])
+    return len(steps) > 0 and bool((steps >= 0).all() or (steps <= 0).all())
+
+
+def _counts_rows(cells: Cells, table: Table, options: ReadOptions) -> bool:
+    """Whether whole numbers were handed out and not measured, in whatever order the rows are.
+
+    Among measured numbers a tie is half as likely as two neighbours, such as 41 and 42. Row numbers
+    have many neighbours and no ties, also after most of the rows have been deleted.
+    """
     values = cells.numbers[~np.isnan(cells.numbers)]
-    steps = np.diff(values)
-    return bool(np.ptp(values) < table.rows_in_file or (steps > 0).all() or (steps < 0).all())
+    if np.ptp(values) < table.rows_in_file:
+        return True
+    if options.is_first_edition:
+        steps = np.diff(values)
+        return bool((steps > 0).all() or (steps < 0).all())
+    if not np.abs(values).max() < 2**53:
+        return False
+    gaps = np.diff(np.sort(values)).astype(np.int64)
+    step = np.gcd.reduce(gaps)
+    ties = int((gaps == 0).sum())
+    neighbours = int((gaps == step).sum())
+    is_dense = np.ptp(values) < step * table.rows_in_file
+    return bool(is_dense or bdtr(ties, ties + neighbours, 1 / 3) < _IMPLAUSIBLE)
 
 
 def _all_differ(cells: Cells) -> bool:

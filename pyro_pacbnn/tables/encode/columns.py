@@ -8,6 +8,7 @@ from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.tables.encode.kinds import Kind, as_kind
 from pyro_pacbnn.tables.encode.labels import UNSEEN, Labels
 from pyro_pacbnn.tables.encode.matching import codes_by_value, refuse_lost_words
+from pyro_pacbnn.tables.encode.spellings import with_known_words
 from pyro_pacbnn.tables.read import limits
 from pyro_pacbnn.tables.read.cells import NAN_IN_PANDAS, Cells
 from pyro_pacbnn.tables.read.dates import days_of, read_days
@@ -17,6 +18,7 @@ from pyro_pacbnn.wording import Caution, counted, listed, shown
 
 _NARROWEST_BIN = 1e-4  # In standard deviations, and well above the rounding of single precision.
 _USUAL_SHARE_UNSEEN = 0.05
+_EXPECTED = {None: "number", "seconds": "duration", "days": "date"}
 
 
 @dataclass(frozen=True)
@@ -135,10 +137,13 @@ class CategoryColumn:
         """The input of each category, if `indexed`."""
         return np.arange(1, len(self.labels.keys) + 1) / (len(self.labels.keys) + 1)
 
-    def fill(self, out: np.ndarray, cells: Cells) -> list[str]:
+    def read(self, cells: Cells) -> tuple[Cells, np.ndarray]:
+        """The cells in the form that training had, and each row's category or `UNSEEN`."""
+        cells = with_known_words(as_kind(cells, self.kind), self.labels)
+        return cells, self._codes(cells)
+
+    def fill(self, out: np.ndarray, cells: Cells, codes: np.ndarray) -> list[str]:
         """Write the inputs into `out`, of shape [rows, width], and give notes for the user."""
-        cells = as_kind(cells, self.kind)
-        codes = self._codes(cells)
         seen = codes != UNSEEN
         if self.indexed:
             out[seen, 0] = self.indices[codes[seen]]
@@ -171,7 +176,7 @@ def checked_numbers(cells: Cells, *, other_ways: str = "", lenient: bool = False
         raise DataError(cells.doubt)
     numbers = cells.numbers
     if not lenient:
-        _refuse_text(cells, numbers, "number", other_ways)
+        _refuse_text(cells, numbers, _EXPECTED[cells.measured_in], other_ways)
     is_huge = np.abs(numbers) > limits.MAX_MAGNITUDE
     if is_huge.any():
         as_missing = setting("missing", cells.text(int(is_huge.argmax())))

@@ -14,6 +14,7 @@ from pyro_pacbnn._records import from_stored
 from pyro_pacbnn.errors import DataError, StorageError
 from pyro_pacbnn.tables.encode.array_inputs import ArrayInputs, fit_arrays
 from pyro_pacbnn.tables.encode.columns import NumberColumn
+from pyro_pacbnn.tables.encode.declining import Declined
 from pyro_pacbnn.tables.encode.features import BackboneRecord, TextColumn
 from pyro_pacbnn.tables.encode.labels import Labels, label_key
 from pyro_pacbnn.tables.encode.table_inputs import TableInputs, fit_table
@@ -21,12 +22,12 @@ from pyro_pacbnn.tables.encode.targets import Target, fit_target
 from pyro_pacbnn.tables.read.cells import tidy
 from pyro_pacbnn.tables.read.dates import DATE
 from pyro_pacbnn.tables.read.numerals import read_numbers
-from pyro_pacbnn.tables.read.options import Task
+from pyro_pacbnn.tables.read.options import EDITION, Task
 from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.table import Table
 
-# An encoder is stored as format 1 unless a reader of that format would give other numbers.
-FORMAT = 2
+# An encoder is stored in the oldest format whose readers would give the same results.
+FORMAT = 3
 # Left out while unset, so that an earlier encoder is written as it was stored.
 _LATER_KEYS: dict[str, object] = {
     "percent": None,
@@ -34,7 +35,9 @@ _LATER_KEYS: dict[str, object] = {
     "indexed": False,
     "kind": None,
     "nan_share": None,
+    "is_complete": False,
 }
+_KEYS_OF_FORMAT_3 = ("edition", "merge_labels", "with_gaps")
 
 _NOTATION = (
     "How the file is written (delimiter, header, decimal mark, date order, spellings of missing) "
@@ -59,11 +62,14 @@ class Encoded:
         y: Class indices (int64, -1 for a label that the prior's rows lack), or the standardised
             quantity (float32). None for unlabelled examples.
         notes: What was filled in, merged or unseen, in sentences for the user.
+        is_declined: True for a row that is to be left unanswered, since it lacks a value that
+            training always had, or has a category that may or may not be a known one.
     """
 
     x: np.ndarray
     y: np.ndarray | None
     notes: tuple[str, ...]
+    is_declined: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -124,7 +130,10 @@ class Encoder:
 
     def encode(self, source: Source) -> Encoded:
         """Encode every example of `source`, in order."""
-        x, notes = self.inputs.encode(source)
+        x, notes, declined = self.inputs.encode(source)
+        if self.inputs.edition == 1:
+            declined = Declined.none_of(len(x))
+        notes += declined.notes(as_cautions=source.target is None)
         finite = np.isfinite(x).all(axis=tuple(range(1, x.ndim)))
         y = None
         if source.target is not None:
@@ -136,7 +145,7 @@ class Encoder:
                 f"The example at {source.lines[int(finite.argmin())]} has a value so far from "
                 "those of the prior's rows that it overflows when scaled. Correct or remove it."
             )
-        return Encoded(x, y, tuple(notes))
+        return Encoded(x, y, tuple(notes), declined.rows)
 
     @classmethod
     def plain(
@@ -159,10 +168,13 @@ class Encoder:
         shape = tuple(map(int, input_shape))
         means = _repeated(mean, shape[0])
         scales = _repeated(scale, shape[0])
-        inputs: TableInputs | ArrayInputs = ArrayInputs(shape, means, scales, len(shape) == 3)
+        inputs: TableInputs | ArrayInputs
+        inputs = ArrayInputs(shape, means, scales, eight_bit=len(shape) == 3, edition=EDITION)
         if columns is not None:
             numbers = zip(map(tidy, columns), means, scales, strict=True)
-            inputs = TableInputs(tuple(NumberColumn(*column) for column in numbers))
+            inputs = TableInputs(
+                tuple(NumberColumn(*column) for column in numbers), edition=EDITION
+            )
         names = tuple(map(str, classes))
         keys = map(label_key, names, read_numbers(pa.array(names, pa.string())).point.tolist())
         labels = Labels(names, tuple(keys), exact=False) if names else None
@@ -174,6 +186,9 @@ class Encoder:
         content = json.loads(json.dumps({"format": self._oldest_format(), **asdict(self)}))
         if self.backbone is None:
             del content["backbone"]
+        if self.inputs.edition == 1:
+            for key in _KEYS_OF_FORMAT_3:
+                content["inputs"].pop(key, None)
         for column in content["inputs"].get("columns", ()):
             for key, unset in _LATER_KEYS.items():
                 if key in column and column[key] == unset:
@@ -182,6 +197,8 @@ class Encoder:
 
     def _oldest_format(self) -> int:
         """Readers of format 1 pass over a column's `kind`, which must not change its numbers."""
+        if self.inputs.edition > 1:
+            return FORMAT
         if not isinstance(self.inputs, TableInputs):
             return 1
         has_absent_date = any(
@@ -201,7 +218,7 @@ class Encoder:
     @classmethod
     def from_dict(cls, content: dict[str, Any]) -> "Encoder":
         """The inverse of `to_dict`. Raises `StorageError` on anything else."""
-        if isinstance(content, dict) and content.get("format", 1) not in (1, FORMAT):
+        if isinstance(content, dict) and content.get("format", 1) not in range(1, FORMAT + 1):
             raise StorageError(
                 f"The stored encoder has format {content['format']!r}, and this release reads "
                 f"up to {FORMAT}. Upgrade pyro-pacbnn."

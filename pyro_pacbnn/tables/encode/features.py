@@ -6,6 +6,7 @@ import numpy as np
 
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.tables.read.source import Source
+from pyro_pacbnn.tables.read.table import Table
 
 IMAGES = ""  # Their key in `Source.features`, where each column of text has its name.
 
@@ -41,15 +42,23 @@ class BackboneRecord:
 
 @dataclass(frozen=True)
 class TextColumn:
-    """(feature - mean) / scale, for each of the backbone's features of the text."""
+    """(feature - mean) / scale, for each of the backbone's features of the text.
+
+    Attributes:
+        is_complete: Whether it is known that no text was missing in training.
+    """
 
     name: str
     means: tuple[float, ...]
     scales: tuple[float, ...]
+    is_complete: bool = False
 
     @classmethod
     def fit(cls, name: str, source: Source, rows: np.ndarray) -> "TextColumn":
-        return cls(name, *feature_moments(_features(name, source)[rows]))
+        assert isinstance(source.inputs, Table)
+        has_gaps = bool(source.inputs.find(name).missing[rows].any())
+        is_complete = not (has_gaps or source.options.is_first_edition)
+        return cls(name, *feature_moments(_features(name, source)[rows]), is_complete)
 
     @property
     def width(self) -> int:

@@ -23,7 +23,7 @@ class Labels:
     @classmethod
     def fit(cls, cells: Cells, *, exact: bool) -> "Labels":
         """The labels in the cells. Unless `exact`, spellings with one `label_key` are one."""
-        spellings = _spellings(cells, exact)
+        spellings = spellings_by_key(cells, exact)
         keys = tuple(sorted(spellings, key=_numbers_in_order))
         names = (_commonest(spellings[key]) for key in keys)
         return cls(tuple(names), keys, exact)
@@ -37,7 +37,7 @@ class Labels:
 
     def merges(self, cells: Cells) -> list[str]:
         """A note, if different spellings in the cells are read as one label."""
-        merged = [s for key, s in _spellings(cells, self.exact).items() if key and len(s) > 1]
+        merged = [s for key, s in spellings_by_key(cells, self.exact).items() if key and len(s) > 1]
         if not merged:
             return []
         return [
@@ -67,7 +67,7 @@ def label_key(text: str, number: float) -> str:
     return text.casefold().removesuffix(".") or text
 
 
-def _spellings(cells: Cells, exact: bool) -> dict[str, Counter[str]]:
+def spellings_by_key(cells: Cells, exact: bool) -> dict[str, Counter[str]]:
     """For each key, how often each of its spellings occurs."""
     _, rows, counts = np.unique(cells.codes, return_index=True, return_counts=True)
     spellings: dict[str, Counter[str]] = defaultdict(Counter)

@@ -13,6 +13,7 @@ from pyro_pacbnn.tables.encode.column_types import (
     LeftOut,
     fit_column,
     has_fractions,
+    refuse_a_possible_row_number,
 )
 from pyro_pacbnn.tables.encode.columns import (
     CategoryColumn,
@@ -20,22 +21,23 @@ from pyro_pacbnn.tables.encode.columns import (
     knots,
     moments_of_the_bulk,
 )
+from pyro_pacbnn.tables.encode.declining import Declined
 from pyro_pacbnn.tables.encode.features import TextColumn
+from pyro_pacbnn.tables.encode.labels import UNSEEN
+from pyro_pacbnn.tables.encode.spellings import doubtful_matches
 from pyro_pacbnn.tables.read import limits
 from pyro_pacbnn.tables.read.cells import Cells
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.table import Table, nearest
 from pyro_pacbnn.vocabulary import is_offered, setting
-from pyro_pacbnn.wording import Caution, counted, listed, shown
+from pyro_pacbnn.wording import counted, listed, shown
 
 # The table network divides each column of numbers into bins, and embeds wide categories.
 MOST_BINS = 128
 MOST_BINS_IN_ALL = 768
 ROWS_IN_BIN = 32
 MOST_ONE_HOT = 64
-
-_VOID = "and the certificate does not hold."
 
 
 @dataclass(frozen=True)
@@ -46,23 +48,28 @@ class TableInputs:
         identifiers: Columns that were left out as naming the rows. Predictions repeat them.
         missing: The further spellings of a missing value that training had.
         not_missing: The spellings that training took as real values.
+        merge_labels: Whether the user said that spellings such as AA and Aa are one category.
+        edition: That of the reading rules in training. The first leaves no row unanswered.
     """
 
     columns: tuple[Column | TextColumn, ...]
     identifiers: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
     not_missing: tuple[str, ...] = ()
+    merge_labels: bool = False
+    edition: int = 1
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (sum(column.width for column in self.columns),)
 
     def with_spellings(self, options: ReadOptions) -> ReadOptions:
-        """The options, with the spellings of missing that training had."""
+        """The options, with the spellings of missing and the reading rules that training had."""
         return replace(
             options,
             missing=(*self.missing, *options.missing),
             not_missing=(*self.not_missing, *options.not_missing),
+            edition=self.edition,
         )
 
     def match(self, table: Table) -> list[Cells]:
@@ -96,8 +103,8 @@ class TableInputs:
         )
         limits.check_encoded(rows, self.shape[0], way_out)
 
-    def encode(self, source: Source) -> tuple[np.ndarray, list[str]]:
-        """The inputs of every row, and notes on what was filled in or unseen."""
+    def encode(self, source: Source) -> tuple[np.ndarray, list[str], Declined]:
+        """Every row's inputs, notes on what was filled in or unseen, and the rows to decline."""
         if not isinstance(source.inputs, Table):
             names = listed([column.name for column in self.columns])
             raise DataError(f"The model takes a table with the columns {names}. Give it one.")
@@ -105,24 +112,32 @@ class TableInputs:
         x = np.zeros((len(source), *self.shape), np.float32)
         notes = []
         gaps = {}
+        declined = Declined.none_of(len(source))
         start = 0
         for column, cells in zip(self.columns, self.match(source.inputs), strict=True):
             out = x[:, start : start + column.width]
             start += column.width
             if isinstance(column, CategoryColumn):
-                notes += column.fill(out, cells)
+                cells, codes = column.read(cells)
+                notes += column.fill(out, cells, codes)
+                declined.for_a_gap(column.name, cells.missing & (codes == UNSEEN))
+                if not self.merge_labels:
+                    doubtful = doubtful_matches(column.labels, cells, codes)
+                    declined.for_a_spelling(column.name, doubtful)
             elif isinstance(column, TextColumn):
                 column.fill(out, source)
+                declined.for_a_gap(column.name, cells.missing & column.is_complete)
             else:
                 values = column.read(cells, source.options, training=source.target is not None)
                 column.fill(out, values)
                 notes += column.compare_units(cells, values)
+                declined.for_a_gap(column.name, np.isnan(values) & (not column.flagged))
                 if np.isnan(values).any():
                     gaps[column.name] = int(np.isnan(values).sum())
         if gaps:
             total = counted(sum(gaps.values()), "missing value")
             notes.append(f"Filled {total} with the column's mean, in {listed(list(gaps))}.")
-        return x, notes
+        return x, notes, declined
 
 
 def fit_table(source: Source, rows: np.ndarray, embedded: bool) -> tuple[TableInputs, list[str]]:
@@ -139,21 +154,30 @@ def fit_table(source: Source, rows: np.ndarray, embedded: bool) -> tuple[TableIn
         found = fit_column(table, name, rows, asked.get(name), options)
         if isinstance(found, LeftOut):
             left_out[found].append(name)
-        else:
-            columns.append(found)
+            continue
+        if isinstance(found, NumberColumn) and name not in asked and not options.is_first_edition:
+            refuse_a_possible_row_number(table.find(name), source.target)
+        columns.append(found)
     notes = [why.note(names) for why, names in left_out.items()]
     texts = [TextColumn.fit(name, source, rows) for name in asked if asked[name] == "text"]
     if not columns and not texts:
         if not notes and is_offered("delimiter"):
             notes = [f"If the file has more columns, pass {setting('delimiter')}."]
         raise DataError(" ".join(["No column is left to predict from.", *notes]))
-    notes += _notes_on_types(columns, table)
+    notes += _notes_on_types(columns)
     if embedded:
         numbers = sum(isinstance(column, NumberColumn) for column in columns)
         bins = min(MOST_BINS, MOST_BINS_IN_ALL // max(numbers, 1), len(rows) // ROWS_IN_BIN)
         columns = [_embedded(c, table.find(c.name), rows, bins, options) for c in columns]
     identifiers = (*left_out[LeftOut.ROW_NUMBER], *left_out[LeftOut.FREE_TEXT])
-    inputs = TableInputs((*columns, *texts), identifiers, options.missing, options.not_missing)
+    inputs = TableInputs(
+        columns=(*columns, *texts),
+        identifiers=identifiers,
+        missing=options.missing,
+        not_missing=options.not_missing,
+        merge_labels=options.merge_labels,
+        edition=options.edition,
+    )
     inputs.check_size(len(source))
     return inputs, notes
 
@@ -191,24 +215,18 @@ def _named_columns(table: Table, options: ReadOptions) -> Iterator[tuple[str, st
                 yield option, name
 
 
-def _notes_on_types(columns: list[Column], table: Table) -> list[str]:
+def _notes_on_types(columns: list[Column]) -> list[str]:
     numbers = [column for column in columns if isinstance(column, NumberColumn)]
     categories = [column.name for column in columns if isinstance(column, CategoryColumn)]
     durations = [column.name for column in numbers if column.kind == "durations"]
     dates = [column.name for column in numbers if column.dates]
-    ids = [column.name for column in columns if is_like_an_id(table.find(column.name))]
     notes = []
     if categories:
         notes.append(f"Read as categories: {listed(categories, 30)}.")
     if durations:
         notes.append(f"Read as durations, in seconds: {listed(durations)}.")
     if dates:
-        series = "If the rows form a time series they are not independent"
-        notes.append(Caution(f"Read as dates: {listed(dates)}. {series}, {_VOID}"))
-    if ids:
-        kept = f"Kept {listed(ids)} as input ({setting('drop')} leaves it out)"
-        subjects = "If it names subjects with several rows each, the rows are not independent"
-        notes.append(Caution(f"{kept}. {subjects}, {_VOID}"))
+        notes.append(f"Read as dates: {listed(dates)}.")
     return notes
 
 

@@ -8,6 +8,7 @@ from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.tables.encode.column_types import hardly_repeats, holds_numbers, refuse_quantities
 from pyro_pacbnn.tables.encode.columns import checked_numbers, moments
 from pyro_pacbnn.tables.encode.labels import UNSEEN, Labels
+from pyro_pacbnn.tables.encode.spellings import refuse_doubtful_spellings
 from pyro_pacbnn.tables.read import limits
 from pyro_pacbnn.tables.read.cells import Cells
 from pyro_pacbnn.tables.read.options import Task
@@ -16,6 +17,9 @@ from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import counted, listed, shown
 
 _FEW_VALUES = 20
+_MOST_DROPPED_UNSAID = 0.01
+# What a unit measures, and where it counts from.
+_UNITS = {"seconds": ("durations", ""), "days": ("dates", " since 1970-01-01, in UTC")}
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ def fit_target(source: Source, rows: np.ndarray) -> Target:
         if np.ptp(values) == 0:
             raise _one_value(cells, source.target)
         return Target(name, reason, None, *moments(values))
+    refuse_doubtful_spellings(source.target, source.options)
     labels = Labels.fit(cells, exact=source.options.exact_labels or cells.is_category)
     if len(labels.keys) == 1:
         raise _one_value(cells, source.target)
@@ -77,6 +82,8 @@ def infer_task(cells: Cells, source: Source) -> tuple[Task, str]:
     """The task that the target suggests, and the reason in words."""
     if isinstance(source.inputs, tuple):
         return "classification", "each subfolder is a class"
+    if cells.measured_in is not None:
+        return "regression", f"the target holds {_UNITS[cells.measured_in][0]}"
     if cells.is_category:
         return "classification", "the target's type is categorical"
     if not holds_numbers(cells):
@@ -107,9 +114,28 @@ def _as_classes() -> str:
     return f" If the values are classes, use {setting('task', 'classification')}."
 
 
+def certificate_note(source: Source, *, is_quantity: bool) -> str:
+    """What a certificate's statement must add about the target: its unit, and the rows without."""
+    assert source.target is not None
+    sentences = [unit_note(source.target)] if is_quantity else []
+    rows = source.dropped + len(source)
+    if source.dropped > _MOST_DROPPED_UNSAID * rows and not source.options.is_first_edition:
+        sentences.append(
+            f"This is only about rows that have a target: {source.dropped / rows:.1%} of the data "
+            f"({source.dropped:,} of {rows:,} rows) had none, and may fare worse."
+        )
+    return " ".join(filter(None, sentences))
+
+
 def unit_note(cells: Cells) -> str:
     """How a quantity was read, if its numbers are not the ones in the file."""
-    if cells.ticks_per_second is not None:
+    if cells.measured_in is not None:
+        held, origin = _UNITS[cells.measured_in]
+        return (
+            f"The target {shown(cells.name)} holds {held}, and is read in {cells.measured_in}"
+            f"{origin}. Tolerances, ranges, predictions and errors are in {cells.measured_in} too."
+        )
+    if cells.ticks_per_second is not None:  # Only the first edition leaves them so.
         return (
             f"The target {shown(cells.name)} holds durations, and is read in the file's own unit, "
             f"of which a second has {cells.ticks_per_second:,}. Tolerances, ranges, predictions "

@@ -16,6 +16,7 @@ from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import listed, shown
 
 StoredType = Literal["numbers", "booleans", "times", "durations", "periods"]
+Unit = Literal["seconds", "days"]
 
 _SPREADSHEET_ERRORS = {"#n/a", "#na", "#nv", "#div/0!", "#value!", "#ref!", "#num!", "#name?"}
 MISSING = frozenset(
@@ -65,6 +66,7 @@ class Cells:
         stored_type: The type of a column that holds values, which have no spelling of their own.
             It is None for text. "times" are dates and times of day.
         ticks_per_second: Set where `values` are durations in the unit that a file stores.
+        measured_in: Set where `values` are a target's durations, or its dates since 1970.
         from_frame: Whether it came in a DataFrame.
         nan_meaning: Set where a DataFrame's column has NaN. It is "blank" if the column also has
             a word that pandas would have turned into NaN, which shows that pandas did not.
@@ -85,6 +87,7 @@ class Cells:
     is_category: bool = False
     stored_type: StoredType | None = None
     ticks_per_second: int | None = None
+    measured_in: Unit | None = None
     from_frame: bool = False
     nan_meaning: Literal["blank", "blank or word"] | None = None
 

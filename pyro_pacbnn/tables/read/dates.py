@@ -20,6 +20,11 @@ DATE = rf"({_DAY})(?:[t ]{_TIME})?"
 _DATE = re.compile(DATE, re.ASCII)
 
 
+def holds_dates(cells: Cells) -> bool:
+    """Whether most of the filled cells are written as dates."""
+    return bool(2 * (cells.matching(DATE) & cells.filled).sum() > cells.filled.sum())
+
+
 def read_days(
     cells: Cells, order: str | None, usual_order: str | None = None
 ) -> tuple[np.ndarray, str | None]:

@@ -24,8 +24,10 @@ from pyro_pacbnn.wording import Caution, first_line, shown
 
 # In a tie the comma loses to those before it, as it may be a decimal mark.
 _DELIMITERS = "\t;|, "
-# With more candidates, short German and French tables are taken for other languages.
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_WESTERN = ("cp1252",)
+# Each further candidate takes some short Western tables for another language.
+_OTHERS = ("cp1250", "cp1251", "koi8-r", "cp932", "euc-jp", "gb18030", "big5", "cp949")
 _BLOCK = 2**22
 _EXCELS_HINT = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*[\r\n]+')
 
@@ -37,11 +39,12 @@ def read_delimited(
     with unpacking(path) as file:
         if path.suffix.lower() in OPENERS and not in_parts:
             limits.check_bytes(path, file.seek(limits.MAX_BYTES + 1), " or more unpacked")
-        encoding = options.encoding or _encoding(file)
+        encoding = options.encoding or _encoding(file, options)
         notes: tuple[str, ...] = ()
-        if encoding == "cp1252" and not options.encoding:
+        if encoding not in _UNICODE and not options.encoding:
+            name = re.sub("^cp(?=125)", "Windows-", encoding)
             way_out = f"{setting('encoding')} changes that"
-            notes = (Caution(f"The file is not UTF-8: read it as Windows-1252 ({way_out})."),)
+            notes = (Caution(f"The file is not UTF-8: read it as {name} ({way_out})."),)
         lines = _lines(file, encoding)
         head = [next(lines, "").removeprefix("\ufeff")]
         delimiter = options.delimiter
@@ -56,14 +59,15 @@ def read_delimited(
             notes = ()
 
 
-def _encoding(file: IO[bytes]) -> str:
+def _encoding(file: IO[bytes], options: ReadOptions) -> str:
+    candidates = (*_UNICODE, *_WESTERN, *(() if options.is_first_edition else _OTHERS))
     file.seek(0)
     # A file of any size is judged by one block: the first that has more than ASCII.
     sample = file.read(_BLOCK)
     blocks = chain([sample], iter(lambda: file.read(_BLOCK), b""))
     sample = next((block for block in blocks if not block.isascii()), sample)
     found = chardet.detect(
-        sample, max_bytes=_BLOCK, include_encodings=_ENCODINGS, compat_names=False
+        sample, max_bytes=_BLOCK, include_encodings=candidates, compat_names=False
     )
     return found["encoding"] or "utf-8"
 

@@ -100,7 +100,7 @@ def _classes(root: Path, folder: Path, options: ReadOptions) -> Source:
     # A folder's name is a label as it stands, be it "NA", or "a" beside "A".
     literal = ReadOptions(not_missing=tuple(set(labels)), decimal=".")
     (target,) = parse_columns(["class"], [pa.array(labels)], np.array(lines), "file", literal)
-    options = replace(options, exact_labels=True)
+    options = replace(options, exact_labels=True, merge_labels=False)
     return Source(
         inputs=tuple(paths), target=target, options=options, lines=lines, notes=tuple(notes)
     )

@@ -10,6 +10,10 @@ from pyro_pacbnn.wording import shown
 
 Task = Literal["classification", "regression"]
 
+# The rules by which a file is read. Edition 1 is that of the releases up to 0.5.0. What they
+# stored is read by it for good, since a certificate is about one reading of its data.
+EDITION = 2
+
 OPTION_HELP = {
     "target": "The column to predict (in an .npz file, the array).",
     "task": "classification or regression. Default: inferred from the target.",
@@ -18,10 +22,11 @@ OPTION_HELP = {
     "numeric": "Read this column as numbers, and any text in it as missing. Repeat for several.",
     "text": "Read this column as sentences, with a pretrained model. Repeat for several.",
     "exact_labels": "Keep apart labels that differ only in spelling, like Yes and yes, 1 and 1.0.",
+    "merge_labels": "Read as one the labels that may only differ in spelling, like AA and Aa.",
     "image_size": "Resize images to a square of this many pixels a side.",
     "delimiter": "The character between fields, or tab or space. Default: detected.",
     "decimal": "The decimal mark, . or , (a comma). Default: detected.",
-    "encoding": "The text encoding, such as cp1251. Default: UTF-8, UTF-16 or Windows-1252.",
+    "encoding": "The text encoding, such as cp1251. Default: detected.",
     "header": "The line that holds the column names, or 0 if none does. Default: detected.",
     "sheet": "The sheet of an Excel workbook.",
     "missing": "One more spelling of a missing value, such as -999. Repeat for several.",
@@ -43,7 +48,11 @@ def either(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """How to read a file. `OPTION_HELP` describes each field, and the command has a flag for it."""
+    """How to read a file. `OPTION_HELP` describes each option, and the command has a flag for it.
+
+    Attributes:
+        edition: That of the reading rules. It is no option: a stored run or encoder sets it.
+    """
 
     target: str | None = None
     task: Task | None = None
@@ -52,6 +61,7 @@ class ReadOptions:
     numeric: tuple[str, ...] = ()
     text: tuple[str, ...] = ()
     exact_labels: bool = False
+    merge_labels: bool = False
     image_size: int | None = None
     delimiter: str | None = None
     decimal: Literal[".", ","] | None = None
@@ -61,6 +71,7 @@ class ReadOptions:
     missing: tuple[str, ...] = ()
     not_missing: tuple[str, ...] = ()
     date_order: Literal["dmy", "mdy"] | None = None
+    edition: int = EDITION
 
     def __post_init__(self) -> None:
         for name in ("drop", "categorical", "numeric", "text", "missing", "not_missing"):
@@ -74,6 +85,10 @@ class ReadOptions:
                     f"{setting(name)} must be {choices[0]!r} or {choices[1]!r}, "
                     f"not {shown(getattr(self, name))}."
                 )
+        if self.exact_labels and self.merge_labels:
+            raise DataError(
+                f"Pass {setting('exact_labels')} or {setting('merge_labels')}, not both."
+            )
         if self.delimiter is not None:
             delimiter = _DELIMITER_NAMES.get(self.delimiter.lower(), self.delimiter)
             if len(delimiter) != 1 or delimiter in '"\r\n':
@@ -89,11 +104,24 @@ class ReadOptions:
         if self.image_size is not None and self.image_size < 1:
             raise DataError(f"{setting('image_size')} must be a positive number of pixels.")
 
+    @property
+    def is_first_edition(self) -> bool:
+        return self.edition == 1
+
+    @property
+    def merges_every_spelling(self) -> bool:
+        """Whether spellings such as AA and Aa are one label without a question."""
+        return self.merge_labels or self.is_first_edition
+
     def to_dict(self) -> dict[str, Any]:
-        """The options as plain JSON values."""
-        return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+        """The options as plain JSON values. Those of the first edition are as it stored them."""
+        content = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+        if self.is_first_edition:
+            del content["edition"], content["merge_labels"]
+        return content
 
     @classmethod
     def from_dict(cls, content: dict[str, Any]) -> "ReadOptions":
         """The inverse of `to_dict`."""
-        return cls(**content)
+        unstated: dict[str, Any] = {"edition": 1}
+        return cls(**unstated | content)

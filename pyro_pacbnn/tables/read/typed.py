@@ -62,6 +62,13 @@ def frame_table(frame: "pd.DataFrame", options: ReadOptions) -> Table:
     return Table(tuple(map(_as_frame_cells, parsed, series)), lines, len(lines))
 
 
+def array_as_frame(array: np.ndarray) -> "pd.DataFrame":
+    """The DataFrame that gave this array of mixed cells, with each column in its own type again."""
+    import pandas as pd
+
+    return pd.DataFrame(array).infer_objects()
+
+
 def _parquet_table(
     part: pa.Table | pa.RecordBatch, lines: np.ndarray, options: ReadOptions
 ) -> Table:
