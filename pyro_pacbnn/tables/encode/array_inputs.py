@@ -33,6 +33,11 @@ class ArrayInputs:
     with_gaps: tuple[int, ...] = ()
     edition: int = 1
 
+    @property
+    def required(self) -> list[int]:
+        """The features or channels in which training had no missing value."""
+        return np.setdiff1d(np.arange(self.shape[0]), self.with_gaps).tolist()
+
     def encode(self, source: Source) -> tuple[np.ndarray, list[str], Declined]:
         """Every example's inputs, notes on what was resized or filled in, and those to decline."""
         x, notes = self._values(source, np.arange(len(source)))

@@ -52,6 +52,11 @@ class NumberColumn:
     def width(self) -> int:
         return 2 if self.flagged else 1
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether no value was missing in training."""
+        return not self.flagged
+
     def read(self, cells: Cells, options: ReadOptions, training: bool) -> np.ndarray:
         """Each row's value, or NaN. In `training`, a refusal also offers other column types."""
         cells = as_kind(cells, self.kind)
@@ -131,6 +136,11 @@ class CategoryColumn:
     @property
     def width(self) -> int:
         return 1 if self.indexed else len(self.labels.keys)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether no value was missing in training."""
+        return "" not in self.labels.keys
 
     @property
     def indices(self) -> np.ndarray:

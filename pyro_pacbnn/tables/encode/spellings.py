@@ -4,6 +4,7 @@
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
 
@@ -25,7 +26,7 @@ _FEWEST_LETTERS = 3
 _SHORT_WORDS = frozenset(
     {"no", "ok", "on", "off", "all", "up", "in", "ja", "nee", "non", "si", "sí", "sì", "да"}
 )
-_LEADING_ZEROS = re.compile(r"(?<![\d.,])0+(?=\d)")
+_LEADING_ZEROS = re.compile(r"^[-+]?(0+)\d")
 _TRAILING_ZEROS = re.compile(r"[.,]\d*[1-9](0+)(?![\d.,])")
 _MOST_COMPARED = 50
 _TRUTH_VALUES = {"true": "1", "false": "0"}
@@ -109,10 +110,20 @@ def mixes_truth_values(cells: Cells) -> bool:
     return bool(is_word.any() and is_digit.any() and (is_word | is_digit).all())
 
 
-def truth_values_like(cells: Cells, names: tuple[str, ...]) -> Cells:
+def like_the_labels(cells: Cells, labels: Labels) -> Cells:
+    """Another column's cells, such as a system's predictions, as the `labels` would have them."""
+    return truth_values_like(with_known_words(cells, labels), labels.names)
+
+
+def name_like(text: str, names: Sequence[str]) -> str:
+    """If the `names` are True and False, or 1 and 0, the one that the text stands for."""
+    return _by_truth_value(names).get(_truth_value(text), text)
+
+
+def truth_values_like(cells: Cells, names: Sequence[str]) -> Cells:
     """If the `names` are True and False, or 1 and 0, the cells with the other form respelled."""
-    by_value = {truth_value(name): name for name in names}
-    if len(names) != 2 or set(by_value) != {"0", "1"}:
+    by_value = _by_truth_value(names)
+    if not by_value:
         return cells
     texts = cells.texts
     values = cells.values.copy()
@@ -125,10 +136,16 @@ def truth_values_like(cells: Cells, names: tuple[str, ...]) -> Cells:
     return replace(cells, texts=texts, values=values)
 
 
-def truth_value(text: str) -> str | None:
-    """Its digit, if the text is a truth value in either form."""
+def _by_truth_value(names: Sequence[str]) -> dict[str, str]:
+    """The name for "1" and for "0", or nothing unless the names are just those two."""
+    by_value = {_truth_value(name): name for name in names}
+    return by_value if len(names) == 2 and set(by_value) == {"0", "1"} else {}
+
+
+def _truth_value(text: str) -> str:
+    """Its digit, if the text is a truth value in either form, and otherwise nothing."""
     digit = re.fullmatch(r"([01])(?:[.,]0+)?", text)
-    return digit[1] if digit else _TRUTH_VALUES.get(text.lower())
+    return digit[1] if digit else _TRUTH_VALUES.get(text.lower(), "")
 
 
 def _with_real(cells: Cells, is_real: pa.Array) -> Cells:
@@ -142,7 +159,7 @@ def _as_array(words: frozenset[str] | set[str], cells: Cells) -> pa.Array:
 def _idle_zeros(text: str, number: float) -> tuple[list[str], list[str]]:
     """The zeros that do not change the number, but for those of 1.0, which programs add."""
     trailing = _TRAILING_ZEROS.findall(text) if number % 1 else []
-    return _LEADING_ZEROS.findall(text)[:1] if text[:1] in "+-0" else [], trailing
+    return _LEADING_ZEROS.findall(text), trailing
 
 
 def _is_cased_as_a_word(word: str) -> bool:

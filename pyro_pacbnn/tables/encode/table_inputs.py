@@ -23,7 +23,6 @@ from pyro_pacbnn.tables.encode.columns import (
 )
 from pyro_pacbnn.tables.encode.declining import Declined
 from pyro_pacbnn.tables.encode.features import TextColumn
-from pyro_pacbnn.tables.encode.labels import UNSEEN
 from pyro_pacbnn.tables.encode.spellings import doubtful_matches
 from pyro_pacbnn.tables.read import limits
 from pyro_pacbnn.tables.read.cells import Cells
@@ -62,6 +61,11 @@ class TableInputs:
     @property
     def shape(self) -> tuple[int, ...]:
         return (sum(column.width for column in self.columns),)
+
+    @property
+    def required(self) -> list[str]:
+        """The columns in which training had no missing value."""
+        return [column.name for column in self.columns if column.is_complete]
 
     def with_spellings(self, options: ReadOptions) -> ReadOptions:
         """The options, with the spellings of missing and the reading rules that training had."""
@@ -120,7 +124,7 @@ class TableInputs:
             if isinstance(column, CategoryColumn):
                 cells, codes = column.read(cells)
                 notes += column.fill(out, cells, codes)
-                declined.for_a_gap(column.name, cells.missing & (codes == UNSEEN))
+                declined.for_a_gap(column.name, cells.missing & column.is_complete)
                 if not self.merge_labels:
                     doubtful = doubtful_matches(column.labels, cells, codes)
                     declined.for_a_spelling(column.name, doubtful)
@@ -131,7 +135,7 @@ class TableInputs:
                 values = column.read(cells, source.options, training=source.target is not None)
                 column.fill(out, values)
                 notes += column.compare_units(cells, values)
-                declined.for_a_gap(column.name, np.isnan(values) & (not column.flagged))
+                declined.for_a_gap(column.name, np.isnan(values) & column.is_complete)
                 if np.isnan(values).any():
                     gaps[column.name] = int(np.isnan(values).sum())
         if gaps:

@@ -13,8 +13,6 @@ from pyro_pacbnn._files import atomic_path
 if TYPE_CHECKING:
     import pandas as pd
 
-SUFFIXES = (".csv", ".parquet")
-
 _SIGN = r"[-+=@\uff0b\uff0d\uff1d\uff20]"
 # Signs alone, as in the classes + and -, give a spreadsheet nothing to work on.
 _ONLY_SIGNS = re.compile(r"[-+=@/ \uff0b\uff0d\uff1d\uff20]*")
