@@ -6,7 +6,6 @@ log z ~ N(loc, scale^2).
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import NamedTuple
 
 import pyro.distributions as dist
@@ -126,10 +125,10 @@ def _scale_mixture_bound(loc: Tensor, scale: Tensor, prior: dist.Distribution) -
     }
     centre = {"loc": loc.new_zeros(())} if "loc" in parameters else {}
     offsets = loc.flatten() - parameters.pop("loc", 0.0)
-    family = partial(type(prior), **centre, validate_args=False)
     total = loc.new_zeros(())
     for offset, spread, *values in _in_chunks(offsets, scale.flatten(), *parameters.values()):
-        centred = family(**dict(zip(parameters, values, strict=True)))
+        settings = dict(zip(parameters, values, strict=True))
+        centred: dist.Distribution = type(prior)(**settings, **centre, validate_args=False)
         total += scale_mixture_kl(offset, spread, centred.log_prob).sum()
     return float(total)
 
@@ -141,7 +140,8 @@ def _half_cauchy_bound(loc: Tensor, scale: Tensor, prior: dist.Distribution) -> 
         return math.log(2 / math.pi) - torch.logaddexp(u, -u)
 
     chunks = _in_chunks((loc - prior.scale.log()).flatten(), scale.flatten())
-    return float(sum(scale_mixture_kl(*chunk, log_density).sum() for chunk in chunks))
+    sums = [scale_mixture_kl(offset, spread, log_density).sum() for offset, spread in chunks]
+    return float(sum(sums))
 
 
 def _gaussian_mixture_bound(loc: Tensor, scale: Tensor, prior: dist.Distribution) -> float:

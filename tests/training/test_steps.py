@@ -179,6 +179,7 @@ LIKELIHOODS = {
 ALL_PRIORS = {
     "gaussian": (GAUSSIAN, True),
     "mixture": (MIXTURE, True),
+    "learned": (pb.priors.Gaussian("learned"), True),
     "scale for each weight": (scale_for_each_weight, True),
     "laplace": (pb.priors.Laplace(0.5), False),
     "student": (pb.priors.StudentT(3, 0.5), False),

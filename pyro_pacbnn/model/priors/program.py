@@ -259,7 +259,7 @@ class _NormaliseSites(Handler):
             site["stop"] = True
         elif isinstance(site["fn"], torch.distributions.Distribution):
             if _only_records_its_value(site):
-                site["fn"] = site["fn"].mask(False)  # As `pyro.deterministic` would have it.
+                site["fn"] = dist.MaskedDistribution(site["fn"], False)  # As a deterministic one.
             site["fn"] = as_one_event(moved(site["fn"], self.device, self.dtype))
             site["cond_indep_stack"] = ()
 
