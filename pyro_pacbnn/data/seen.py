@@ -173,12 +173,12 @@ def _cannot_recur(trained: Tensor, counted: Tensor, held: Examples) -> bool:
         return False
     x, _ = held.take(slice(_ROWS_FOR_VARIETY))
     columns = as_stored(x).T
-    pairs = columns.shape[1] ** 2
+    pairs = math.comb(len(x), 2)
     # The chance that two rows agree in a column, for each of the most varied columns. Those of a
     # wide table or an image move together, so no more than a few count as independent.
     step = math.ceil(len(columns) / _ROWS_FOR_VARIETY)
     counts = (np.unique(column, return_counts=True)[1] for column in columns[::step])
-    agreements = [np.square(count).sum() / pairs for count in counts]
+    agreements = [min(1, (1 + scipy.special.comb(count, 2).sum()) / pairs) for count in counts]
     chance = math.prod(sorted(agreements)[:_INDEPENDENT_COLUMNS])
     return chance * len(trained) * len(counted) < _LEVEL
 

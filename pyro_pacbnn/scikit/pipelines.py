@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sklearn.base import BaseEstimator
 from sklearn.compose import ColumnTransformer
-from sklearn.feature_selection import SelectFromModel, SequentialFeatureSelector
+from sklearn.feature_selection import SelectorMixin, VarianceThreshold
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.utils import get_tags
@@ -57,7 +57,8 @@ def _parts_of(step: object) -> Iterator[object]:
 def _learns_from_targets(step: object) -> bool:
     if isinstance(step, FrozenEstimator) or not isinstance(step, BaseEstimator):
         return False
-    # These take the targets without declaring it.
-    if isinstance(step, SelectFromModel | SequentialFeatureSelector):
-        return True
-    return hasattr(step, "fit_resample") or get_tags(step).target_tags.required
+    # Selectors and resamplers take the targets without declaring it.
+    if isinstance(step, SelectorMixin) or hasattr(step, "fit_resample"):
+        return not isinstance(step, VarianceThreshold)
+    y = inspect.signature(step.fit).parameters.get("y")
+    return get_tags(step).target_tags.required or (y is not None and y.default is y.empty)

@@ -235,9 +235,11 @@ def test_a_dataset_that_augments_is_known_by_its_targets():
         def __getitem__(self, row):
             return X[row] + 0.1 * torch.randn(4), Y[row]
 
-    bnn = as_pretrained(by_fit(Jittered(*DATA)).network())
-    refused("fitted on these examples", bnn)
-    assert pb.certify(bnn, OTHER, passes=1).n == 400
+    network = by_fit(Jittered(*DATA)).network()
+    refused("changes its inputs at random", as_pretrained(network), OTHER)
+    with pytest.raises(pb.CertificateError, match="fitted on these examples"):
+        pb.certify(network, DATA, held_out=True)
+    assert pb.certify(network, OTHER, held_out=True).n == 400
 
 
 def test_a_loop_on_the_forward_pass_counts_and_a_prediction_does_not():

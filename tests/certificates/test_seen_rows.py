@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.compose import make_column_transformer
-from sklearn.feature_selection import SelectKBest
+from sklearn.feature_selection import SelectKBest, VarianceThreshold
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -64,12 +64,12 @@ def is_refused(trained, counted):
 
 def rare_class(generator, n, values):
     """The common class repeats its rows, and the first 14 are of a class that does not."""
-    x = generator.integers(values, size=(n, 1)).repeat(3, 1).astype("f")
+    x = generator.integers(values, size=(n, 3)).astype("f")
     x[:14] = generator.normal(size=(14, 3))
     return x, (np.arange(n) < 14).astype(int)
 
 
-@pytest.mark.parametrize("values", [20, 2000, 10**6])
+@pytest.mark.parametrize("values", [3, 12, 10**6])
 def test_a_reused_rare_class_is_found_among_honest_repeats(values):
     generator = np.random.default_rng(0)
     trained = rare_class(generator, 400, values)
@@ -108,7 +108,7 @@ def test_a_step_that_read_the_targets_may_not_come_before_an_estimator():
             with pytest.raises(pb.CertificateError, match=r"SelectKBest comes before.*preprocess="):
                 make_pipeline(step, last).fit(x, y)
     fitted_elsewhere = FrozenEstimator(SelectKBest(k=2).fit(*(part.numpy() for part in OTHER)))
-    for step in (fitted_elsewhere, StandardScaler(), "passthrough"):
+    for step in (fitted_elsewhere, StandardScaler(), VarianceThreshold(), "passthrough"):
         assert make_pipeline(step, estimator).fit(x, y)[-1].certificate_.bound < 1
     inside = pb.CertifiedClassifier(make_pipeline(SelectKBest(k=2), LogisticRegression()))
     assert inside.fit(x, y).certificate_.bound < 1
