@@ -10,7 +10,9 @@ from pyro_pacbnn.data.named import load_dataset as load_dataset
 from pyro_pacbnn.data.split import split_indices as split_indices
 from pyro_pacbnn.errors import CertificateError as CertificateError
 from pyro_pacbnn.errors import DataError as DataError
+from pyro_pacbnn.errors import RelatedRowsError as RelatedRowsError
 from pyro_pacbnn.errors import StorageError as StorageError
+from pyro_pacbnn.errors import TimeOrderError as TimeOrderError
 from pyro_pacbnn.errors import TrainingError as TrainingError
 from pyro_pacbnn.errors import TrainingWarning as TrainingWarning
 from pyro_pacbnn.model import likelihoods as likelihoods

@@ -1,6 +1,14 @@
 """The exceptions of the package. Each message names the cause and the way out."""
 
-__all__ = ["CertificateError", "DataError", "StorageError", "TrainingError", "TrainingWarning"]
+__all__ = [
+    "CertificateError",
+    "DataError",
+    "RelatedRowsError",
+    "StorageError",
+    "TimeOrderError",
+    "TrainingError",
+    "TrainingWarning",
+]
 
 
 class CertificateError(ValueError):
@@ -17,6 +25,16 @@ class UnusableDataError(CertificateError, DataError):
 
 class RelatedRowsError(CertificateError):
     """The rows are visibly not independent: they share subjects, are copies, or form a series."""
+
+
+class TimeOrderError(CertificateError):
+    """Rows in time order drift, or are too few for their memory.
+
+    Attributes:
+        periods: A DataFrame with the `start`, `end`, `rows` and measured `risk` of later periods.
+    """
+
+    periods: object
 
 
 class NoisyNetworkError(CertificateError):

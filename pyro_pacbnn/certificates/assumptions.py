@@ -15,9 +15,19 @@ FIXED_CLAIMS = (
     "guarantee."
 )
 OWN_CLAIMS = "The hand-written claims read nothing that was fitted to the bound's examples."
+VOUCHED = (
+    "The caller's word: the rows are independent. They were not checked for repeated subjects, "
+    "copies or time order."
+)
+DISTINCT = (
+    "Equal rows were copies, and one of each was kept. If they were separate observations, the "
+    "bound is about other data than the model will meet, in which a common row is as rare as any."
+)
 
 
-def of_the_sample(choices: int, *, by_subject: bool, has_first_part: bool) -> list[str]:
+def of_the_sample(
+    choices: int, *, by_subject: bool, has_first_part: bool, is_in_time_order: bool = False
+) -> list[str]:
     """Those that every certificate makes."""
     independence = (
         "The examples are independent draws from the distribution that the model will meet. "
@@ -27,6 +37,12 @@ def of_the_sample(choices: int, *, by_subject: bool, has_first_part: bool) -> li
         independence = (
             "The subjects are independent draws from the population that the model will meet, "
             "and no subject goes by two names. Each counts once, by one random row."
+        )
+    if is_in_time_order:
+        units = "Subjects, each by one random row," if by_subject else "Rows"
+        independence = (
+            f"{units} are independent if they are the stated spacing apart, and the future is like "
+            "the counted period. The checks of memory and drift are precautions, and no proof."
         )
     chosen = "The model's code and settings, the loss, the seeds and any preprocessing were chosen "
     if choices > 1:

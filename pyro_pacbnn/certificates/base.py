@@ -38,7 +38,7 @@ class CertificateBase(ABC):
         if self.vacuous:
             promise += "; this bound is vacuous, as it promises no more than learning nothing would"
         sentence = f"With {confidence}% confidence, on {self._population()} from the same source, "
-        sentence += f"{self._subject()} {promise}."
+        sentence = " ".join([f"{sentence}{self._subject()} {promise}.", *self._conditions()])
         if self.format == 1:  # Its trivial risk is that of guessing.
             return sentence
         trivial = self._promise("about", self.trivial_risk, ROUND_HALF_EVEN)
@@ -67,6 +67,10 @@ class CertificateBase(ABC):
 
     @abstractmethod
     def _promise(self, hedge: str, risk: float, rounding: str) -> str: ...
+
+    def _conditions(self) -> list[str]:
+        """Sentences without which the promise would mislead."""
+        return []
 
     def _further(self) -> list[str]:
         """Sentences that hold together with the statement."""

@@ -11,6 +11,7 @@ from pyro_pacbnn.certificates import stored as storing
 from pyro_pacbnn.certificates.base import CertificateBase
 from pyro_pacbnn.certificates.claims.results import ProvenClaim
 from pyro_pacbnn.certificates.holdout.proof import HoldOut
+from pyro_pacbnn.certificates.holdout.time_order import InTimeOrder
 from pyro_pacbnn.certificates.losses.choosing import named
 from pyro_pacbnn.certificates.pac_bayes.gibbs import Gibbs
 from pyro_pacbnn.certificates.pac_bayes.one_draw import OneDraw
@@ -23,7 +24,7 @@ from pyro_pacbnn.predictors.rule import Rule
 from pyro_pacbnn.storage import migrations
 
 PROOFS: dict[str, type[Proof[Any]]] = {
-    proof.kind: proof for proof in (HoldOut, UpdatedEnsemble, OneDraw, Gibbs)
+    proof.kind: proof for proof in (HoldOut, InTimeOrder, UpdatedEnsemble, OneDraw, Gibbs)
 }
 
 
@@ -59,6 +60,9 @@ class Certificate(Terms, CertificateBase):
         loss_settings: The loss's constants.
         several_targets: Whether an example has more than one label or target.
         by_subject: Whether the n examples are one random row of each subject.
+        distinct: Whether only one of each set of equal rows was kept.
+        independent: Whether the caller vouched for the rows, which were then not checked for
+            relatives.
         classes: The names of the classes, if they were given.
         columns: The names of the inputs, if they came as a DataFrame. `decide` matches by them.
         seed: The seed of the draws.
@@ -75,6 +79,10 @@ class Certificate(Terms, CertificateBase):
         grid: The number of rules that `bound` pays for a choice among.
         held_out: Whether the caller vouched that the model had not seen the data.
         set_aside: The number of rows that shaped the rule, for want of a first part.
+        time: For rows in time order, the name of their time. Otherwise None.
+        spacing: For rows in time order, how far apart the counted ones are.
+        periods: For rows in time order, five later periods, each with its `start`, `end`, `rows`
+            and measured `risk`.
         kl: KL(q || p) or an upper bound on it. For `"draw"` and `"ensemble"`, log q - log p at
             the draws.
         draws: The number of independent draws in the Monte Carlo step. For one fixed model, the
@@ -108,6 +116,9 @@ class Certificate(Terms, CertificateBase):
     grid = _of_the_proof("grid", 1)
     held_out = _of_the_proof("held_out", False)
     set_aside = _of_the_proof("set_aside", 0)
+    time = _of_the_proof("time", None)
+    spacing = _of_the_proof("spacing", 1)
+    periods = _of_the_proof("periods", ())
     asked = _of_the_proof("asked", ())
 
     @classmethod
@@ -200,7 +211,16 @@ class Certificate(Terms, CertificateBase):
         }
 
     def _population(self) -> str:
-        return "a random row of a new subject" if self.by_subject else super()._population()
+        new = "new" if self.time is None else "later"
+        return f"a random row of a {new} subject" if self.by_subject else f"{new} data"
+
+    def _conditions(self) -> list[str]:
+        conditions = [self.proof.condition()]
+        if self.distinct:
+            conditions.append("That is among distinct rows: one of each set of equal rows counts.")
+        if self.independent:
+            conditions.append("It rests on the caller's word that the rows are independent.")
+        return [sentence for sentence in conditions if sentence]
 
     def _subject(self) -> str:
         return self.proof.subject(self)

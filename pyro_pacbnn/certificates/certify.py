@@ -15,6 +15,7 @@ from pyro_pacbnn.certificates.pac_bayes.gibbs_variants import VARIANTS
 from pyro_pacbnn.certificates.pac_bayes.terms import split_for
 from pyro_pacbnn.certificates.posteriors import SamplingBudget, certify_posterior
 from pyro_pacbnn.certificates.request import Request, as_claims, as_classes
+from pyro_pacbnn.certificates.row_structure import RowStructure, as_declared
 from pyro_pacbnn.data.examples import Data
 from pyro_pacbnn.data.seen import require_recognisable
 from pyro_pacbnn.errors import CertificateError
@@ -34,6 +35,9 @@ def certify(
     claims: Sequence[ClaimSpec] = (),
     members: int | None = None,
     groups: Any = None,
+    time: Any = None,
+    distinct: bool = False,
+    independent: bool = False,
     classes: Sequence[Any] | None = None,
     held_out: bool = False,
     inequality: str = "kl",
@@ -75,6 +79,11 @@ def certify(
             is 1, since each member then costs about the KL.
         groups: The subject of each row, by position, as `fit_prior` was given it. One random row
             of each subject counts.
+        time: With `held_out`, the time of each row of a series that came after the model's
+            training, or `"row-order"`. The first fifth sets a spacing, at which the rest counts.
+        distinct: Count one of each set of equal rows.
+        independent: Your word that the rows are independent. Without it they are checked for
+            repeated subjects, copies and time order, and refused if they show any.
         classes: The names of the outputs 0, 1, 2, ..., for claims to use and `decide` to return.
             An estimator has its own.
         held_out: Your word that `model` has never seen `data`.
@@ -96,16 +105,20 @@ def certify(
     needs_ensemble = bool(request.claims or request.classes or held_out) or members is not None
     predictor = _chosen_predictor(predictor, inequality, needs_ensemble)
     budget = _checked_budget(predictor, inequality, passes, mc_method, candidates, members)
+    rows = RowStructure(groups=groups, time=time, distinct=distinct, independent=independent)
     if held_out:
-        return certify_held_out(model, data, groups, request)
+        certificate = certify_held_out(model, data, rows, request)
+        return as_declared(certificate, distinct=distinct, independent=independent)
     if not isinstance(model, BNN):
         raise TypeError(
             f"expected a BNN, not {type(model).__name__}. To certify a trained model on data that "
             "it has not seen, pass held_out=True. To train a network, wrap it in BNN(net)"
         )
     require_recognisable(model.provenance.seen)
-    split = split_for(model, data, groups, seed)
-    return certify_posterior(model, split, request, predictor, inequality, budget)
+    split = rows.after_training(split_for(model, data, groups, seed), model.provenance.split)
+    rows.check(split, model.output_likelihood.task)
+    certificate = certify_posterior(model, split, request, predictor, inequality, budget)
+    return as_declared(certificate, distinct=distinct, independent=independent)
 
 
 def checked_request(

@@ -14,7 +14,9 @@ from pyro_pacbnn.certificates.holdout import foreign_models
 from pyro_pacbnn.certificates.holdout.measuring import Measurement
 from pyro_pacbnn.certificates.holdout.modules import PlainNetwork
 from pyro_pacbnn.certificates.holdout.proof import HoldOut
+from pyro_pacbnn.certificates.holdout.time_order import InTimeOrder
 from pyro_pacbnn.certificates.request import Request
+from pyro_pacbnn.certificates.row_structure import RowStructure
 from pyro_pacbnn.data.examples import Data
 from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.split import Split
@@ -38,22 +40,23 @@ def certify_predictor(
         proof_of: The kind of proof, with any fields that only the caller knows.
     """
     team = Team.joined(lambda: _identity(predictor, split, request))
-    measurement = Measurement.of(predictor, split, request, team)
-    proof = proof_of(
+    kind = proof_of if split.timeline is None else InTimeOrder
+    proof, measurement = kind(
         predictor=predictor.name,
         members=predictor.members,
+        columns_with_gaps=predictor.columns_with_gaps,
         first_part=split.first_part_size,
         set_aside=split.set_aside,
         asked=tuple(claim.stored() for claim in request.claims),
-    ).measured(measurement)
+    ).proven(lambda rows: Measurement.of(predictor, rows, request, team), split)
     function = DeployedFunction(predictor, proof.rule, request.classes or predictor.classes)
     return Certificate.of(measurement.terms, proof, function)
 
 
-def certify_held_out(model: Any, data: Data, groups: Any, request: Request) -> Certificate:
+def certify_held_out(model: Any, data: Data, rows: RowStructure, request: Request) -> Certificate:
     """For a model that was trained elsewhere, on the caller's word that it has not seen `data`."""
     certify = _of_a_network if isinstance(model, nn.Module) else _of_a_foreign_model
-    return on_the_callers_word(certify(model, data, groups, request))
+    return on_the_callers_word(certify(model, data, rows, request))
 
 
 def on_the_callers_word(certificate: Certificate) -> Certificate:
@@ -65,19 +68,26 @@ def on_the_callers_word(certificate: Certificate) -> Certificate:
     )
 
 
-def _of_a_network(model: nn.Module, data: Data, groups: Any, request: Request) -> Certificate:
+def _of_a_network(
+    model: nn.Module, data: Data, rows: RowStructure, request: Request
+) -> Certificate:
     network = PlainNetwork.of(model)
-    split = network.split(data, groups, request.seed)
+    split = rows.arranged(network.split(data, rows.groups, request.seed))
     likelihood = network.likelihood(split.examples, request.task)
     request, split = request.settled(split, likelihood.task)
     predictor = network.predictor(likelihood, split, column_names(data))
+    rows.check(split, likelihood.task)
     return certify_predictor(predictor, split, request)
 
 
-def _of_a_foreign_model(model: Any, data: Data, groups: Any, request: Request) -> Certificate:
-    split = foreign_models.split_of_user_rows(data, groups, request.seed)
+def _of_a_foreign_model(
+    model: Any, data: Data, rows: RowStructure, request: Request
+) -> Certificate:
+    split = rows.arranged(foreign_models.split_of_user_rows(data, rows.groups, request.seed))
     predictor = foreign_models.foreign_predictor(model, split, request)
+    as_given = split
     request, split = foreign_models.ready_to_count(predictor, split, request)
+    rows.check(as_given, predictor.likelihood.task)
     certificate = certify_predictor(predictor, split, request)
     foreign_models.pin(predictor, split)
     assert isinstance(certificate.proof, HoldOut)

@@ -12,7 +12,7 @@ from pyro_pacbnn.certificates.losses.base import Loss
 from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.stats.scalars import in_range
 
-FORMAT = 4
+FORMAT = 5
 
 Model = TypeVar("Model")
 
@@ -31,6 +31,8 @@ class Terms:
     trivial_risk: float = field(repr=False)
     n: int
     by_subject: bool = field(repr=False)
+    distinct: bool = field(default=False, repr=False)
+    independent: bool = field(default=False, repr=False)
     delta: float
     choices: int
     seed: int
@@ -108,6 +110,14 @@ class Proof(ABC, Generic[Model]):
     @abstractmethod
     def figures(self) -> dict[str, str]:
         """Its own rows in the certificate's table."""
+
+    def counted(self, split: Split) -> Split:
+        """The split in which only the rows that it counts are held."""
+        return split
+
+    def condition(self) -> str:
+        """An assumption that the certificate's statement must carry, if there is one."""
+        return ""
 
     def stored(self) -> dict[str, Any]:
         """Its entries in certificate.json."""

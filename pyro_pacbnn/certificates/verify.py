@@ -15,6 +15,7 @@ from pyro_pacbnn.certificates.claims.rates import ClaimSpec
 from pyro_pacbnn.certificates.holdout import foreign_models
 from pyro_pacbnn.certificates.holdout.modules import PlainNetwork
 from pyro_pacbnn.certificates.holdout.proof import HoldOut
+from pyro_pacbnn.certificates.holdout.time_order import InTimeOrder
 from pyro_pacbnn.certificates.losses.base import SHIPPED, Loss
 from pyro_pacbnn.certificates.losses.choosing import named
 from pyro_pacbnn.certificates.losses.classification import SmoothedNLL
@@ -25,10 +26,9 @@ from pyro_pacbnn.certificates.pac_bayes.terms import split_for
 from pyro_pacbnn.certificates.proof import Remeasuring
 from pyro_pacbnn.certificates.rechecking import require_close, require_positive_counts
 from pyro_pacbnn.certificates.request import Request, as_claims
+from pyro_pacbnn.certificates.row_structure import RowStructure
 from pyro_pacbnn.data.examples import Data
-from pyro_pacbnn.data.frames import frame_of
 from pyro_pacbnn.data.split import Split
-from pyro_pacbnn.data.subjects import subjects_column
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.likelihoods import Categorical
 from pyro_pacbnn.model.tensors import all_tensors
@@ -53,7 +53,7 @@ class _Passed:
     data: Any
     loss: Loss | None
     claims: Sequence[ClaimSpec] | None
-    groups: Any
+    rows: RowStructure
 
 
 @in_full_precision()
@@ -65,6 +65,7 @@ def verify(
     loss: Loss | None = None,
     claims: Sequence[ClaimSpec] | None = None,
     groups: Any = None,
+    time: Any = None,
 ) -> list[str]:
     """Check a certificate against its model.
 
@@ -82,6 +83,7 @@ def verify(
         loss: The user's own loss again, if that was certified and `data` is given.
         claims: The claims again, with `data`, if one was a `GroupError` or your own.
         groups: The subjects again, with `data`.
+        time: The times again, with `data`.
 
     Returns:
         The checks that passed, in words, and then each of the certificate's cautions.
@@ -94,10 +96,10 @@ def verify(
     if not isinstance(certificate, Certificate):
         raise TypeError(f"expected a certificate, not {type(certificate).__name__}")
     _check_terms(certificate)
-    model, passed = _inside_an_estimator(model, _Passed(data, loss, claims, groups))
-    needs_groups = data is not None and not isinstance(data, Split)
-    if needs_groups and certificate.by_subject != (passed.groups is not None):
-        raise CertificateError("pass groups if, and only if, the certificate was made with them")
+    rows = RowStructure(groups=groups, time=time)
+    model, passed = _inside_an_estimator(model, _Passed(data, loss, claims, rows))
+    if data is not None and not isinstance(data, Split):
+        passed = _as_it_was_declared(certificate, passed)
     if certificate.predictor == "fixed":
         identity, checks = _of_a_foreign_model(certificate, model, passed)
     elif certificate.held_out:
@@ -117,8 +119,8 @@ def _inside_an_estimator(model: Any, passed: _Passed) -> tuple[Any, _Passed]:
     if not isinstance(getattr(model, "certificate_", None), Certificate):
         return model, passed
     if hasattr(model, "estimator_"):
-        groups = model.group if passed.groups is None else passed.groups
-        return model.estimator_, replace(passed, groups=groups)
+        groups = model.group if passed.rows.groups is None else passed.rows.groups
+        return model.estimator_, replace(passed, rows=RowStructure(groups=groups, time=model.time))
     if passed.data is not None:
         raise CertificateError(
             f"a {type(model).__name__} is verified without data, since it has not kept its split. "
@@ -127,13 +129,19 @@ def _inside_an_estimator(model: Any, passed: _Passed) -> tuple[Any, _Passed]:
     return model.bnn_, passed
 
 
-def _without_the_subjects_column(passed: _Passed) -> _Passed:
-    """As in an estimator's `fit`, that column is no input."""
-    frame = frame_of(passed.data)
-    name = subjects_column(passed.groups, frame)
-    if frame is None or name not in frame:
-        return passed
-    return replace(passed, data=(frame.drop(columns=name), passed.data[1]), groups=frame[name])
+def _as_it_was_declared(c: Certificate, passed: _Passed) -> _Passed:
+    """The data and the structure of its rows, as `certify` or an estimator's `fit` read them."""
+    if c.by_subject != (passed.rows.groups is not None):
+        raise CertificateError("pass groups if, and only if, the certificate was made with them")
+    if (c.time is None) != (passed.rows.time is None):
+        raise CertificateError("pass time if, and only if, the certificate was made with it")
+    data = passed.data
+    rows = replace(passed.rows, distinct=c.distinct)
+    if c.predictor == "fixed" and isinstance(c.proof, HoldOut) and c.proof.first_part:
+        x, rows = rows.taken_out_of(data[0])
+        data = (x, data[1])
+    groups = migrations.subjects_as_certified(rows.groups, c.format)
+    return replace(passed, data=data, rows=replace(rows, groups=groups))
 
 
 def _check_terms(c: Certificate) -> None:
@@ -162,11 +170,12 @@ def _of_a_posterior(c: Certificate, bnn: Any, passed: _Passed) -> tuple[list[str
         require_close("flag for subjects", c.by_subject, bool(record.tagged))
         held = c.n + c.set_aside
         ignores_a_label = getattr(bnn.output_likelihood, "ignore_label", None) is not None
-        may_be_fewer = c.by_subject or ignores_a_label
+        may_be_fewer = c.by_subject or c.distinct or c.time is not None or ignores_a_label
         require_close("n", held, min(held, record.n) if may_be_fewer else record.n)
     again = None
     if passed.data is not None:
-        again = _remeasuring(c, split_for(bnn, passed.data, passed.groups, c.seed), passed)
+        split = split_for(bnn, passed.data, passed.rows.groups, c.seed)
+        again = _remeasuring(c, passed.rows.after_training(split, record), passed)
     identity = f"the model is the certified one, and {audit.what_was_trained(bnn)}"
     if not isinstance(c.proof, HoldOut):
         price, *checks = c.proof.recheck(c, bnn, c.network, again)
@@ -192,7 +201,8 @@ def _of_a_plain_network(c: Certificate, model: Any, passed: _Passed) -> tuple[li
     again = None
     candidates = []
     if passed.data is not None:
-        split = network.split(passed.data, passed.groups, c.seed, c.columns)
+        split = network.split(passed.data, passed.rows.groups, c.seed, c.columns)
+        split = passed.rows.arranged(split)
         again = _remeasuring(c, split, passed)
         likelihood = network.likelihood(split.examples, _task_of(c))
         candidates.append(network.predictor(likelihood, again.split, c.columns))
@@ -216,11 +226,13 @@ def _of_a_foreign_model(c: Certificate, model: Any, passed: _Passed) -> tuple[li
             )
         return ["the model is the certified one"], c.proof.recheck(c, [], None, None)
     assert isinstance(c.proof, HoldOut)
-    if c.proof.first_part:
-        passed = _without_the_subjects_column(passed)
-    split = foreign_models.split_of_user_rows(passed.data, passed.groups, c.seed)
-    if c.proof.first_part:
-        units = len(split.examples if split.subjects is None else split.subjects)
+    split = foreign_models.split_of_user_rows(passed.data, passed.rows.groups, c.seed)
+    split = passed.rows.arranged(
+        split, c.proof.first_share if isinstance(c.proof, InTimeOrder) else 0
+    )
+    if c.proof.first_part and split.timeline is None:
+        held = split.held_rows
+        units = len(held if split.subjects is None else split.subjects.of_rows(held))
         require_close("first part", c.proof.first_part, min(c.proof.first_part, units - 1))
         split = split.drawn(c.proof.first_part / units)
     request = Request(loss=_loss_of(c, passed.loss))
@@ -237,7 +249,7 @@ def _task_of(c: Certificate) -> str:
 def _remeasuring(c: Certificate, split: Split, passed: _Passed) -> Remeasuring:
     loss = _loss_of(c, passed.loss)
     claims = _claims_of(c, passed.claims)
-    split = split.changed(needs_reference=c.set_aside > 0)
+    split = c.proof.counted(split).changed(needs_reference=c.set_aside > 0)
     require_close("n", c.n, len(split.counted_rows))
     if split.digest != c.data_digest:
         raise CertificateError("the data is not what this certificate was made from")

@@ -25,6 +25,16 @@ Count = int | None
 Number = float | None
 Columns = list[str] | None
 
+Group = Annotated[Text, option("The subject's id, if rows share subjects.", "COLUMN")]
+Time = Annotated[
+    Text, option("Each row's time, or row-order, for a series: count a later period.", "COLUMN")
+]
+Distinct = Annotated[bool, option("Keep one of each set of equal rows.", None, "--distinct")]
+Independent = Annotated[
+    bool,
+    option("Vouch that the rows are independent, and skip their check.", None, "--independent"),
+]
+
 _DATA = (
     "A table (CSV, TSV, Excel, Parquet), an .npz file, a folder with a subfolder of images per "
     "class, or one of digits, diabetes, mnist, mnist-binary, fashion-mnist, cifar10, svhn, "
@@ -57,7 +67,7 @@ _FALLBACK = "The score or label that the system acts on where it has none. Defau
 _SETTINGS = (
     *("net", "prior", "fraction", "test_fraction", "epochs", "prior_epochs", "batch_size", "lr"),
     *("objective", "predictor", "delta", "passes", "choices", "smoothing", "tolerance", "cap"),
-    *("target_range", "seed", "group", "backbone", "precision", "method"),
+    *("target_range", "seed", "group", "time", "backbone", "precision", "method"),
 )
 _OF_A_NETWORK = ("threshold", "level", "draws", "seed", "net", "prior", "backbone")
 
@@ -86,7 +96,10 @@ def run(
     overwrite: Annotated[bool, option("Replace the run in DIR.", None, "--overwrite")] = False,
     resume: Annotated[bool, option("Continue an unfinished run.", None, "--resume")] = False,
     claim: Annotated[Columns, option(_CLAIM, "SPEC")] = None,
-    group: Annotated[Text, option("The subject's id, if rows share subjects.", "COLUMN")] = None,
+    group: Group = None,
+    time: Time = None,
+    distinct: Distinct = False,
+    independent: Independent = False,
     method: Annotated[Text, option(_METHOD, "NAME")] = None,
     recipe: Annotated[Text, option("Named settings for a named data set.", "NAME")] = None,
     net: Annotated[
@@ -131,6 +144,7 @@ def run(
     categorical: Annotated[Columns, option("Read as categories. Repeatable.", "COLUMN")] = None,
     numeric: Annotated[Columns, option("Read as numbers. Repeatable.", "COLUMN")] = None,
     exact_labels: shared.ExactLabels = False,
+    merge_labels: shared.MergeLabels = False,
     image_size: Annotated[Count, option("Resize images to N by N pixels.", "N")] = None,
     delimiter: shared.Delimiter = None,
     decimal: shared.Decimal = None,
@@ -143,6 +157,7 @@ def run(
 ) -> None:
     """Train on DATA, certify, and write a run folder."""
     changes = {name: context.params[name] for name in _SETTINGS if context.params[name] is not None}
+    changes |= {name: True for name in ("distinct", "independent") if context.params[name]}
     if nll:
         changes["further_losses"] = ("nll",)
     if claim:
@@ -183,7 +198,10 @@ def certify(
     raw: Annotated[bool, option("The scores are no probabilities.", None, "--raw")] = False,
     fallback: Annotated[Text, option(_FALLBACK, "VALUE")] = None,
     claim: Annotated[Columns, option(_CLAIM, "SPEC")] = None,
-    group: Annotated[Text, option("The subject's id, if rows share subjects.", "COLUMN")] = None,
+    group: Group = None,
+    time: Time = None,
+    distinct: Distinct = False,
+    independent: Independent = False,
     tolerance: shared.Tolerance = None,
     cap: shared.Cap = None,
     target_range: shared.TargetRange = None,
@@ -196,6 +214,7 @@ def certify(
     overwrite: Annotated[bool, option("Replace the run in DIR.", None, "--overwrite")] = False,
     task: Annotated[Text, option("classification or regression. Inferred.", "NAME")] = None,
     exact_labels: shared.ExactLabels = False,
+    merge_labels: shared.MergeLabels = False,
     delimiter: shared.Delimiter = None,
     decimal: shared.Decimal = None,
     encoding: shared.Encoding = None,
@@ -203,6 +222,7 @@ def certify(
     sheet: shared.Sheet = None,
     missing: shared.Missing = None,
     not_missing: shared.NotMissing = None,
+    date_order: shared.DateOrder = None,
 ) -> None:
     """Certify another system from its scores in FILE.
 
@@ -222,6 +242,9 @@ def certify(
             fallback=fallback,
             claims=tuple(claim or ()),
             group=group,
+            time=time,
+            distinct=distinct,
+            independent=independent,
             tolerance=tolerance,
             cap=cap,
             target_range=target_range,
@@ -240,7 +263,7 @@ def predict(
     context: typer.Context,
     folder: shared.Folder,
     file: Annotated[str, typer.Argument(help="The new examples, or new scores.", metavar="FILE")],
-    out: Annotated[Text, option("The CSV file to write. Default: the terminal.", "CSV")] = None,
+    out: Annotated[Text, option("A .csv or .parquet file. Default: the terminal.", "FILE")] = None,
     overwrite: Annotated[bool, option("Replace that file.", None, "--overwrite")] = False,
     threshold: Annotated[
         Number,
@@ -267,7 +290,7 @@ def predict(
     not_missing: shared.NotMissing = None,
     date_order: shared.DateOrder = None,
 ) -> None:
-    """Predict the examples in FILE, with their uncertainty, as CSV."""
+    """Predict the examples in FILE, with their uncertainty, as CSV or Parquet."""
     with one_line_errors():
         destination = None if out is None else Path(out).expanduser()
         if destination is not None:
@@ -275,7 +298,7 @@ def predict(
         from pyro_pacbnn.runs.prediction import FilePredictions
         from pyro_pacbnn.runs.stored import open_run
         from pyro_pacbnn.score_files.stored import ScoreDecisions
-        from pyro_pacbnn.tables.read.writing import csv_parts, write_csv_parts
+        from pyro_pacbnn.tables.read.writing import csv_parts, write_parts
 
         predictions: FilePredictions | ScoreDecisions
         if _holds_scores(folder, context):
@@ -294,7 +317,7 @@ def predict(
             for text in csv_parts(predictions):
                 typer.echo(text, nl=False)
         else:
-            write_csv_parts(destination, predictions)
+            write_parts(destination, predictions)
         for sentence in predictions.remarks(out):
             say(sentence, err=True)
 
@@ -363,8 +386,10 @@ def _read_options(parameters: dict[str, Any]) -> Any:
 
 
 def _check_destination(destination: Path, source: Path, overwrite: bool) -> None:
-    if destination.suffix.lower() != ".csv" or destination.is_dir():
-        raise ValueError(f"--out takes a file name that ends in .csv, not {destination}.")
+    if destination.suffix.lower() not in (".csv", ".parquet") or destination.is_dir():
+        raise ValueError(
+            f"--out takes a file name that ends in .csv or .parquet, not {destination}."
+        )
     if not destination.exists():
         return
     if source.exists() and destination.samefile(source):

@@ -7,7 +7,6 @@ from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.bundles import parts_of
 from pyro_pacbnn.data.examples import Examples, row_hashes
 from pyro_pacbnn.errors import CertificateError
-from pyro_pacbnn.wording import Caution
 
 
 def stable_hashes(examples: Examples) -> Tensor:
@@ -44,12 +43,3 @@ def check_hashes_tell_rows_apart(examples: Examples, hashes: Tensor, dtype: torc
                 "some examples differ only beyond float32's seven digits, as long ids and "
                 "timestamps do, so the split cannot be recognised. Renumber or shift them"
             )
-
-
-def caution_of_repeats(repeats: int, rows: int, apart: str = "") -> tuple[str, ...]:
-    """The caution, if any row repeats. `apart` says what the rows may still differ in."""
-    caution = Caution(
-        f"Examples that repeat an earlier one exactly: {repeats:,} of {rows:,}{apart}. If they "
-        "are copies, and not separate observations, the certificate does not hold."
-    )
-    return (caution,) if repeats else ()

@@ -18,6 +18,7 @@ from pyro_pacbnn.data.examples import Examples, packed, unpacked
 from pyro_pacbnn.data.row_keys import stable_hashes
 from pyro_pacbnn.data.seen import Seen, require_unseen
 from pyro_pacbnn.data.subjects import Subjects
+from pyro_pacbnn.data.timeline import Timeline, Times
 from pyro_pacbnn.errors import CertificateError, DataError, UnusableDataError
 
 T = TypeVar("T")
@@ -82,9 +83,12 @@ class Split:
         seed: Seeds the choice of that row, and of any rows that are set aside.
         columns: The inputs as the user has them, if they are a table. Claims may read it.
         labels: Each row's class as the user has it, where the examples hold an index in its place.
+        is_declined: True for each row that the function leaves unanswered for a reason which its
+            encoded inputs no longer show, such as a gap that was filled in.
         given: The data as it was passed, to notice a column that is in another order.
         ignore_label: A row with no other label than this one counts nowhere.
         needs_reference: Whether to set held rows aside as `reference`, if there is no first part.
+        timeline: How the rows follow one another, if they were divided by their time.
     """
 
     examples: Examples
@@ -94,9 +98,11 @@ class Split:
     seed: int = 0
     columns: pd.DataFrame | None = None
     labels: np.ndarray | None = None
+    is_declined: Tensor | None = None
     given: object = None
     ignore_label: int | None = None
     needs_reference: bool = False
+    timeline: Timeline | None = None
 
     @classmethod
     def undivided(cls, examples: Examples, **details: Any) -> "Split":
@@ -105,10 +111,20 @@ class Split:
         return cls(examples, rows[:0], rows, **details)
 
     def drawn(self, fraction: float) -> "Split":
-        """The same examples, with a random share of the rows or subjects as the first part."""
-        names = None if self.subjects is None else self.subjects.names
-        first_rows, held_rows = split_indices(len(self.examples), fraction, self.seed, names)
-        return self.changed(first_rows=first_rows, held_rows=held_rows)
+        """With a random share of the held rows, or of their subjects, as the first part."""
+        rows = self.held_rows
+        subjects = None
+        if self.subjects is not None:
+            subjects = Subjects.as_spelled(self.subjects.of_rows(rows).names)
+        first, held = split_indices(len(rows), fraction, self.seed, subjects)
+        return self.changed(first_rows=rows[first], held_rows=rows[held])
+
+    def in_time_order(self, times: Times, first_share: float) -> "Split":
+        """With the earliest of the held rows as the first part, and only the latest still held."""
+        timeline = Timeline.of(times, self.held_rows, first_share, self.subjects, self.seed)
+        return self.changed(
+            first_rows=timeline.training_rows, held_rows=timeline.later_rows, timeline=timeline
+        )
 
     def recognised(self, record: SplitRecord) -> "Split":
         """The same examples in the two parts that a model has recorded, whatever their order."""
@@ -229,6 +245,8 @@ class Split:
         """The counted rows, the reference rows, and how many of those were set aside."""
         counted = self._in_key_order(self.held_rows)
         reference = self._in_key_order(self.first_rows)
+        if self.timeline is not None and not len(reference):
+            reference = self._in_key_order(self.timeline.trial_rows)
         if self.ignore_label is not None:
             targets = (y.cpu().reshape(len(y), -1) for _, y in self.examples.batches(512))
             is_labelled = torch.cat([(y != self.ignore_label).any(1) for y in targets])

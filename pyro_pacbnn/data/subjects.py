@@ -1,11 +1,13 @@
 """Several rows for one subject. Subjects are independent of one another, and their rows are not."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
@@ -13,6 +15,9 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 from pyro_pacbnn._random import generator
 from pyro_pacbnn.data.examples import is_dealt_out, unpacked
 from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.tables.encode.labels import label_key
+from pyro_pacbnn.tables.read.cells import tidy
+from pyro_pacbnn.tables.read.numerals import read_numbers
 
 
 def require_aligned(values: Any, data: Any, what: str) -> None:
@@ -53,6 +58,7 @@ def subjects_column(groups: Any, x: Any) -> str | None:
 def row_labels(values: Any, rows: int, what: str) -> np.ndarray:
     """One text for each row, the same for 7, 7.0 and "7". A missing value is the empty text."""
     values = values.cpu() if isinstance(values, Tensor) else values
+    values = values.names if isinstance(values, Subjects) else values
     array = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
     if array.shape != (rows,):
         raise DataError(
@@ -61,6 +67,12 @@ def row_labels(values: Any, rows: int, what: str) -> np.ndarray:
     codes, distinct = pd.factorize(array)
     whole = (int(v) if isinstance(v, float) and v.is_integer() else v for v in distinct.tolist())
     return np.array([*map(str, whole), ""], dtype=object)[codes]
+
+
+def subject_keys(texts: Sequence[str], numbers: np.ndarray) -> np.ndarray:
+    """What ids are matched by, in a file as in Python. A long one is compared digit by digit."""
+    unpadded = (text.lstrip("0") or text if text.isdecimal() else text for text in texts)
+    return np.array([*map(label_key, unpadded, numbers.tolist())], dtype=object)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +84,22 @@ class Subjects:
 
     @classmethod
     def of(cls, groups: Any, rows: int) -> "Subjects":
-        names = row_labels(groups, rows, "groups")
+        """Spellings such as 7 and "0007", or "P1" and "p1 ", name one subject.
+
+        Taking two subjects for one costs a row. Taking one for two makes a certificate false.
+        """
+        if isinstance(groups, Subjects) and len(groups.names) == rows:
+            return groups
+        codes, spellings = pd.factorize(row_labels(groups, rows, "groups"), sort=True)
+        texts = [tidy(text.encode(errors="backslashreplace").decode()) for text in spellings]
+        keys = subject_keys(texts, read_numbers(pa.array(texts, pa.large_string())).point)
+        # A subject goes by its first spelling, which stored hashes hold.
+        first_spellings = pd.Series(spellings, dtype=object).groupby(keys).transform("first")
+        return cls.as_spelled(first_spellings.where(keys != "", "").to_numpy()[codes])
+
+    @classmethod
+    def as_spelled(cls, names: np.ndarray) -> "Subjects":
+        """Each distinct text is a subject."""
         if (nameless := np.flatnonzero(names == "")).size:
             raise DataError(f"row {nameless[0]} has no subject: give every row one, or remove it")
         return cls(names, torch.from_numpy(pd.factorize(names, sort=True)[0]))

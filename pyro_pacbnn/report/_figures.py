@@ -19,6 +19,7 @@ from pyro_pacbnn.paper.estimates.estimate import Estimate
 from pyro_pacbnn.report import plots
 from pyro_pacbnn.report._measurements import BINS, LEVEL, Measurements
 from pyro_pacbnn.report.plots._claims import answers
+from pyro_pacbnn.report.plots._periods import periods
 from pyro_pacbnn.uncertainty.classification import ClassificationPrediction
 from pyro_pacbnn.uncertainty.evaluation import Labelled
 from pyro_pacbnn.uncertainty.regression import RegressionPrediction
@@ -55,6 +56,13 @@ def picture(title: str, caption: str, plot: Callable[..., Any], height: float = 
 def of_bounds(
     certificate: Certificate | None, estimate: Estimate | None, measured: Measurements | None
 ) -> Iterator[Picture]:
+    if certificate is not None and certificate.periods:
+        yield picture(
+            "The error of each period" if certificate.is_rate else "The loss of each period",
+            "Measured on all the rows of five later periods. The bound assumes that the future is "
+            "like them, which a trend would put in doubt.",
+            partial(periods, certificate),
+        )
     if certificate is not None and certificate.claims:
         yield picture(
             "The claims",

@@ -42,7 +42,12 @@ def _uses_of_the_rows(inputs: Inputs, settings: Settings) -> list[str]:
         purpose = "the prior" if settings.prior == "split" else "preprocessing"
         uses.append(f"{inputs.first_part:,} for {purpose if settings.updates else 'training'}")
     each = "" if settings.group is None else f" (one row of each {settings.group!r})"
-    uses.append(f"{len(inputs.split.counted_rows):,} for the certificate{each}")
+    counted = len(inputs.split.counted_rows)
+    if (timeline := inputs.split.timeline) is not None:
+        uses.append(f"the next {len(timeline.trial_rows):,} to choose a spacing")
+        uses.append(f"the latest {counted:,} for the certificate{each}")
+    else:
+        uses.append(f"{counted:,} for the certificate{each}")
     if inputs.test is not None:
         uses.append(f"{len(inputs.test[1]):,} for testing")
     return uses

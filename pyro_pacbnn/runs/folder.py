@@ -19,7 +19,7 @@ from pyro_pacbnn.errors import StorageError
 from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.workflow.settings import FURTHER_LOSSES, Settings
 
-FORMAT = 5
+FORMAT = 6
 
 PLAN = "run.json"
 ENCODER = "encoder.json"
@@ -137,7 +137,7 @@ class RunFolder:
         stored, plan = json.loads(json.dumps([stored, plan]))
         # The encoder's hash covers its notes, which another release may word otherwise.
         parts = ["recipe", "settings", "code", "fingerprint"]
-        if stored.get("version") == plan["version"]:
+        if stored.get("version") == plan["version"] and stored.get("format") == FORMAT:
             parts.append("encoding")
         for part in parts:
             for name, before, now in _differences(part, stored.get(part), plan[part]):
@@ -189,7 +189,7 @@ class RunFolder:
                 f"{FORMAT}. Upgrade pyro-pacbnn."
             )
         sections = manifest.get("certified"), manifest.get("reports")
-        if found not in (1, 3, 4, FORMAT) or not (
+        if found not in (1, 3, 4, 5, FORMAT) or not (
             isinstance(sections[0], dict) and isinstance(sections[1], dict)
         ):
             raise StorageError(f"{self.path / MANIFEST} is damaged. {_RESTORE}")

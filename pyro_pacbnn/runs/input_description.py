@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from pyro_pacbnn.tables.encode.array_inputs import ArrayInputs
 from pyro_pacbnn.tables.encode.columns import CategoryColumn, NumberColumn
 from pyro_pacbnn.tables.encode.encoder import Encoder
 from pyro_pacbnn.tables.encode.table_inputs import TableInputs
@@ -19,11 +20,16 @@ _UNITS = {
 }
 _INDEX = 'The entry of values for this cell, where "" is a missing one, and 0 if there is none.'
 _CATEGORY = '1 if the cell is this category, where "" is a missing one, and otherwise 0.'
+_UNANSWERED = (
+    "Where a value is missing in one of the required columns or positions, take answered as false "
+    "whatever the model gives: training never had a gap there."
+)
 _READING = (
     "Trim each cell. It is missing if it is one of the listed values, in any letter case or as the "
     "same number. Unless exact is true, a category matches in any letter case, with or without a "
     "final full stop, and as the same number, truth value or date. An entry's unit says what its "
     "values or categories stand for, and its also_missing lists further spellings of missing. "
+    "Its not_missing lists those that are categories there. "
     "Parse numbers and dates in your own notation."
 )
 
@@ -34,7 +40,8 @@ def describe_inputs(encoder: Encoder) -> Entry:
     if not isinstance(inputs, TableInputs):
         rule = f"With pixels from 0 to 1: {_SCALED}" if inputs.eight_bit else _SCALED
         pairs = zip(inputs.mean, inputs.scale, strict=True)
-        return {"preprocessing": [{"mean": m, "scale": s, "rule": rule} for m, s in pairs]}
+        entries = [{"mean": m, "scale": s, "rule": rule} for m, s in pairs]
+        return {"preprocessing": entries, **_unanswered(inputs)}
     positions: list[Entry] = []
     for column in inputs.columns:
         assert isinstance(column, CategoryColumn | NumberColumn)
@@ -46,7 +53,15 @@ def describe_inputs(encoder: Encoder) -> Entry:
         "missing": sorted(MISSING - real | {"", *inputs.missing}),
         "also_missing_among_numbers": sorted(PLACEHOLDERS - real),
         "reading": _READING,
+        **_unanswered(inputs),
     }
+
+
+def _unanswered(inputs: TableInputs | ArrayInputs) -> Entry:
+    """The exported model gets its inputs with their gaps filled in, and cannot tell."""
+    if inputs.edition == 1:
+        return {}
+    return {"required": inputs.required, "unanswered": _UNANSWERED}
 
 
 def _of_categories(column: CategoryColumn) -> Iterator[Entry]:
@@ -54,6 +69,8 @@ def _of_categories(column: CategoryColumn) -> Iterator[Entry]:
     entry: Entry = {"column": column.name, "exact": labels.exact}
     if column.kind in _UNITS:
         entry["unit"] = column.kind
+    if words := [key for key in labels.keys if labels.exact and key.lower() in MISSING]:
+        entry["not_missing"] = words
     if column.nan_share == 1 and "" in labels.keys:
         entry["also_missing"] = sorted(set(NAN_IN_PANDAS) - set(labels.names))
     if column.indexed:

@@ -13,7 +13,7 @@ from safetensors.torch import save as as_safetensors
 
 from pyro_pacbnn._files import write_bytes, write_json
 from pyro_pacbnn._processes import Team, alone
-from pyro_pacbnn.errors import NoisyNetworkError
+from pyro_pacbnn.errors import NoisyNetworkError, RelatedRowsError, TimeOrderError
 from pyro_pacbnn.runs import description, folder, reporting
 from pyro_pacbnn.runs.folder import RunFolder
 from pyro_pacbnn.runs.stored import passed_again
@@ -23,9 +23,10 @@ from pyro_pacbnn.storage.tensor_files import plain_copies
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.writing import write_csv
 from pyro_pacbnn.training.loop import choose_device
+from pyro_pacbnn.wording import Caution
 from pyro_pacbnn.workflow.certified_model import CertifiedModel
 from pyro_pacbnn.workflow.defaults import choose_settings
-from pyro_pacbnn.workflow.inputs import prepare
+from pyro_pacbnn.workflow.inputs import prepare, require_unrelated_inputs
 from pyro_pacbnn.workflow.job import Job
 from pyro_pacbnn.workflow.methods import unused_passes
 from pyro_pacbnn.workflow.named_sets import Opened, open_data, size_of
@@ -84,13 +85,17 @@ def run(
         team.by_first(lambda: held.enter_context(target.in_use()))
         begun = team.by_first(lambda: _begun_plan(target, overwrite, resume))
         plan_format = folder.FORMAT if begun is None else begun.get("format", 1)
+        if begun is not None:  # It goes on under the reading rules that it began with.
+            stored_options = ReadOptions.from_dict(begun.get("data", {}).get("options", {}))
+            read_options = replace(read_options, edition=stored_options.edition)
         jobs = _Jobs(open_data(data, read_options), place, progress, plan_format)
         if settings is not None:
             job = jobs.with_settings(settings)
-        elif begun is not None and plan_format < folder.FORMAT:
+        elif begun is not None and migrations.has_other_defaults(plan_format):
             job = jobs.as_it_began(begun, options or {})
         else:
             job = jobs.with_options(recipe, options or {})
+        job = jobs.checked(job)
         is_named = bool(jobs.opened.name)
         del jobs
         for sentence in (*job.inputs.notes, *description.before_training(job.inputs, job.settings)):
@@ -103,8 +108,10 @@ def run(
             trainer = Trainer(job.settings, encoder, place, progress, target.checkpoints, tell)
             try:
                 model, history = job.run(trainer)
-            except Exception:
-                if team.is_first:
+            except Exception as error:
+                if team.is_first and isinstance(error, TimeOrderError):
+                    target.remove_checkpoints()  # Resuming would end in the same refusal.
+                elif team.is_first:
                     target.abandon_if_untrained()
                 raise
             if team.is_first:
@@ -143,6 +150,17 @@ class _Jobs:
             fingerprint_order=order,
         )
         return Job.set_up(inputs, settings)
+
+    def checked(self, job: Job) -> Job:
+        """Refuse related rows. A run from before the check goes on, with a caution."""
+        try:
+            require_unrelated_inputs(self.opened, job.settings, job.inputs)
+        except RelatedRowsError as error:
+            if migrations.was_checked_for_relatives(self.plan_format):
+                raise
+            notes = (*job.inputs.notes, Caution(f"{error} That takes a new run."))
+            return replace(job, inputs=replace(job.inputs, notes=notes))
+        return job
 
     def with_options(self, recipe: str | None, options: Mapping[str, Any]) -> Job:
         try:
@@ -224,6 +242,8 @@ def _report(
     clock: _Clock,
 ) -> None:
     seconds = {"to_certificate": time.perf_counter() - clock.wall}
+    counted = model.proven[None].proof.counted(job.inputs.split)
+    job = replace(job, inputs=replace(job.inputs, split=counted))
     summary = reporting.summarise(plan, job, model)
     write_csv(target.path / folder.HISTORY, history)
     if reports:

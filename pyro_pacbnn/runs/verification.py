@@ -73,6 +73,10 @@ def _check_settings(certificate: Certificate, run: StoredRun) -> None:
             raise CertificateError(f"its {name} is {claimed}, and {folder.PLAN} has {planned}.")
     if certificate.by_subject != (run.settings.group is not None):
         raise CertificateError(f"it does not count the subjects that {folder.PLAN} has.")
+    settings = run.settings
+    declared = (settings.distinct, settings.independent, settings.time is None)
+    if (certificate.distinct, certificate.independent, certificate.time is None) != declared:
+        raise CertificateError(f"it does not say of its rows what {folder.PLAN} says.")
     if certificate.members and certificate.classes != run.encoder.classes:
         raise CertificateError(f"its classes are not those of {folder.ENCODER}.")
 

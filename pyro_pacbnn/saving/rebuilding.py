@@ -140,7 +140,11 @@ class Rebuilder:
             raise _NotPassedError(
                 "the fitted transformer, the estimator's preprocess_, as model: it is not stored"
             )
-        step = FittedStep(copy.deepcopy(transformer), tuple(description["columns"]))
+        gaps = description.get("gaps")  # Releases up to 0.5.0 stored none, and allowed any.
+        columns = tuple(description["columns"])
+        step = FittedStep(
+            copy.deepcopy(transformer), columns, None if gaps is None else tuple(gaps)
+        )
         if step.digest != description["digest"]:
             raise StorageError(
                 f"model is not the transformer that {self._file} was made with: its fitted values "

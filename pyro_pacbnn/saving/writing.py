@@ -131,7 +131,11 @@ class FunctionParts:
                 return self._posterior(predictor)
             case PreprocessedPredictor(step=step):
                 inner = self._predictor(predictor.inner)
-                own = {"digest": step.digest, "columns": step.columns}
+                own = {
+                    "digest": step.digest,
+                    "columns": step.columns,
+                    "gaps": step.columns_with_gaps,
+                }
                 return {"type": "preprocessed", **own, "inner": inner}
             case Incomplete():
                 inner = self._predictor(predictor.inner)

@@ -9,14 +9,14 @@ import pandas as pd
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils import get_tags
 
-from pyro_pacbnn._warn import warn_of_cautions
 from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.certificates.certify import checked_request
 from pyro_pacbnn.certificates.fixed_models import certify_predictor
 from pyro_pacbnn.certificates.holdout.foreign_models import ready_to_count, split_of_user_rows
 from pyro_pacbnn.certificates.losses import Loss, Tolerance
 from pyro_pacbnn.certificates.request import Request
-from pyro_pacbnn.data.row_keys import caution_of_repeats
+from pyro_pacbnn.certificates.row_structure import RowStructure, as_declared
+from pyro_pacbnn.data.related.of_splits import require_unrelated_rows
 from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.data.subjects import row_labels
 from pyro_pacbnn.data.user_rows import as_indexable, count_rows
@@ -38,6 +38,9 @@ class _AroundAnEstimator(CertifiedEstimator):
         *,
         loss: str | Loss | None = None,
         group: str | None = None,
+        time: str | None = None,
+        distinct: bool = False,
+        independent: bool = False,
         delta: float = 0.05,
         choices: int = 1,
         fraction: float | None = None,
@@ -47,6 +50,9 @@ class _AroundAnEstimator(CertifiedEstimator):
         self.claims = claims
         self.loss = loss
         self.group = group
+        self.time = time
+        self.distinct = distinct
+        self.independent = independent
         self.delta = delta
         self.choices = choices
         self.fraction = fraction
@@ -57,15 +63,17 @@ class _AroundAnEstimator(CertifiedEstimator):
         tags.input_tags = get_tags(self.estimator).input_tags
         return tags
 
-    def _certified(self, X: Any, y: Any, groups: Any) -> Certificate:
+    def _certified(self, X: Any, y: Any, rows: RowStructure) -> Certificate:
         if is_classifier(self.estimator) != is_classifier(self):
             wanted = "classifier" if is_classifier(self) else "regressor"
             raise ValueError(f"{type(self).__name__} needs a {wanted}, not {self.estimator!r}")
         X = as_indexable(X)
         targets = self._targets(y, X)
         refuse_the_target(X, target_name(y), targets)
-        split = self._split(X, targets, groups)
+        split = self._split(X, targets, rows)
         request = self._request(split)
+        if not rows.independent:
+            require_unrelated_rows(split, "classification" if is_classifier(self) else "regression")
 
         predictor = EstimatorLearner(self.estimator).fit(split.train)
         request, split = ready_to_count(predictor, split, request)
@@ -73,22 +81,19 @@ class _AroundAnEstimator(CertifiedEstimator):
 
         self.estimator_ = copy.deepcopy(predictor.model)  # The user may fit it again.
         self._remember_columns(X)
-        repeats = len(split.hashes) - len(split.hashes.unique())
-        cautions = caution_of_repeats(repeats, len(split.hashes))
-        warn_of_cautions(cautions)
-        return replace(certificate, cautions=(*certificate.cautions, *map(str, cautions)))
+        return as_declared(certificate, distinct=rows.distinct, independent=rows.independent)
 
-    def _split(self, X: Any, y: np.ndarray, groups: Any) -> Split:
+    def _split(self, X: Any, y: np.ndarray, rows: RowStructure) -> Split:
         if count_rows(X) < FEWEST_ROWS:
             raise DataError(f"X has {count_rows(X)} sample(s), and needs {FEWEST_ROWS} or more.")
-        inputs = X
-        if isinstance(groups, str):  # A subject's id says nothing about a new subject.
-            inputs = without_column(X, groups)
-            groups = X[groups]
-        split = split_of_user_rows((inputs, y), groups, self._seed())
+        inputs, rows = rows.taken_out_of(X)
+        split = split_of_user_rows((inputs, y), rows.groups, self._seed())
         if isinstance(X, pd.DataFrame):
             split = replace(split, columns=X)
-        return split.drawn(first_share(len(y)) if self.fraction is None else self.fraction)
+        share = first_share(len(y)) if self.fraction is None else self.fraction
+        if not 0 < share < 1:
+            raise ValueError(f"fraction must lie strictly between 0 and 1, not {share}")
+        return rows.arranged(split, share)
 
     def _request(self, split: Split) -> Request:
         """Texts are read as the command reads them, and a rare class gets claims of its own."""
@@ -117,6 +122,11 @@ class CertifiedClassifier(_AroundAnEstimator, Classifying):
         claims: Objects from `claims`, with labels as `y` has them, or the command's texts of them.
         loss: As in `certify`. The default is the error.
         group: The column that names each row's subject, if rows share subjects. It is no input.
+        time: For a time series, the column with each row's time, which is no input, or
+            `"row-order"`. The past then trains the model, and a later period certifies it.
+        distinct: Keep one of each set of equal rows.
+        independent: Your word that the rows are independent. Without it they are checked for
+            repeated subjects, copies and time order, and refused if they show any.
         delta: The total probability that a claim fails.
         choices: The size of the grid that the arguments were picked from with these rows in view.
         fraction: The share of the rows that trains the model: by default half of 200 rows, and up
@@ -149,6 +159,9 @@ class CertifiedRegressor(_AroundAnEstimator, Regressing):
         tolerance: float | None = None,
         loss: Loss | None = None,
         group: str | None = None,
+        time: str | None = None,
+        distinct: bool = False,
+        independent: bool = False,
         delta: float = 0.05,
         choices: int = 1,
         fraction: float | None = None,
@@ -159,6 +172,9 @@ class CertifiedRegressor(_AroundAnEstimator, Regressing):
             claims,
             loss=loss,
             group=group,
+            time=time,
+            distinct=distinct,
+            independent=independent,
             delta=delta,
             choices=choices,
             fraction=fraction,
@@ -172,12 +188,6 @@ class CertifiedRegressor(_AroundAnEstimator, Regressing):
         if self.loss is not None:
             raise ValueError("give tolerance or loss, not both")
         return Tolerance(self.tolerance)
-
-
-def without_column(X: Any, name: str) -> pd.DataFrame:
-    if not isinstance(X, pd.DataFrame) or name not in X:
-        raise DataError(f"X has no column {name!r}, which is to name each row's subject.")
-    return X.drop(columns=name)
 
 
 def _column(split: Split, name: str) -> np.ndarray:

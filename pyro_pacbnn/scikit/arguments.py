@@ -1,6 +1,7 @@
 """The estimators' argument for each setting that a message may name."""
 
 from pyro_pacbnn.vocabulary import Vocabulary
+from pyro_pacbnn.wording import Placeholder
 
 _RENAMED = {"seed": "random_state", "target": "y"}
 _ESTIMATOR_FOR = {"classification": "BNNClassifier", "regression": "BNNRegressor"}
@@ -17,6 +18,10 @@ class Arguments(Vocabulary):
     def given(self, setting: str, value: object) -> str:
         if setting == "task":
             return _ESTIMATOR_FOR[str(value)]
+        if setting == "group" and str(value).isdecimal():  # An array's column has no name.
+            return f"groups=X[:, {value}] in fit"
+        if setting == "group" and isinstance(value, Placeholder):
+            return f"group={value} (a search does not pass its groups on to fit)"
         return super().given(_RENAMED.get(setting, setting), value)
 
     def offers(self, setting: str) -> bool:

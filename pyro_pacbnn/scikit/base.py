@@ -13,6 +13,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 
 from pyro_pacbnn.certificates.certificate import Certificate
+from pyro_pacbnn.certificates.row_structure import RowStructure
 from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.subjects import require_aligned, subjects_column
 from pyro_pacbnn.data.user_rows import as_targets
@@ -21,6 +22,8 @@ from pyro_pacbnn.predictors.base import Scores
 from pyro_pacbnn.predictors.deployed import DeployedFunction
 from pyro_pacbnn.scikit.arguments import Arguments
 from pyro_pacbnn.scikit.pipelines import refuse_supervised_steps_before
+from pyro_pacbnn.scikit.sources import in_stated_unit, refuse_totals
+from pyro_pacbnn.storage import migrations
 from pyro_pacbnn.vocabulary import speaking
 
 FEWEST_ROWS = 4
@@ -37,11 +40,17 @@ class CertifiedEstimator(BaseEstimator, ABC):
 
     claims: Any
     group: str | None
+    time: str | None
+    distinct: bool
+    independent: bool
     random_state: Any
     certificate_: Certificate
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "certificate_")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(migrations.estimator_arguments(state))
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Train on one part of the rows, and certify on the other.
@@ -58,8 +67,20 @@ class CertifiedEstimator(BaseEstimator, ABC):
             raise DataError("fit requires y to be passed, but the target y is None")
         groups = self.group if groups is None else groups
         groups = subjects_column(groups, X) or groups  # So that it is no input.
+        for name in ("group", "time"):
+            if not isinstance(getattr(self, name), str | None):
+                raise DataError(
+                    f"{name} takes the name of a column of X, so that it still fits when a search "
+                    "passes only some of the rows. Put its values into a DataFrame with the inputs."
+                )
+        rows = RowStructure(
+            groups=groups, time=self.time, distinct=self.distinct, independent=self.independent
+        )
         with speaking(Arguments()):
-            certificate = self._certified(X, y, groups)
+            y, unit_note = self._in_stated_unit(y)
+            refuse_totals(X, y)
+            certificate = self._certified(X, y, rows)
+        certificate = replace(certificate, note=f"{certificate.note} {unit_note}".strip())
         assumptions = (*certificate.assumptions, _NOTHING_FITTED)
         self.certificate_ = replace(certificate, assumptions=assumptions)
         return self
@@ -70,7 +91,7 @@ class CertifiedEstimator(BaseEstimator, ABC):
             return self._function()(X, details=True)
 
     @abstractmethod
-    def _certified(self, X: Any, y: Any, groups: Any) -> Certificate:
+    def _certified(self, X: Any, y: Any, rows: RowStructure) -> Certificate:
         """Train and certify, and set the other fitted attributes."""
 
     @abstractmethod
@@ -82,6 +103,10 @@ class CertifiedEstimator(BaseEstimator, ABC):
         if not isinstance(y, pd.Series):
             y = column_or_1d(y, warn=True)
         return self._checked_targets(as_targets(y, X))
+
+    def _in_stated_unit(self, y: Any) -> tuple[Any, str]:
+        """The targets, and what the certificate must say of their unit."""
+        return y, ""
 
     def _function(self) -> DeployedFunction:
         check_is_fitted(self)
@@ -152,6 +177,13 @@ class Regressing(RegressorMixin, CertifiedEstimator):
     def predict(self, X: Any) -> Any:
         """The certified prediction."""
         return self._function().rule.predictions(self._scores(X)).numpy()
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R squared, with durations and dates in the unit of `predict`."""
+        return super().score(X, self._in_stated_unit(y)[0], sample_weight)
+
+    def _in_stated_unit(self, y: Any) -> tuple[Any, str]:
+        return in_stated_unit(y, getattr(self, "date_order", None))
 
     def _checked_targets(self, y: np.ndarray) -> np.ndarray:
         return check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")

@@ -12,12 +12,15 @@ from sklearn.base import BaseEstimator, is_classifier
 
 from pyro_pacbnn._warn import warn_of_cautions
 from pyro_pacbnn.certificates.certificate import Certificate
+from pyro_pacbnn.certificates.row_structure import RowStructure
 from pyro_pacbnn.data.frames import column_names
-from pyro_pacbnn.data.user_rows import as_indexable
+from pyro_pacbnn.data.related.copies import keys_of_user_rows
+from pyro_pacbnn.data.related.of_splits import require_unrelated_rows
+from pyro_pacbnn.data.user_rows import as_indexable, take_rows
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.predictors.deployed import DeployedFunction
+from pyro_pacbnn.predictors.gaps import rows_with_new_gaps
 from pyro_pacbnn.scikit import sources
-from pyro_pacbnn.scikit.any_model import without_column
 from pyro_pacbnn.scikit.base import FEWEST_ROWS, CertifiedEstimator, Classifying, Regressing
 from pyro_pacbnn.scikit.preprocessing import FittedStep, PreprocessedPredictor
 from pyro_pacbnn.tables.read.options import ReadOptions
@@ -27,14 +30,15 @@ from pyro_pacbnn.training.loop import choose_device
 from pyro_pacbnn.wording import listed
 from pyro_pacbnn.workflow.defaults import choose_settings
 from pyro_pacbnn.workflow.encoded import EncodedPredictor
-from pyro_pacbnn.workflow.inputs import Inputs, prepare
+from pyro_pacbnn.workflow.inputs import Inputs, prepare, require_unrelated_inputs
 from pyro_pacbnn.workflow.job import Job
 from pyro_pacbnn.workflow.new_inputs import InputReader, as_frame, as_images
+from pyro_pacbnn.workflow.related_rows import COPIES
 from pyro_pacbnn.workflow.training import Trainer
 
 READING_ARGUMENTS = (
     *("categorical", "numeric", "text", "drop", "missing", "not_missing", "exact_labels"),
-    *("decimal", "date_order"),
+    *("merge_labels", "decimal", "date_order"),
 )
 _FURTHER_OPTIONS = (
     *("method", "predictor", "objective", "inequality", "passes", "prior", "prior_scale"),
@@ -51,6 +55,9 @@ class _AroundOurNetwork(CertifiedEstimator):
         claims: Any = (),
         *,
         group: str | None = None,
+        time: str | None = None,
+        distinct: bool = False,
+        independent: bool = False,
         preprocess: BaseEstimator | None = None,
         delta: float = 0.05,
         choices: int = 1,
@@ -65,6 +72,7 @@ class _AroundOurNetwork(CertifiedEstimator):
         missing: Sequence[Any] | str = (),
         not_missing: Sequence[str] | str = (),
         exact_labels: bool = False,
+        merge_labels: bool = False,
         decimal: str | None = None,
         date_order: str | None = None,
         options: Mapping[str, Any] | None = None,
@@ -73,6 +81,9 @@ class _AroundOurNetwork(CertifiedEstimator):
     ) -> None:
         self.claims = claims
         self.group = group
+        self.time = time
+        self.distinct = distinct
+        self.independent = independent
         self.preprocess = preprocess
         self.delta = delta
         self.choices = choices
@@ -87,6 +98,7 @@ class _AroundOurNetwork(CertifiedEstimator):
         self.missing = missing
         self.not_missing = not_missing
         self.exact_labels = exact_labels
+        self.merge_labels = merge_labels
         self.decimal = decimal
         self.date_order = date_order
         self.options = options
@@ -98,16 +110,15 @@ class _AroundOurNetwork(CertifiedEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    def _certified(self, X: Any, y: Any, groups: Any) -> Certificate:
+    def _certified(self, X: Any, y: Any, structure: RowStructure) -> Certificate:
         rows, images = self._rows(X)
         targets = self._targets(y, rows)
         source = self._source(rows, images, y, targets, has_names=hasattr(X, "columns"))
-        # After `preprocess` the table may no longer have the subjects' column.
-        if isinstance(groups, str) and self.preprocess is not None:
-            inputs_given = without_column(rows, groups)
-            groups = rows[groups]
-        else:
-            inputs_given = rows
+        inputs_given = rows
+        if self.preprocess is not None:  # The table that it makes may lack those columns.
+            inputs_given, structure = structure.taken_out_of(rows)
+            source = _with_times_and_copies(source, structure, inputs_given, targets)
+        groups = structure.groups
         if groups is not None and not isinstance(groups, str):
             source = sources.with_subjects(source, groups, (X, y))
             groups = sources.SUBJECTS
@@ -126,6 +137,12 @@ class _AroundOurNetwork(CertifiedEstimator):
             preprocess=None if self.preprocess is None else step,
         )
         inputs = self._in_the_users_terms(inputs, rows if images is None else None, targets)
+        if self.preprocess is None:
+            require_unrelated_inputs(source, settings, inputs)
+        elif not self.independent:
+            self._require_unrelated_rows(inputs, inputs_given, targets)
+        if self.preprocess is not None:
+            inputs = step.with_its_gaps(inputs)
         job = Job.set_up(inputs, settings)
         notes = list(inputs.notes)
         warn_of_cautions(notes)
@@ -146,6 +163,13 @@ class _AroundOurNetwork(CertifiedEstimator):
             return certificate
         self.preprocess_ = copy.deepcopy(step.fitted.transformer)
         return behind(step.fitted, certificate)
+
+    def _require_unrelated_rows(self, inputs: Inputs, X: Any, y: np.ndarray) -> None:
+        """The rows as they were passed, before `preprocess` could hide an id or a date."""
+        at = inputs.positions.numpy()
+        given = take_rows(X, at), y[at]
+        task = "classification" if is_classifier(self) else "regression"
+        require_unrelated_rows(inputs.split.changed(given=given, labels=given[1]), task)
 
     def _rows(self, X: Any) -> tuple[Any, Any]:
         """The inputs with an entry for each row, and the images if that is what they are."""
@@ -202,6 +226,9 @@ class _AroundOurNetwork(CertifiedEstimator):
             )
         further.pop("image_size", None)
         given = {
+            "time": self.time,
+            "distinct": bool(self.distinct),
+            "independent": bool(self.independent),
             "delta": self.delta,
             "choices": self.choices,
             "net": self.net,
@@ -248,6 +275,11 @@ class BNNClassifier(_AroundOurNetwork, Classifying):
     Args:
         claims: Objects from `claims`, with labels as `y` has them, or the command's texts of them.
         group: The column that names each row's subject, if rows share subjects. It is no input.
+        time: For a time series, the column with each row's time, which is no input, or
+            `"row-order"`. The past then trains the model, and a later period certifies it.
+        distinct: Keep one of each set of equal rows.
+        independent: Your word that the rows are independent. Without it they are checked for
+            repeated subjects, copies and time order, and refused if they show any.
         preprocess: A transformer, of which a clone is fitted on the training part. The arguments
             that name columns then refer to its result.
         delta: The total probability that a claim fails.
@@ -263,6 +295,7 @@ class BNNClassifier(_AroundOurNetwork, Classifying):
         missing: Further values that mean "missing", such as -999.
         not_missing: Spellings that are real values here, such as `"NA"`.
         exact_labels: Keep apart categories that differ only in spelling, like Yes and yes.
+        merge_labels: Read as one the spellings that are otherwise refused, like AA and Aa.
         decimal: The decimal mark of numbers that come as text.
         date_order: `"dmy"` or `"mdy"`, for dates that come as text.
         options: Further settings of a run, such as `{"batch_size": 64}`: `method`, `predictor`,
@@ -300,6 +333,9 @@ class BNNRegressor(_AroundOurNetwork, Regressing):
         *,
         tolerance: float | None = None,
         group: str | None = None,
+        time: str | None = None,
+        distinct: bool = False,
+        independent: bool = False,
         preprocess: BaseEstimator | None = None,
         delta: float = 0.05,
         choices: int = 1,
@@ -314,6 +350,7 @@ class BNNRegressor(_AroundOurNetwork, Regressing):
         missing: Sequence[Any] | str = (),
         not_missing: Sequence[str] | str = (),
         exact_labels: bool = False,
+        merge_labels: bool = False,
         decimal: str | None = None,
         date_order: str | None = None,
         options: Mapping[str, Any] | None = None,
@@ -330,6 +367,22 @@ class BNNRegressor(_AroundOurNetwork, Regressing):
         scores = self._scores(X)
         predictions = self._function().rule.predictions(scores).numpy()
         return (predictions, scores.spread.numpy()) if return_std else predictions
+
+
+def _with_times_and_copies(source: Source, rows: RowStructure, X: Any, y: np.ndarray) -> Source:
+    """What the split needs to know before there is a table, as columns beside the inputs."""
+    columns = {}
+    if isinstance(rows.time, pd.Series):
+        columns[str(rows.time.name)] = rows.time
+    if rows.distinct:
+        keys = pd.DataFrame(
+            {"row": keys_of_user_rows(X, y), **{n: c.to_numpy() for n, c in columns.items()}}
+        )
+        columns[COPIES] = pd.util.hash_pandas_object(keys, index=False)
+    beside = {
+        n: sources.as_cells(n, values, len(y), source.options) for n, values in columns.items()
+    }
+    return replace(source, beside=source.beside | beside)
 
 
 class _Preprocessing:
@@ -350,6 +403,13 @@ class _Preprocessing:
         )
         has_names = any(name != f"x{index}" for index, name in enumerate(self.transformed))
         return sources.with_inputs(source, self.transformed, self.y, has_names)
+
+    def with_its_gaps(self, inputs: Inputs) -> Inputs:
+        """The step may fill in a gap that it has never seen, and the encoder would not know."""
+        split = inputs.split
+        assert split.is_declined is not None
+        has_gap = rows_with_new_gaps(self.X, self.fitted.columns_with_gaps)[inputs.positions]
+        return replace(inputs, split=replace(split, is_declined=split.is_declined | has_gap))
 
 
 def behind(step: FittedStep, certificate: Certificate) -> Certificate:

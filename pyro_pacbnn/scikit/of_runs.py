@@ -26,6 +26,9 @@ def as_estimator(
     arguments |= {
         "claims": settings.claims,
         "group": settings.group,
+        "time": settings.time,
+        "distinct": settings.distinct,
+        "independent": settings.independent,
         "delta": settings.delta,
         "choices": settings.choices,
         "net": settings.net,

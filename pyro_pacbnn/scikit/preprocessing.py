@@ -9,10 +9,12 @@ import torch
 from scipy import sparse
 from sklearn.base import BaseEstimator
 
-from pyro_pacbnn.data.frames import column_names, in_order
-from pyro_pacbnn.data.user_rows import as_indexable, count_rows, take_rows
+from pyro_pacbnn.data.frames import column_names
+from pyro_pacbnn.data.user_rows import copy_rows, count_rows, take_rows
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.predictors.base import OuterPredictor, Predictor, Scores
+from pyro_pacbnn.predictors.foreign import as_in_training
+from pyro_pacbnn.predictors.gaps import columns_with_gaps, declining_new_gaps
 from pyro_pacbnn.predictors.state_digest import state_digest
 from pyro_pacbnn.workflow.learners.cloning import unfitted_clone
 
@@ -25,10 +27,12 @@ class FittedStep:
 
     Attributes:
         columns: The names of its inputs, if it was fitted on a DataFrame.
+        columns_with_gaps: Those that had a missing value then. None allows a gap in any.
     """
 
     transformer: BaseEstimator
     columns: tuple[str, ...]
+    columns_with_gaps: tuple[int, ...] | None = None
 
     @classmethod
     def fitted(
@@ -37,7 +41,11 @@ class FittedStep:
         """A clone that has seen the first rows alone, and all of X as it transforms them."""
         if not hasattr(transformer, "fit_transform") or not hasattr(transformer, "transform"):
             raise DataError(f"preprocess must be a transformer, not {transformer!r}.")
-        step = cls(unfitted_clone(transformer), column_names(X))
+        step = cls(
+            unfitted_clone(transformer),
+            column_names(X),
+            columns_with_gaps(take_rows(X, first_rows)),
+        )
         # As in a Pipeline: a target encoder gives its own training rows other values.
         first = step.transformer.fit_transform(take_rows(X, first_rows), y[first_rows])
         other_rows = np.setdiff1d(np.arange(count_rows(X)), first_rows)
@@ -49,7 +57,7 @@ class FittedStep:
         return step, whole.iloc[order].reset_index(drop=True)
 
     def __call__(self, X: Any) -> pd.DataFrame:
-        X = in_order(X, self.columns) if isinstance(X, pd.DataFrame) else as_indexable(X)
+        X = as_in_training(X, self.columns)
         return _as_frame(self.transformer.transform(X), count_rows(X))
 
     @property
@@ -79,7 +87,9 @@ class PreprocessedPredictor(OuterPredictor):
         self.likelihood = self.inner.likelihood
 
     def __call__(self, x: Any) -> Scores:
-        return self.inner(self.step(x))
+        x = as_in_training(x, self.step.columns)
+        scores = self.inner(self.step(copy_rows(x)))
+        return declining_new_gaps(scores, x, self.step.columns_with_gaps)
 
     @property
     def device(self) -> torch.device:

@@ -102,7 +102,7 @@ def _report(
     from pyro_pacbnn.report.page_of_scores import ScoresShown, write_report_of_scores
 
     system = scored.predictor.model
-    rows = scored.split.counted_rows.numpy()
+    rows = certificate.proof.counted(scored.split).counted_rows.numpy()
     scores = None
     if system.kind in ("one score", "numbers"):
         threshold = thresholds.values.get("predict_positive_from")

@@ -14,6 +14,13 @@ from pyro_pacbnn.errors import DataError, UsageError
 from pyro_pacbnn.score_files.settings import ScoreSettings
 from pyro_pacbnn.tables.encode.column_types import holds_numbers
 from pyro_pacbnn.tables.encode.labels import Labels, label_key
+from pyro_pacbnn.tables.encode.spellings import (
+    has_exact_labels,
+    like_the_labels,
+    name_like,
+    refuse_doubtful_spellings,
+)
+from pyro_pacbnn.tables.encode.target_cells import require_same_unit
 from pyro_pacbnn.tables.encode.targets import infer_task
 from pyro_pacbnn.tables.read import limits
 from pyro_pacbnn.tables.read.cells import Cells, tidy
@@ -45,7 +52,13 @@ def system_of(source: Source, settings: ScoreSettings) -> ScoringSystem:
         settings.refuse(_OF_SCORES, "the target is read as a quantity")
         if has_scores:
             raise UsageError(f"For a quantity, {setting('scores')} is one column of predictions.")
-        system = ScoringSystem(kind="numbers", columns=(cells.name,))
+        unit = source.target.measured_in
+        if not source.options.is_first_edition:
+            require_same_unit(cells, unit)
+        date_order = source.options.date_order if unit == "days" else None
+        system = ScoringSystem(
+            kind="numbers", columns=(cells.name,), measured_in=unit, date_order=date_order
+        )
     else:
         settings.refuse(("tolerance", "cap", "target_range"), "the target is read as classes")
         labels = _classes(source)
@@ -54,7 +67,8 @@ def system_of(source: Source, settings: ScoreSettings) -> ScoringSystem:
         elif has_scores:
             system = _of_one_score(cells, its_class, labels, settings)
         else:
-            system = _of_labels(cells, labels, settings)
+            refuse_doubtful_spellings(cells, source.options)
+            system = _of_labels(like_the_labels(cells, labels), labels, settings)
     return replace(
         system,
         is_percent=system.kind != "labels" and any(c.is_percent.any() for c, _ in named),
@@ -91,7 +105,8 @@ def _is_regression(source: Source, settings: ScoreSettings, has_scores: bool) ->
 def _classes(source: Source) -> Labels:
     target = source.target
     assert target is not None
-    labels = Labels.fit(target, exact=source.options.exact_labels)
+    refuse_doubtful_spellings(target, source.options)
+    labels = Labels.fit(target, exact=has_exact_labels(target, source.options))
     if not 2 <= len(labels.keys) <= limits.MAX_CLASSES:
         raise DataError(
             f"The target {shown(target.name)} must have from 2 to {limits.MAX_CLASSES:,} classes, "
@@ -102,7 +117,7 @@ def _classes(source: Source) -> Labels:
 
 def _key(text: str, labels: Labels) -> str:
     """What a class is matched by that the user typed, or that a column is named after."""
-    text = tidy(text)
+    text = name_like(tidy(text), labels.names)
     if text in labels.names:
         return labels.keys[labels.names.index(text)]
     return text if labels.exact else label_key(text, _number(text))

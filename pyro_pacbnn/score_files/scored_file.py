@@ -6,30 +6,30 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
+import torch
 
 from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.certificates.certify import checked_request
 from pyro_pacbnn.certificates.fixed_models import certify_predictor, on_the_callers_word
 from pyro_pacbnn.certificates.holdout.foreign_models import ready_to_count, split_of_user_rows
 from pyro_pacbnn.certificates.request import Request
-from pyro_pacbnn.data.row_keys import caution_of_repeats
+from pyro_pacbnn.certificates.row_structure import as_declared
 from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.scikit.of_runs import as_pandas_reads
 from pyro_pacbnn.score_files.meaning import system_of
 from pyro_pacbnn.score_files.settings import ScoreSettings
 from pyro_pacbnn.tables.encode.labels import UNSEEN
-from pyro_pacbnn.tables.encode.table_inputs import is_like_an_id
-from pyro_pacbnn.tables.encode.targets import quantities, unit_note
+from pyro_pacbnn.tables.encode.spellings import group_names
+from pyro_pacbnn.tables.encode.targets import certificate_note, quantities
 from pyro_pacbnn.tables.read.cells import Cells
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.source import Source
-from pyro_pacbnn.tables.read.table import UNNAMED_INDEX, Table
+from pyro_pacbnn.tables.read.table import Table
 from pyro_pacbnn.tables.sources import read_labelled
 from pyro_pacbnn.vocabulary import setting
-from pyro_pacbnn.wording import Caution, counted, listed, shown
-from pyro_pacbnn.workflow import groupings
+from pyro_pacbnn.wording import Caution, counted, shown
+from pyro_pacbnn.workflow import groupings, related_rows
 from pyro_pacbnn.workflow.claims import grouping_columns, parse_claim
 from pyro_pacbnn.workflow.scoring_system import ScorePredictor, ScoresInATable, ScoringSystem
 
@@ -59,6 +59,7 @@ class ScoredFile:
     """
 
     source: Source
+    settings: ScoreSettings
     predictor: ScorePredictor
     values: np.ndarray
     targets: np.ndarray
@@ -79,9 +80,7 @@ class ScoredFile:
         targets = _targets(source.target, system, settings)
         subjects = None if settings.group is None else groupings.subjects(source, settings.group)
         groups = {
-            name: groupings.group_names(
-                groupings.column(source, name, "claims"), options.exact_labels
-            )
+            name: group_names(groupings.column(source, name, "claims"), options)
             for name in grouping_columns(settings.claims)
         }
 
@@ -92,12 +91,21 @@ class ScoredFile:
         )
         predictor = ScorePredictor(system)
         split = split_of_user_rows((values, targets), subjects, settings.seed)
+        notes: tuple[str, ...] = ()
+        if settings.distinct:
+            kept = torch.from_numpy(related_rows.distinct_rows(source, settings))
+            split = split.changed(held_rows=kept)
+            notes = (related_rows.note_on_copies(len(source) - len(kept), len(source)),)
+        if settings.time is not None:
+            split = split.in_time_order(groupings.times(source, settings.time), 0.0)
         request, split = ready_to_count(predictor, split, request)
         columns = [values, targets, *groups.values(), *([] if subjects is None else [subjects])]
+        if split.timeline is not None:
+            columns.append(split.timeline.times.values)
         content = json.dumps([column.tolist() for column in columns])
         fingerprint = hashlib.sha256(content.encode()).hexdigest()
-        notes = _notes(source, table, system, has_subjects=subjects is not None)
-        return cls(source, predictor, values, targets, split, request, fingerprint, notes)
+        notes = _notes(source, table, system) + notes
+        return cls(source, settings, predictor, values, targets, split, request, fingerprint, notes)
 
     @property
     def target(self) -> Cells:
@@ -106,7 +114,18 @@ class ScoredFile:
 
     def certified(self) -> Certificate:
         """On the caller's word that the system has not seen the rows. Its function takes tables."""
-        certificate = certify_predictor(self.predictor, self.split, self.request)
+        settings = self.settings
+        if not settings.independent:
+            positions = np.arange(len(self.source))
+            is_regression = not self.predictor.classes
+            related_rows.require_unrelated_table(
+                self.source, settings, self.split, positions, is_regression
+            )
+        certificate = as_declared(
+            certify_predictor(self.predictor, self.split, self.request),
+            distinct=settings.distinct,
+            independent=settings.independent,
+        )
         assert certificate.function is not None
         classes = self.predictor.classes
         function = replace(
@@ -122,7 +141,7 @@ class ScoredFile:
             assumptions=(*certificate.assumptions, _AS_WRITTEN),
             cautions=(*certificate.cautions, *cautions),
             columns=self.predictor.model.columns,
-            note="" if classes else unit_note(self.target),
+            note=certificate_note(self.source, is_quantity=not classes),
         )
         return on_the_callers_word(certificate)
 
@@ -144,9 +163,7 @@ def _targets(cells: Cells, system: ScoringSystem, settings: ScoreSettings) -> np
     return numbers
 
 
-def _notes(
-    source: Source, table: Table, system: ScoringSystem, has_subjects: bool
-) -> tuple[str, ...]:
+def _notes(source: Source, table: Table, system: ScoringSystem) -> tuple[str, ...]:
     assert source.target is not None
     notes = list(source.notes)
     if system.labels is not None:
@@ -166,23 +183,4 @@ def _notes(
         )
     if system.is_raw or system.threshold != ScoringSystem.threshold:
         notes.append(Caution(_RANKS_ONLY))
-    notes += _repeats(table, system)
-    if not has_subjects:
-        notes += groupings.subject_hints(source)
     return tuple(notes)
-
-
-def _repeats(table: Table, system: ScoringSystem) -> tuple[str, ...]:
-    """Copies get row numbers of their own. Beside predicted labels, though, all rows look alike."""
-    numbering = [
-        cells.name
-        for cells in table.columns
-        if system.kind != "labels"
-        and (is_like_an_id(cells) or cells.name == UNNAMED_INDEX)
-        and cells.is_all_numbers
-        and len(np.unique(cells.codes)) == len(cells)
-    ]
-    compared = (cells.codes for cells in table.columns if cells.name not in numbering)
-    repeats = int(pd.DataFrame(dict(enumerate(compared))).duplicated().sum())
-    apart = f", apart from {listed(numbering)}" if numbering else ""
-    return caution_of_repeats(repeats, len(table.lines), apart)

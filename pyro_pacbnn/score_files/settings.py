@@ -30,6 +30,9 @@ class ScoreSettings:
     fallback: str | None = None
     claims: tuple[str, ...] = ()
     group: str | None = None
+    time: str | None = None
+    distinct: bool = False
+    independent: bool = False
     tolerance: float | None = None
     cap: float | None = None
     target_range: tuple[float, float] | None = None

@@ -26,6 +26,7 @@ from pyro_pacbnn.score_files.settings import ScoreSettings
 from pyro_pacbnn.score_files.thresholds import Thresholds
 from pyro_pacbnn.tables.encode.column_types import IDENTIFIER_NAME
 from pyro_pacbnn.tables.read.options import ReadOptions
+from pyro_pacbnn.tables.read.writing import notes_on_escapes
 from pyro_pacbnn.tables.sources import read_table
 from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import counted
@@ -81,7 +82,7 @@ def _recheck(
     certificate: Certificate, settings: ScoreSettings, scored: ScoredFile | None
 ) -> list[str]:
     function, predictor = _function_of(certificate)
-    for name in ("delta", "choices", "seed"):
+    for name in ("delta", "choices", "seed", "distinct", "independent"):
         require_close(name, getattr(certificate, name), getattr(settings, name))
     require_close("interval's unit", predictor.inner.unit, function.rule.tolerance or 1.0)
     if predictor.digest != certificate.model_digest or function.rule != certificate.rule:
@@ -89,12 +90,13 @@ def _recheck(
     require_close("bound", certificate.bound, certificate.proof.bound(certificate), 1e-9)
     again = None
     if scored is not None:
-        require_close("n", certificate.n, len(scored.split.counted_rows))
+        split = certificate.proof.counted(scored.split)
+        require_close("n", certificate.n, len(split.counted_rows))
         require_close("flag for subjects", certificate.by_subject, settings.group is not None)
         if scored.predictor.digest != predictor.digest:
             raise CertificateError(f"it reads the scores otherwise than {folder.PLAN} says")
         loss = named(certificate.loss, certificate.loss_settings)
-        again = Remeasuring(scored.split, loss, scored.request.claims)
+        again = Remeasuring(split, loss, scored.request.claims)
     passed = certificate.proof.recheck(certificate, [predictor.inner], None, again)
     return ["the bound follows from its parts", *passed]
 
@@ -116,12 +118,15 @@ class ScoreDecisions:
     """The certified decisions for a file of new scores. It is used as `FilePredictions` is."""
 
     def __init__(self, home: str | Path, path: str | Path, options: ReadOptions) -> None:
-        function, predictor = _function_of(load_certificate(home))
+        certificate = load_certificate(home)
+        function, predictor = _function_of(certificate)
+        plan = RunFolder(home).read(folder.PLAN)
         system = predictor.system
         options = replace(
             options,
             missing=(*system.missing, *options.missing),
             not_missing=(*system.not_missing, *options.not_missing),
+            edition=ReadOptions.from_dict(plan["data"]["options"]).edition,
         )
         table = read_table(path, system.columns, options)
         # A file gets the labels as the targets spelled them.
@@ -134,7 +139,8 @@ class ScoreDecisions:
         for position, (name, values) in enumerate(origin):
             frame.insert(position, f"input_{name}" if name in frame else name, values)
         self.frame = frame
-        self.notes = list(table.notes)
+        self.classes = system.classes
+        self.notes = [*table.notes, *filter(None, [certificate.note])]
         absent = int(system.absent(table.find(system.columns[0])).sum())
         if absent:
             self.notes.append(f"The fallback stands for the score in {counted(absent, 'row')}.")
@@ -144,6 +150,7 @@ class ScoreDecisions:
 
     def remarks(self, out: str | None) -> Iterator[str]:
         yield from self.notes
+        yield from notes_on_escapes(self.classes, out)
         examples = counted(len(self.frame), "example")
         unsure = f'{int((~self.frame["answered"]).sum()):,} flagged "I don\'t know"'
         yield f"Predicted {examples}{f' into {out}' if out else ''}; {unsure}."

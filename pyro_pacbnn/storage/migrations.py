@@ -9,10 +9,12 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pyro_pacbnn.data.split import Split, split_indices
+from pyro_pacbnn.data.subjects import Subjects, row_labels
 from pyro_pacbnn.model.forward.calling import Takes
 from pyro_pacbnn.stats.scalars import in_range
 
@@ -123,6 +125,7 @@ _ENTRIES = {
     2: _OF_FORMAT_1 | _ADDED_IN_FORMAT_2,
     3: _OF_FORMAT_1 | _ADDED_IN_FORMAT_2 | _ADDED_IN_FORMAT_3,
 }
+_ADDED_IN_FORMAT_5 = ("distinct", "independent")
 
 
 def certificate_entries(stored: dict[str, Any]) -> dict[str, Any]:
@@ -146,6 +149,8 @@ def upgrade_certificate(stored: dict[str, Any]) -> dict[str, Any]:
 
 def certificate_as_released(values: dict[str, Any]) -> dict[str, Any]:
     """The inverse of `upgrade_certificate`, so that an earlier certificate is written unchanged."""
+    if values["format"] == 4:
+        return {name: value for name, value in values.items() if name not in _ADDED_IN_FORMAT_5}
     if values["format"] not in _ENTRIES:
         return values
     derived = {"batch_size": values["n"], "empirical_risk_bound": _rounded_risk(values)}
@@ -166,6 +171,13 @@ def logistic_certificate_as_released(values: dict[str, Any]) -> dict[str, Any]:
     """Format 1 has no number of its own, no note and no hashes."""
     later = ("format", "note", "model_digest", "data_digest") if values["format"] == 1 else ()
     return {name: value for name, value in values.items() if name not in later}
+
+
+def subjects_as_certified(groups: Any, certificate_format: int) -> Any:
+    """Up to format 4, `certify` took each spelling of an id for a subject of its own."""
+    if certificate_format > 4 or groups is None or np.ndim(groups) != 1:
+        return groups
+    return Subjects.as_spelled(row_labels(groups, len(groups), "groups"))
 
 
 def tensors_of_a_held_out_network(
@@ -247,6 +259,11 @@ class PickledCertificate(PickledRecord):
         return bool(self.classes) and getattr(likelihood, "unknown_label", None) == -1
 
 
+def estimator_arguments(state: dict[str, Any]) -> dict[str, Any]:
+    """A pickled estimator's attributes, with the arguments that came after 0.5.0."""
+    return {"time": None, "distinct": False, "independent": False} | state
+
+
 def upgrade_pickled_ensemble(ensemble: nn.Module) -> None:
     """Add, in place, the attributes that came after 0.3.0."""
     for name, default in {"takes": Takes(), "random_names": (), "input_form": None}.items():
@@ -255,6 +272,15 @@ def upgrade_pickled_ensemble(ensemble: nn.Module) -> None:
 
 
 # --- Run folders ----------------------------------------------------------------------------------
+
+
+def has_other_defaults(plan_format: int) -> bool:
+    """Whether its release gave the same options other defaults, or another meaning."""
+    return plan_format <= 4
+
+
+def was_checked_for_relatives(plan_format: int) -> bool:
+    return plan_format >= 6
 
 
 def settings_to_resume(stored: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from pyro_pacbnn.certificates.claims import kinds
 from pyro_pacbnn.certificates.claims.rates import ClaimSpec
 from pyro_pacbnn.errors import UsageError
+from pyro_pacbnn.tables.encode.spellings import name_like
 from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import listed
 
@@ -94,5 +95,6 @@ def _with_level(text: str, labels: Mapping[str, Any]) -> ClaimSpec:
 
 
 def _find(name: str, classes: Sequence[str]) -> str | None:
+    name = name_like(name, classes)
     alike = [known for known in classes if known.casefold() == name.strip().casefold()]
     return name if name in classes else alike[0] if len(alike) == 1 else None

@@ -60,4 +60,5 @@ class EncodedPredictor(OuterPredictor):
             raise DataError("This model takes pixels from 0 to 1. Divide scikit-learn's by 16.")
         chunks = x.split(max(_CHUNK_VALUES // encoder.outputs, 1))
         parts = [self.inner(apply_features(self.settings.features, chunk)) for chunk in chunks]
-        return Scores.joined(parts), (*source.notes, *encoded.notes)
+        scores = Scores.joined(parts).declining(torch.from_numpy(encoded.is_declined))
+        return scores, (*source.notes, *encoded.notes)

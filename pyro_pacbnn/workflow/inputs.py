@@ -14,15 +14,20 @@ from pyro_pacbnn._random import derive_seed
 from pyro_pacbnn.certificates.claims.rates import ClaimSpec
 from pyro_pacbnn.data.examples import as_examples, hash_rows, unpacked
 from pyro_pacbnn.data.named import DataSet
+from pyro_pacbnn.data.related.check import require_unrelated
+from pyro_pacbnn.data.related.sample import Sample
 from pyro_pacbnn.data.split import Split, split_indices
 from pyro_pacbnn.data.subjects import Subjects
-from pyro_pacbnn.tables.encode.encoder import Encoder
+from pyro_pacbnn.data.timeline import Timeline
+from pyro_pacbnn.tables.encode.encoder import Encoder, fit_encoder
+from pyro_pacbnn.tables.encode.spellings import group_names
 from pyro_pacbnn.tables.read.source import Source
-from pyro_pacbnn.workflow import groupings, named_sets, sources
+from pyro_pacbnn.tables.read.table import Table
+from pyro_pacbnn.workflow import groupings, named_sets, related_rows, sources
 from pyro_pacbnn.workflow.backbones import Embedder, embedder_for, text_columns
 from pyro_pacbnn.workflow.claims import grouping_columns, parse_claim
 from pyro_pacbnn.workflow.named_sets import Opened, Pair
-from pyro_pacbnn.workflow.networks import apply_features
+from pyro_pacbnn.workflow.networks import apply_features, is_table_network
 from pyro_pacbnn.workflow.settings import Settings
 
 # Gives a source other inputs, by something that it fits on the rows at these positions.
@@ -75,6 +80,7 @@ class Inputs:
             seed=whole.seed,
             columns=None if whole.columns is None else whole.columns.iloc[at],
             labels=None if whole.labels is None else whole.labels[at],
+            is_declined=None if whole.is_declined is None else whole.is_declined[rows],
         )
         groupings = {name: values[at] for name, values in self.groupings.items()}
         positions = self.positions[rows]
@@ -90,6 +96,8 @@ class _Rows:
     subjects: Subjects | None
     first: Tensor
     held: Tensor
+    copies: int = 0
+    timeline: Timeline | None = None
 
 
 def prepare(
@@ -126,21 +134,24 @@ def prepare(
         groups = {}
     else:
         encoded = _encoded_source(opened, settings, rows, encoder, embedder)
-        exact = opened.options.exact_labels
         at = rows.train.numpy()
-        groups = {name: groupings.group_names(cells, exact)[at] for name, cells in grouped.items()}
+        groups = {name: group_names(cells, opened.options)[at] for name, cells in grouped.items()}
     encoder = encoded.encoder
     if embedder and is_new:
         assumptions = (*encoder.assumptions, embedder.record.assumption)
         encoder = replace(encoder, backbone=embedder.record, assumptions=assumptions)
 
     keys = None if encoded.keys is None else _raw_hashes(encoded.keys, encoded.train, encoder)
-    hashed = encoded.train if keys is None else (keys,)
+    hashed: tuple[Tensor, ...] = encoded.train if keys is None else (keys,)
+    if rows.timeline is not None:
+        hashed += (rows.first, rows.timeline.trial_rows, rows.held)
     train = _with_features(settings, encoded.train)
     examples = replace(as_examples(train), keys=keys)
     inputs = Inputs(
         encoder=encoder,
-        split=Split(examples, rows.first, rows.held, rows.subjects, settings.seed),
+        split=Split(
+            examples, rows.first, rows.held, rows.subjects, settings.seed, timeline=rows.timeline
+        ),
         train=train,
         test=encoded.test and _with_features(settings, encoded.test),
         first_part=len(rows.first),
@@ -151,9 +162,30 @@ def prepare(
         positions=rows.train,
         classes=encoder.classes,
     )
+    if encoded.is_declined is not None:
+        is_declined = encoded.is_declined[rows.train]
+        inputs = replace(inputs, split=replace(inputs.split, is_declined=is_declined))
     # A data-free prior needs no first part, and its model must not learn from the encoder's.
     is_only_for_the_encoder = settings.prior != "split" and len(rows.first) > 0
     return inputs.only(rows.held) if is_only_for_the_encoder else inputs
+
+
+def require_unrelated_inputs(opened: Opened, settings: Settings, inputs: Inputs) -> None:
+    """Refuse rows that are visibly related. A table is judged as the user has it."""
+    if settings.independent:
+        return
+    split = inputs.split
+    positions = inputs.positions.numpy()
+    is_regression = not inputs.encoder.classes
+    if isinstance(opened, Source) and isinstance(opened.inputs, Table):
+        related_rows.require_unrelated_table(opened, settings, split, positions, is_regression)
+        return
+    rows = related_rows.in_order(split, positions)
+    sample = Sample.of_examples(split.examples, rows, is_regression=is_regression)
+    if not is_regression:
+        labels = dict(enumerate(inputs.classes))
+        sample = replace(sample, classes=[labels.get(index) for index in sample.classes])  # type: ignore[call-overload]
+    require_unrelated(sample, is_in_time_order=split.timeline is not None)
 
 
 def take(pair: Pair, rows: Tensor) -> Pair:
@@ -163,26 +195,37 @@ def take(pair: Pair, rows: Tensor) -> Pair:
 def _divide(opened: Opened, settings: Settings) -> _Rows:
     """The one place where a run's rows are split."""
     size = named_sets.size_of(opened)
-    subjects = None
-    if settings.group is not None:
-        subjects = Subjects.of(groupings.subjects(opened, settings.group), size)
     train = torch.arange(size)
+    if settings.distinct:
+        train = torch.from_numpy(related_rows.distinct_rows(opened, settings))
+    copies = size - len(train)
+    names = None if settings.group is None else groupings.subjects(opened, settings.group)
+
+    def subjects_of(rows: Tensor) -> Subjects | None:
+        return None if names is None else Subjects.as_spelled(names[rows.numpy()])
+
+    subjects = subjects_of(train)
     test = None
     if opened.test is None and round(settings.test_fraction * len(subjects or train)) > 0:
         seed = derive_seed(settings.seed, "test rows")
-        test, train = split_indices(size, settings.test_fraction, seed, _names(subjects))
+        aside, kept = split_indices(len(train), settings.test_fraction, seed, subjects)
         if subjects is not None:  # A test subject gives one row, as in the certificate.
-            test = subjects.one_row_each(test, seed)
-            subjects = Subjects.of(subjects.names[train.numpy()], len(train))
+            aside = subjects.one_row_each(aside, seed)
+        test = train[aside]
+        train = train[kept]
+        subjects = subjects_of(train)
+    if settings.time is not None:
+        times = groupings.times(opened, settings.time).of_rows(train)
+        rows = torch.arange(len(train))
+        timeline = Timeline.of(times, rows, settings.fraction, subjects, settings.seed)
+        return _Rows(
+            train, test, subjects, timeline.training_rows, timeline.later_rows, copies, timeline
+        )
     if settings.prior != "split" and not named_sets.fits_an_encoder(opened):
         return _Rows(train, test, subjects, train[:0], train)
     seed = settings.seed if settings.split_seed is None else settings.split_seed
-    first, held = split_indices(len(train), settings.fraction, seed, _names(subjects))
-    return _Rows(train, test, subjects, first, held)
-
-
-def _names(subjects: Subjects | None) -> np.ndarray | None:
-    return None if subjects is None else subjects.names
+    first, held = split_indices(len(train), settings.fraction, seed, subjects)
+    return _Rows(train, test, subjects, first, held, copies)
 
 
 def _encoded_source(
@@ -194,19 +237,31 @@ def _encoded_source(
 ) -> named_sets.Encoded:
     if embedder:
         source = embedder.added_to(source, text_columns(source))
-    encoder = encoder or sources.fitted_encoder(source, rows.train[rows.first], settings)
+    encoder = encoder or fit_encoder(
+        related_rows.without_declared_columns(source, settings),
+        rows.train[rows.first].numpy(),
+        embedded=is_table_network(settings.net),
+    )
     everything, notes = sources.encoded_with_notes(source, encoder)
     test = None if rows.test is None else take(everything, rows.test)
     if source.test is not None:
         test, test_notes = sources.encoded(source.test, encoder)
         notes += tuple(f"In the test data: {note}" for note in test_notes)
-    if rows.subjects is None:
-        notes += groupings.subject_hints(source)
+    if settings.distinct:
+        notes += (related_rows.note_on_copies(rows.copies, len(source)),)
     unit_note = sources.note_on_the_unit(source, encoder)
     if unit_note:
         notes += (unit_note,)
     keys = None if source.keys is None else source.keys[rows.train.numpy()]
-    return named_sets.Encoded(encoder, take(everything, rows.train), test, keys, notes, unit_note)
+    return named_sets.Encoded(
+        encoder,
+        take(everything, rows.train),
+        test,
+        keys,
+        notes,
+        unit_note,
+        sources.declined_rows(source, encoder),
+    )
 
 
 def _with_features(settings: Settings, pair: Pair) -> Pair:

@@ -1,6 +1,7 @@
 """From opened data to a certified model, as the command and the estimators both go."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pandas as pd
 from torch import nn
@@ -11,6 +12,7 @@ from pyro_pacbnn.certificates.fixed_models import certify_predictor
 from pyro_pacbnn.certificates.pac_bayes.terms import split_for
 from pyro_pacbnn.certificates.posteriors import SamplingBudget, certify_posterior
 from pyro_pacbnn.certificates.request import Request
+from pyro_pacbnn.certificates.row_structure import as_declared
 from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.errors import UsageError
 from pyro_pacbnn.model.bnn import BNN
@@ -73,6 +75,10 @@ class Job:
         by_method = self._hold_out if self.settings.method == "holdout" else self._pac_bayes
         bnn, certificates, history = by_method(trainer)
         inputs = self.inputs
+        declared = partial(
+            as_declared, distinct=self.settings.distinct, independent=self.settings.independent
+        )
+        certificates = {name: declared(certificate) for name, certificate in certificates.items()}
         cautions = [note for note in inputs.notes if isinstance(note, Caution)] + trainer.cautions
         completed = {
             name: replace(

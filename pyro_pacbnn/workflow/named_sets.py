@@ -28,6 +28,7 @@ class Encoded:
 
     Attributes:
         keys: With a backbone, bytes that name each training example's text or image.
+        is_declined: For each row of the data, whether the encoder leaves it unanswered.
     """
 
     encoder: Encoder
@@ -36,6 +37,7 @@ class Encoded:
     keys: np.ndarray | None = None
     notes: tuple[str, ...] = ()
     unit_note: str = ""
+    is_declined: Tensor | None = None
 
 
 def open_data(data: str, options: ReadOptions) -> Opened:
@@ -44,7 +46,7 @@ def open_data(data: str, options: ReadOptions) -> Opened:
     if data not in (*NAMES, "sst2") and not is_word:
         return read_labelled(data, options)
     named = _sst2() if data == "sst2" else load_dataset(data)
-    unset = ReadOptions().to_dict()
+    unset = ReadOptions(edition=options.edition).to_dict()
     if given := [name for name, value in options.to_dict().items() if value != unset[name]]:
         raise UsageError(f"{setting(given[0])} applies to files, not to the set {data}.")
     if isinstance(named, DataSet) and named.train is None:

@@ -17,7 +17,9 @@ from pyro_pacbnn.predictors.ensemble import LEAST_LOG_PROBABILITY
 from pyro_pacbnn.predictors.foreign import ForeignPredictor, certain_of
 from pyro_pacbnn.tables.encode.columns import checked_numbers
 from pyro_pacbnn.tables.encode.labels import UNSEEN, Labels
-from pyro_pacbnn.tables.read.cells import Cells
+from pyro_pacbnn.tables.encode.spellings import like_the_labels
+from pyro_pacbnn.tables.encode.target_cells import in_unit, require_same_unit
+from pyro_pacbnn.tables.read.cells import Cells, Unit
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.table import Table
 from pyro_pacbnn.tables.read.typed import frame_table
@@ -47,6 +49,8 @@ class ScoringSystem:
         fallback: What stands for a missing value: a number, or the index of a label.
         missing: Further spellings of a missing value.
         not_missing: Spellings that are real values.
+        measured_in: The unit of predicted durations or dates.
+        date_order: The order of day and month in those dates, if the user gave it.
     """
 
     kind: Kind
@@ -60,6 +64,8 @@ class ScoringSystem:
     fallback: float | None = None
     missing: tuple[str, ...] = ()
     not_missing: tuple[str, ...] = ()
+    measured_in: Unit | None = None
+    date_order: str | None = None
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -67,7 +73,10 @@ class ScoringSystem:
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()[:16]
+        content = asdict(self)
+        if self.measured_in is None:  # The hash of a system without a unit stays what it was.
+            del content["measured_in"], content["date_order"]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
     def values(self, table: Table) -> np.ndarray:
         """A row of numbers for each row of the table. A label is the index of its class."""
@@ -82,6 +91,7 @@ class ScoringSystem:
         if self.kind != "labels":
             return ~cells.filled
         assert self.labels is not None
+        cells = like_the_labels(cells, self.labels)
         return ~cells.filled & (self.labels.codes(cells) == UNSEEN)
 
     def log_probabilities(self, values: np.ndarray) -> np.ndarray:
@@ -101,12 +111,15 @@ class ScoringSystem:
         return log_expit(np.stack(sides, 1))
 
     def _of_a_column(self, cells: Cells) -> np.ndarray:
+        if self.measured_in is not None:
+            require_same_unit(cells, self.measured_in)
+            cells = in_unit(cells, self.measured_in, self.date_order)
         is_absent = self.absent(cells)
         if is_absent.any() and self.fallback is None:
             raise DataError(_no_score(cells, is_absent, len(self.columns)))
         if self.kind == "labels":
             assert self.labels is not None
-            values = self.labels.codes(cells).astype(float)
+            values = self.labels.codes(like_the_labels(cells, self.labels)).astype(float)
             is_unknown = (values == UNSEEN) & ~is_absent
             if is_unknown.any():
                 raise DataError(

@@ -69,6 +69,9 @@ class Settings:
         claims: Each as a text, such as `recall:ill=0.9`. An estimator, which stores no
             settings, may add objects.
         group: The column that names each row's subject.
+        time: The column that gives each row's time, or `row-order`.
+        distinct: Whether to keep only one of each set of equal rows.
+        independent: The user's word that the rows are independent, which skips their check.
         inequality: As in `certify`.
         delta: The total failure probability of each certificate.
         passes: Monte Carlo passes over the data. None keeps the default of `certify`.
@@ -103,6 +106,9 @@ class Settings:
     predictor: str | None = None
     claims: tuple[Any, ...] = ()
     group: str | None = None
+    time: str | None = None
+    distinct: bool = False
+    independent: bool = False
     inequality: str = "kl"
     delta: float = 0.05
     passes: int | None = None
@@ -137,6 +143,11 @@ class Settings:
                 f"{setting('claims')} is about the ensemble, and your other options choose a "
                 "certificate of drawn weights. Leave them out, or give "
                 f"{setting('predictor', 'ensemble')}."
+            )
+        if self.time is not None and (self.updates or self.test_fraction):
+            raise UsageError(
+                f"{setting('time')} trains on the past alone and counts a later period, so it "
+                f"needs {setting('method', 'holdout')}, and no {setting('test_fraction')}."
             )
         _require(set(self.further_losses) <= set(FURTHER_LOSSES), "further_losses", "be nll")
         if self.target_range is not None:

@@ -1,5 +1,6 @@
 """Every way of predicting is the certified function, in whatever form the rows come."""
 
+import html
 import json
 from pathlib import Path
 
@@ -151,12 +152,12 @@ def test_a_loaded_run_is_refitted_with_all_its_settings(pacbnn):
 
 def test_a_caution_is_stored_printed_and_repeated(pacbnn):
     fruit = pd.read_csv("fruit.csv").drop(columns="id")
-    pd.concat([fruit, fruit[:9]]).to_csv("twice.csv", index=False)
-    shown = pacbnn("run twice.csv --target fruit --net linear --epochs 3 --out run").stdout
+    fruit.assign(number=range(len(fruit))).to_csv("numbered.csv", index=False)
+    shown = pacbnn("run numbered.csv --target fruit --net linear --epochs 3 --out run").stdout
     cautions = json.loads(Path("run/certificate.json").read_text())["cautions"]
-    (caution,) = (text for text in cautions if "repeat an earlier one" in text)
+    (caution,) = (text for text in cautions if "a row number" in text)
     model = pb.load_run("run")
-    assert caution in Path("run/report.html").read_text()
+    assert caution in html.unescape(Path("run/report.html").read_text())
     for text in (
         shown,
         pacbnn("verify run").stdout,

@@ -19,12 +19,10 @@ def test_merged_labels_and_unknown_classes_are_among_the_assumptions(pacbnn):
     assert "count as one class" in " ".join(assumed) and "no output for" in " ".join(assumed)
 
 
-def test_row_numbers_with_gaps_are_left_out_and_repeats_are_counted(pacbnn):
+def test_row_numbers_with_gaps_are_left_out(pacbnn):
     rewrite("fruit.csv", lambda f: pd.concat([f, f[:5]]).assign(record=3 * np.arange(101)))
     output = pacbnn(f"run fruit.csv --target fruit {pacbnn.quick}").output
     assert "Left out 'record': a row number" in output
-    repeats = pd.read_csv("fruit.csv").duplicated(["id", "weight", "skin", "fruit"]).sum()
-    assert repeats == 5 and f"repeat an earlier one exactly: {repeats} of 101" in output
 
 
 @pytest.mark.parametrize("seed", range(3))

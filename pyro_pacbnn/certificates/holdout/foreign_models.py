@@ -17,7 +17,6 @@ from pyro_pacbnn.certificates.losses import Tolerance
 from pyro_pacbnn.certificates.proof import Terms
 from pyro_pacbnn.certificates.request import Request
 from pyro_pacbnn.data.frames import column_names, frame_of
-from pyro_pacbnn.data.row_keys import caution_of_repeats
 from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.data.subjects import subjects_of
 from pyro_pacbnn.data.user_rows import (
@@ -120,6 +119,7 @@ def as_certified(model: Any, terms: Terms, proof: HoldOut) -> ForeignPredictor:
     else:
         raise CertificateError(f"a {type(model).__name__} is not the model that was certified")
     predictor.unit = proof.rule.tolerance or 1.0
+    predictor.columns_with_gaps = proof.columns_with_gaps
     return predictor
 
 
@@ -151,8 +151,6 @@ def pin(predictor: ForeignPredictor, split: Split) -> None:
 def cautions_on_use(predictor: ForeignPredictor, split: Split, proof: HoldOut) -> list[str]:
     """The slips that are easy to make with a model that the user keeps."""
     cautions = [_MOVED] if proof.rule.is_moved else []
-    counted = split.hashes[split.counted_rows]
-    cautions += map(str, caution_of_repeats(len(counted) - len(counted.unique()), len(counted)))
     rows = len(split.examples)
     owner = getattr(predictor.model, "__self__", predictor.model)
     if isinstance(owner, BaseEstimator) and rows in training_sizes(owner):
@@ -247,6 +245,11 @@ def _class_indices(y: np.ndarray, classes: tuple[Any, ...]) -> np.ndarray:
 
 
 def _quantities(y: np.ndarray) -> np.ndarray:
+    if y.dtype.kind in "mM":
+        raise UnusableDataError(
+            "the targets are durations or dates, and the model's unit is not known: give them as "
+            "numbers in the unit that it predicts, such as y / pandas.Timedelta(days=1)"
+        )
     try:
         numbers = y.astype(np.float64)
     except (TypeError, ValueError) as error:

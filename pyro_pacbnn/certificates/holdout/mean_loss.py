@@ -53,13 +53,15 @@ class MeanLoss:
         is_own = not is_shipped(self.loss) and self.likelihood.task == "classification"
         return is_own or type(self.loss) is ZeroOne
 
-    def of_the_rule(self, rule: Rule) -> float:
-        """The mean loss of the rule's predictions, with its thresholds moved."""
+    def of_each_row(self, rule: Rule | None) -> Tensor:
+        """That of the rule's predictions, or without one of the probabilities or the numbers."""
         scores = self.rows.scores
+        if rule is None:
+            return self._values(scores.outputs)
         predictions = rule.predictions(scores)
         if type(self.loss) is ZeroOne:
             wrong = (predictions != self.rows.y).double()
-            return float(label_mean(self.likelihood, wrong, self.rows.y).mean())
+            return label_mean(self.likelihood, wrong, self.rows.y)
         likeliest = scores.outputs.argmax(-1)
         classes = len(rule.offsets)
         # A model may break a tie in its own way, which the loss must then see.
@@ -67,7 +69,7 @@ class MeanLoss:
         is_predicted = torch.arange(classes) == predictions[..., None]
         untied = scores.outputs + NEAR_TIE * (is_other & is_predicted)
         if not rule.is_moved and torch.equal(predictions, untied.argmax(-1)):
-            return float(self._values(untied).mean())
+            return self._values(untied)
         of_likeliest = self._values(certain_of(likeliest, classes))
         if not torch.allclose(self._values(scores.outputs), of_likeliest):
             raise CertificateError(
@@ -76,11 +78,7 @@ class MeanLoss:
                 "Write the loss in terms of outputs.argmax(-1), which then gives the prediction, "
                 "or ask for it without that target"
             )
-        return float(self._values(certain_of(predictions, classes)).mean())
-
-    def of_the_outputs(self) -> float:
-        """The mean loss of the probabilities or the numbers themselves."""
-        return float(self._values(self.rows.scores.outputs).mean())
+        return self._values(certain_of(predictions, classes))
 
     def of_the_best_constant(self) -> float:
         outputs = self.rows.scores.outputs[:: 1 + len(self.rows.y) // _ROWS_TRIED]

@@ -149,6 +149,7 @@ def _assumptions(
         request.choices,
         by_subject=split.subjects is not None,
         has_first_part=len(split.first_rows) > 0,
+        is_in_time_order=split.timeline is not None,
     )
     listed += predictor.assumptions
     listed += assumptions.of_the_loss(loss, predictor.likelihood, limits)

@@ -54,6 +54,8 @@ def scored_rows(
     y = predictor.likelihood.targets(scores.outputs, torch.cat(targets))
     if rounding is None:
         team.gathered(lambda: require_row_by_row(predictor, split.counted, scores))
+    if split.is_declined is not None:
+        scores = scores.declining(split.is_declined[split.counted_rows])
     return ScoredRows(scores, y)
 
 

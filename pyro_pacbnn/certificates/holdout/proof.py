@@ -1,7 +1,7 @@
 """The hold-out proof. It takes any fixed function, and rows that the function has not seen."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
@@ -17,6 +17,7 @@ from pyro_pacbnn.certificates.losses.choosing import is_a_count
 from pyro_pacbnn.certificates.proof import Proof, Remeasuring, Terms
 from pyro_pacbnn.certificates.rechecking import require_close
 from pyro_pacbnn.certificates.request import Request
+from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.predictors.base import Predictor
 from pyro_pacbnn.predictors.rule import Rule
@@ -36,6 +37,8 @@ class HoldOut(Proof[Sequence[Predictor]]):
     Attributes:
         draws: K, the number of candidates of which this one is the best.
         members: The number of networks that the model averages.
+        columns_with_gaps: For an estimator that was fitted here, the inputs that had a missing
+            value. It leaves a row unanswered that lacks any other.
         held_out: Whether the caller vouched that the model had not seen the data.
         first_part: How many rows, or subjects, trained it. Earlier formats do not say.
         set_aside: The number of rows that shaped the rule, for want of a first part.
@@ -54,6 +57,7 @@ class HoldOut(Proof[Sequence[Predictor]]):
     inequality: str = ""
     draws: int = 1
     members: int = 1
+    columns_with_gaps: tuple[int, ...] | None = field(default=None, repr=False)
     held_out: bool = False
     first_part: int | None = field(repr=False)
     set_aside: int = field(repr=False)
@@ -62,6 +66,13 @@ class HoldOut(Proof[Sequence[Predictor]]):
     grid: int = field(default=1, repr=False)
     claims: tuple[ProvenClaim, ...] = field(default=(), repr=False)
     projections: tuple[float, ...] = field(default=(), repr=False, compare=False)
+
+    def proven(
+        self, measure: Callable[[Split], Measurement], split: Split
+    ) -> tuple[Self, Measurement]:
+        """This proof on a split, and its measurement of the counted rows."""
+        measurement = measure(split)
+        return self.measured(measurement), measurement
 
     def measured(self, measurement: Measurement, *, loss_follows_rule: bool = True) -> Self:
         """This proof with its thresholds chosen, and with what they give on the counted rows."""
@@ -72,7 +83,7 @@ class HoldOut(Proof[Sequence[Predictor]]):
         follows_rule = loss_follows_rule and loss.can_follow_the_rule
         return replace(
             self,
-            empirical_risk=loss.of_the_rule(search.rule) if follows_rule else loss.of_the_outputs(),
+            empirical_risk=float(loss.of_each_row(search.rule if follows_rule else None).mean()),
             inequality="binomial" if is_a_count(terms.loss, terms.several_targets) else "kl",
             rule=search.rule,
             grid=search.grid if follows_rule else 1,
@@ -87,6 +98,11 @@ class HoldOut(Proof[Sequence[Predictor]]):
             return terms.in_units(rate_upper(math.ceil(risk * terms.n - 1e-6), terms.n, level))
         return terms.in_units(kl_inverse(risk, -level / terms.n))
 
+    def bound_of(self, claim: ProvenClaim, terms: Terms) -> float:
+        """That of one of its claims, from the claim's counts."""
+        level = self._log_level(terms, len(self.claims), claim.grid)
+        return stated_bound(max(claim.count, claim.allowed), claim.n, level, claim.is_lower)
+
     def recheck(
         self,
         terms: Terms,
@@ -100,8 +116,7 @@ class HoldOut(Proof[Sequence[Predictor]]):
         if self.inequality not in (("binomial", "kl") if may_be_binomial else ("kl",)):
             raise CertificateError("the certificate's inequality does not fit its loss")
         for claim in self.claims:
-            level = self._log_level(terms, len(self.claims), claim.grid)
-            found = stated_bound(max(claim.count, claim.allowed), claim.n, level, claim.is_lower)
+            found = self.bound_of(claim, terms)
             require_close(f"bound on {claim.name}", claim.bound, found, 1e-9, 1e-12)
         if again is None:
             return []
@@ -131,7 +146,10 @@ class HoldOut(Proof[Sequence[Predictor]]):
         return rows
 
     def stored(self) -> dict[str, Any]:
-        return super().stored() | {"is_hold_out": self.is_hold_out}
+        entries = super().stored() | {"is_hold_out": self.is_hold_out}
+        if self.columns_with_gaps is None:  # As in every certificate up to format 4.
+            del entries["columns_with_gaps"]
+        return entries
 
     def _log_ratio(self) -> float | None:
         """What a model pays for having learned from the counted rows. This one has not."""
@@ -144,14 +162,7 @@ class HoldOut(Proof[Sequence[Predictor]]):
     def _recheck_counts(
         self, terms: Terms, candidates: Sequence[Predictor], again: Remeasuring
     ) -> str:
-        request = Request(
-            loss=again.loss,
-            claims=tuple(again.claims),
-            classes=candidates[0].classes or terms.classes,
-            delta=terms.delta,
-            choices=terms.choices,
-            seed=terms.seed,
-        )
+        request = request_of(terms, again, candidates[0])
         # Where the loss did not pay for the thresholds, its sentence says that it ignores them.
         follows_rule = self.grid > 1 or not self.rule.is_moved or terms.loss == "zero-one"
 
@@ -214,3 +225,15 @@ class HoldOut(Proof[Sequence[Predictor]]):
         width = terms.loss_range[1] - terms.loss_range[0]
         figures = {name: width * share for name, share in shares.items()}
         return {"empirical risk": self.empirical_risk, **figures}
+
+
+def request_of(terms: Terms, again: Remeasuring, predictor: Predictor) -> Request:
+    """What was asked for, to measure it again."""
+    return Request(
+        loss=again.loss,
+        claims=tuple(again.claims),
+        classes=predictor.classes or terms.classes,
+        delta=terms.delta,
+        choices=terms.choices,
+        seed=terms.seed,
+    )
