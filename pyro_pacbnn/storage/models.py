@@ -312,8 +312,7 @@ class _StoredModel:
         """Give a newly built model the stored values, its guide's among them."""
         bnn.to(self._dtype)
         bnn.columns = self._columns
-        # Before format 5 a prior read its parameters unrounded, and such a model goes on doing so.
-        bnn.program.learned_names = tuple(self.description["provenance"].get("learned", ()))
+        bnn.program.learned_names = tuple(self.description["provenance"]["learned"])
         form = self.description["input_form"]
         if self.description["observer"]:  # Its own latents join the guide only at a first batch.
             prepare(bnn, made_up_inputs(form, **self.description["observer"]))

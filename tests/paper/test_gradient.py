@@ -282,10 +282,10 @@ def test_a_hand_written_model_and_other_likelihoods(form):
 def test_what_the_theorem_does_not_cover_is_said():
     x, y = classes()
     likelihood = pb.likelihoods.Categorical(unknown_label=-1)
-    bnn = pb.BNN(mlp(4, 5, 3), {"0.*": None, "*": pb.priors.Gaussian(0.1)}, likelihood)
-    bnn.net[0].weight.data += 1
+    scale = torch.tensor(0.1, requires_grad=True)
+    bnn = pb.BNN(mlp(4, 5, 3), lambda site: dist.Normal(0.0, scale), likelihood)
     caveats = " ".join(pb.gradient_bound(bnn, (x, y - 1), form="corrected", draws=1).caveats)
-    for phrase in ("30 examples of unknown classes", "deterministic values", "held-out data"):
+    for phrase in ("30 examples of unknown classes", "the prior is learnable", "held-out data"):
         assert phrase in caveats
 
 

@@ -113,7 +113,8 @@ def test_activation_checkpointing_gives_the_plain_networks_gradients(reentrant, 
         pyro.set_rng_seed(0)
         Trace_ELBO(num_particles=2).differentiable_loss(bnn.model, bnn.guide, X, Y).backward()
         # torch itself refuses the gradient in the inputs of a reentrant checkpoint.
-        gap = torch.tensor(0.0 if reentrant else pb.gradient_bound(bnn, DATA, draws=2).gap)
+        random = pb.BNN(net, pb.priors.Gaussian(1.0))
+        gap = torch.tensor(0.0 if reentrant else pb.gradient_bound(random, DATA, draws=2).gap)
         return bnn.variational.loc, bnn.variational.loc.grad, bnn.net.last.weight, gap
 
     plain = results(Checkpointed(None), "weights")
