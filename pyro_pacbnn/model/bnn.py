@@ -20,10 +20,10 @@ from pyro_pacbnn.model.forward.calling import pack_inputs, with_rows
 from pyro_pacbnn.model.forward.recording import Recording
 from pyro_pacbnn.model.forward.sequences import is_stock, run_at
 from pyro_pacbnn.model.guides import GuideFactory, Normals
-from pyro_pacbnn.model.local_params import announce_param
+from pyro_pacbnn.model.local_params import announce_params
 from pyro_pacbnn.model.parts import DEFAULT_PRIOR, LikelihoodSpec, ModelParts
 from pyro_pacbnn.model.plain_networks import copies_at
-from pyro_pacbnn.model.priors.latents import fixed_priors
+from pyro_pacbnn.model.priors.latents import fixed_priors, learned_values
 from pyro_pacbnn.model.provenance.fitted_prior import PriorSpec
 from pyro_pacbnn.model.pyro_models.likelihood_runner import (
     Network,
@@ -31,6 +31,7 @@ from pyro_pacbnn.model.pyro_models.likelihood_runner import (
     WithFixedLatents,
 )
 from pyro_pacbnn.model.pyro_models.pyro_sandbox import Sandbox
+from pyro_pacbnn.model.pyro_models.unsupported import refuse_unsupported_tools
 from pyro_pacbnn.model.set_up import runs_layers_again
 
 __all__ = ["BNN", "DEFAULT_PRIOR", "LikelihoodSpec", "PriorSpec"]
@@ -84,6 +85,7 @@ class BNN(ModelParts):
 
     def model(self, x: Tensor, y: Tensor | None = None, size: int | None = None) -> Tensor:
         """The Pyro model. `size` is that of the whole data set when `x` is a minibatch."""
+        refuse_unsupported_tools()
         x = pack_inputs(x)
         y = None if y is None else torch.as_tensor(y)
         self.set_up(x)
@@ -105,16 +107,14 @@ class BNN(ModelParts):
 
     def _announce_parameters(self) -> None:
         """Show stock SVI the deterministic parameters, so that it trains them too."""
-        parts = {"net": self.net, "likelihood": self.likelihood, "observer": self.observer}
+        parts = {"net": self.net, "likelihood": self.likelihood, "model": self.observer}
         for prefix, part in parts.items():
-            if part is None:
-                continue
-            for name, parameter in part.named_parameters(prefix):
-                if parameter.requires_grad:
-                    announce_param(name, parameter)
+            if part is not None:
+                announce_params(part, prefix)
 
     def guide(self, x: Any = None, y: Any = None, size: int | None = None) -> Any:
         """The Pyro guide. It takes the model's arguments, and its draws depend on none of them."""
+        refuse_unsupported_tools()
         if x is not None:
             self.set_up(x)
         return self.variational()
@@ -126,6 +126,12 @@ class BNN(ModelParts):
     def posterior(self) -> dict[str, Distribution]:
         """A snapshot on the CPU of the guide's marginal for each latent, element by element."""
         return copy.deepcopy(self.variational).cpu().requires_grad_(False).marginals()
+
+    @with_global_lock
+    @torch.no_grad()
+    def learned_prior(self) -> dict[str, Tensor]:
+        """The values that the prior has learned, by their names in Pyro, as it reads them."""
+        return learned_values(self.program, self.latents)
 
     def weight_normals(self) -> Normals:
         """(loc, scale) of the weights that are independent Gaussians under the guide."""

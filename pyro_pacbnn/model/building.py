@@ -12,7 +12,8 @@ from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model.arguments import check_prior
 from pyro_pacbnn.model.guides import Guide, GuideFactory
 from pyro_pacbnn.model.guides.from_pyro import PyroGuide
-from pyro_pacbnn.model.guides.guide_init import choose_start, typical_trace
+from pyro_pacbnn.model.guides.geometry import typical_trace
+from pyro_pacbnn.model.guides.guide_init import choose_start
 from pyro_pacbnn.model.guides.mean_field import MeanField
 from pyro_pacbnn.model.initialisation import is_frozen, running_norms
 from pyro_pacbnn.model.priors.latents import Latent, find_latents
@@ -63,11 +64,13 @@ def new_guide(
     with seeded(seed, "start"):
         trace, weights = typical_trace(program)
         latents = find_latents(trace)
+        middles = {name: weight for name, weight in weights.items() if name not in own_latents}
         net_values = None
         if isinstance(program, PriorsOnParameters):
-            names = [name for name in weights if name not in own_latents]
-            net_values = {name: net.get_parameter(name) for name in names}
-        start = choose_start(program, trace, latents, net_values, init_scale)
+            net_values = {name: net.get_parameter(name) for name in middles}
+        else:
+            middles = weights  # Its `forward` may sample a layer's weights too.
+        start = choose_start(program, trace, latents, middles, net_values, init_scale)
     if kind == "mean-field" or not latents:
         return NewGuide(MeanField(latents, start, program.anchor), latents, weights)
     factory = AutoNormal if isinstance(kind, str) else kind

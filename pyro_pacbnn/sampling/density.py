@@ -43,12 +43,14 @@ def scored_draws(bnn: BNN, count: int, seed: int, *purpose: str | int) -> Iterat
         CertificateError: Unless both densities are known and normalised.
     """
     guide = copy.deepcopy(bnn.variational).to(_CPU, torch.float64)
-    marginals = guide.marginals() if guide.normals() is not None else {}
+    with tensor_defaults(_CPU, torch.float64):
+        marginals = guide.marginals() if guide.normals() is not None else {}
     for index in range(count):
         with seeded(seed, *purpose, index):
             with tensor_defaults(_CPU, torch.float64):
                 guide_trace = guide.trace()
-            _require_density(bnn, guide_trace)
+            if not marginals:
+                _require_density(bnn, guide_trace)
             values = {name: guide_trace.nodes[name]["value"].double() for name in bnn.latents}
             placed = {name: bnn.place(value) for name, value in values.items()}
             prior_trace, weights = bnn.program.trace(placed)
@@ -57,15 +59,16 @@ def scored_draws(bnn: BNN, count: int, seed: int, *purpose: str | int) -> Iterat
             name: _log_density(name, site["fn"], values[name])
             for name, site in latent_sites(prior_trace).items()
         }
-        log_q = math.fsum(
-            _log_density(name, site["fn"], site["value"].double())
-            for name, site in latent_sites(guide_trace).items()
-        )
-        by_site = {
-            name: float(marginal.log_prob(values[name]).sum()) - log_p[name]
-            for name, marginal in marginals.items()
+        log_q = {
+            name: _log_density(name, marginal, values[name]) for name, marginal in marginals.items()
         }
-        yield ScoredDraw(log_q - math.fsum(log_p.values()), by_site, weights)
+        by_site = {name: share - log_p[name] for name, share in log_q.items()}
+        if not marginals:
+            log_q = {
+                name: _log_density(name, site["fn"], site["value"].double())
+                for name, site in latent_sites(guide_trace).items()
+            }
+        yield ScoredDraw(math.fsum(log_q.values()) - math.fsum(log_p.values()), by_site, weights)
 
 
 def _lacks_density(distribution: object) -> bool:

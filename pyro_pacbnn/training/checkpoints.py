@@ -28,7 +28,7 @@ from pyro_pacbnn.storage.tensor_files import (
 from pyro_pacbnn.training.objectives import Objective
 from pyro_pacbnn.training.optimisers import Optimiser
 
-FORMAT = 2
+FORMAT = 3
 
 
 def format_of(path: Path | None) -> int:
@@ -36,7 +36,7 @@ def format_of(path: Path | None) -> int:
     if path is None or not path.exists():
         return FORMAT
     header = read_tensors(path)[1]
-    if header.get("format") not in (1, FORMAT) or "history" not in header:
+    if header.get("format") not in range(1, FORMAT + 1) or "history" not in header:
         raise StorageError(f"{path} is not a checkpoint that this release can read")
     return int(header["format"])
 
@@ -123,7 +123,10 @@ class Checkpoint:
         tensors, header = found
         stored = header["settings"]
         ours = json.loads(json.dumps(self.settings, default=plain_number))
-        if different := [key for key in stored if stored[key] != ours.get(key)]:
+        if self.format <= 2 and self.bnn.program.learned_names:
+            del stored["prior"]  # Those formats marked a learned prior at its present values.
+        different = [key for key in stored if stored[key] != ours.get(key)]
+        if different:
             raise StorageError(
                 f"{self.path} belongs to a run with another {', '.join(different)}. Resume with "
                 "the same arguments, or give this run a checkpoint of its own"

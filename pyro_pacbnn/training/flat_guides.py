@@ -1,6 +1,7 @@
 """A factorised Gaussian guide as flat vectors, whichever way it keeps its parameters."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,7 @@ from pyro.infer.autoguide import AutoNormal
 from torch import Tensor
 
 from pyro_pacbnn._private_names import unconstrained_name
+from pyro_pacbnn.errors import TrainingError
 from pyro_pacbnn.model.guides import Guide
 from pyro_pacbnn.model.guides.mean_field import MeanField
 
@@ -87,18 +89,56 @@ class FlatAutoNormal:
                 parameter.grad = part.view_as(parameter)
 
 
+class FlatFactorised:
+    """Any other factorised guide. Autograd carries the gradients back to its own parameters."""
+
+    def __init__(self, guide: Guide) -> None:
+        self.guide = guide
+        self.parameters = [p for p in guide.parameters() if p.requires_grad]
+        self.flats = Flats.around(self._vectors()[0].detach().clone())
+
+    @torch.enable_grad()
+    def _vectors(self) -> tuple[Tensor, Tensor]:
+        normals = self.guide.normals()
+        if normals is None:
+            raise TrainingError("the guide stopped being independent Gaussians as it trained")
+        locs, scales = zip(*normals.values(), strict=True)
+        return _joined(locs), _joined(scales).log()
+
+    def read(self) -> None:
+        self.loc, self.log_scale = self._vectors()
+        self.flats.loc.copy_(self.loc)
+        _exp(self.log_scale, out=self.flats.scale)
+
+    def log_scales(self) -> Tensor:
+        return self.log_scale.detach()
+
+    def write_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+        pairs = ((self.loc, self.flats.loc_grad), (self.log_scale, self.flats.log_scale_grad))
+        live = [pair for pair in pairs if pair[0].requires_grad]  # A guide may fix its scales.
+        if live:
+            torch.autograd.backward(*zip(*live, strict=True))
+
+
+def _joined(parts: Iterable[Tensor]) -> Tensor:
+    return torch.cat([part.flatten() for part in parts])
+
+
 def _exp(values: Tensor, out: Tensor) -> None:
     """`exp2` is several times faster than `exp` on some processors."""
     torch.mul(values, math.log2(math.e), out=out).exp2_()
 
 
-FlatGuide = FlatMeanField | FlatAutoNormal
+FlatGuide = FlatMeanField | FlatAutoNormal | FlatFactorised
 
 
 def flatten(guide: Guide) -> FlatGuide | None:
-    """The guide as flat vectors, or None if it is not one of the two that have that form."""
-    if type(getattr(guide, "inner", None)) is AutoNormal:
-        inner: AutoNormal = guide.inner
-        is_softplus = inner.scale_constraint is constraints.softplus_positive
-        return FlatAutoNormal(guide) if is_softplus else None
-    return FlatMeanField(guide) if type(guide) is MeanField else None
+    """The guide as flat vectors, or None if it is not a factorised Gaussian."""
+    if type(guide) is MeanField:
+        return FlatMeanField(guide)
+    inner = getattr(guide, "inner", None)
+    if type(inner) is AutoNormal and inner.scale_constraint is constraints.softplus_positive:
+        return FlatAutoNormal(guide)
+    return None if guide.normals() is None else FlatFactorised(guide)

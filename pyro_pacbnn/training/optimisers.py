@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from itertools import groupby
+from itertools import compress
 from typing import Any, TypeAlias
 
 import torch
@@ -10,13 +10,11 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 from torch.nn import functional
 
-from pyro_pacbnn._private_names import unconstrained_name
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.dry_run import noise_parameters
-from pyro_pacbnn.model.guides.guide_init import spread
-from pyro_pacbnn.model.guides.mean_field import MeanField
-from pyro_pacbnn.model.initialisation import fan_ins
+from pyro_pacbnn.storage.migrations import training_defaults
 from pyro_pacbnn.training.muon import Muon
+from pyro_pacbnn.training.step_sizes import NOISE_UNIT
+from pyro_pacbnn.training.whitening import Piece, Whitening, pieces_by_name, trainable
 
 OptimiserFactory: TypeAlias = Callable[[list[Tensor]], torch.optim.Optimizer]
 
@@ -33,26 +31,18 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "cosine": lambda done: _half_cosine(done),
     "one-cycle": lambda done: min(0.04 + done / 0.15, _half_cosine(max(0, done - 0.15) / 0.85)),
 }
-# The size, under whitening, of a parameter that has no prior scale of its own.
-_PLAIN_UNIT = 0.1
-# A noise scale must follow residuals that shrink by orders of magnitude. So it takes long steps,
-# and soon forgets the huge gradients of the first ones.
-_NOISE_UNIT = 10.0
+# A noise scale soon forgets the huge gradients of the first steps.
 _NOISE_BETAS = (0.5, 0.7)
+_STEPS_BETWEEN_MEASUREMENTS = 32
+# A step within this factor of the wanted one is left alone, which spares a pass over the tensor.
+_CLOSE_ENOUGH = 2.0
+# Adam's mean square is kept within this factor of that of the recent gradients.
+_STALE = 2.0
 _FLUSH_INTERVAL = 128
 
 
 def _half_cosine(done: float) -> float:
     return 0.5 * (1 + math.cos(math.pi * done))
-
-
-def _noise_latents(bnn: BNN) -> list[str]:
-    """Not the layers of a network that gives the noise: those are weights like any others."""
-    return [
-        n
-        for n in bnn.nuisance_latents
-        if n in bnn.own_latents or not bnn.latents[n].is_real or "." not in n
-    ]
 
 
 class Optimiser(PyroOptim):
@@ -70,85 +60,63 @@ class Optimiser(PyroOptim):
         default_lr: float | None = None,
         checkpoint_format: int = 3,
     ) -> None:
-        self.parameters = [p for p in bnn.parameters() if p.requires_grad and p.numel()]
+        self.bnn = bnn
+        self.parameters = list(trainable(bnn).values())
         if not self.parameters:
             raise ValueError("there is nothing to train: every parameter is frozen")
-        self.views: list[tuple[Tensor, Tensor, slice]] = []
+        self.kind = "adam" if kind == "auto" and lr is not None else kind
+        self.weight_decay = weight_decay
         self.steps = 0
-        if callable(kind):
-            if lr is not None or weight_decay:
-                raise ValueError("with an optimizer of your own, set lr and weight_decay in it")
-            self.inner = kind(list(self.parameters))
-        else:
-            kind = "adam" if kind == "auto" and lr is not None else kind
-            lr = lr or default_lr or DEFAULT_RATES[kind]
-            groups = self._groups(bnn, kind, lr, weight_decay)
-            fused = bnn.device.type in ("cpu", "cuda")
-            if kind == "sgd":
-                self.inner = torch.optim.SGD(groups, momentum=0.9, fused=fused)
-            elif kind == "muon":
-                self.inner = Muon(groups, lr)
+        self.whitening: Whitening | None = None
+        # For a piece whose elements need other steps than its unit, the factor of each.
+        self.stretches: dict[int, Tensor] = {}
+        self.pieces = [Piece(parameter, 1.0) for parameter in self.parameters]
+        if callable(self.kind) and (lr is not None or weight_decay):
+            raise ValueError("with an optimizer of your own, set lr and weight_decay in it")
+        if self.kind in ("auto", "whitened-adam"):
+            if training_defaults(checkpoint_format).measures_steps:
+                self.whitening = Whitening(bnn, self.kind == "auto")
+                self.pieces = self.whitening.pieces()
             else:
-                adam = torch.optim.AdamW if kind == "adamw" else torch.optim.Adam
-                self.inner = adam(groups, fused=fused)
-        self.peak_rates = [group["lr"] for group in self.inner.param_groups]
-        self.lr = lr or self.peak_rates[0]
+                self.pieces = pieces_by_name(bnn, self.kind == "auto")
+        # Adam's mean square of each piece's gradients, at the last measurement.
+        self.mean_squares = bnn.program.anchor.new_zeros(len(self.pieces))
+        self.lr = 0.0 if callable(self.kind) else lr or default_lr or DEFAULT_RATES[self.kind]
+        self._build()
+        self.lr = self.lr or self.peak_rates[0]
         self.clear_gradients()
 
-    def _groups(self, bnn: BNN, kind: str, lr: float, weight_decay: float) -> list[dict[str, Any]]:
-        """torch's parameter groups: one for each learning rate and weight decay."""
-        is_whitened = kind in ("auto", "whitened-adam")
-        decayed = {id(parameter) for parameter in bnn.net.parameters()}
-        noise = set(map(id, noise_parameters(bnn)))
-        means_of_noise = [
-            unconstrained_name(f"variational.inner.locs.{name}") for name in _noise_latents(bnn)
+    def _build(self) -> None:
+        self.tensors = [
+            piece.parameter if piece.span is None else piece.of(piece.parameter.data)
+            for piece in self.pieces
         ]
+        fused = self.bnn.device.type in ("cpu", "cuda")
+        if callable(self.kind):
+            self.inner = self.kind(list(self.parameters))
+        elif self.kind == "sgd":
+            self.inner = torch.optim.SGD(self._groups(), momentum=0.9, fused=fused)
+        elif self.kind == "muon":
+            self.inner = Muon(self._groups(), self.lr)
+        else:
+            adam = torch.optim.AdamW if self.kind == "adamw" else torch.optim.Adam
+            self.inner = adam(self._groups(), fused=fused)
+        self.peak_rates = [group["lr"] for group in self.inner.param_groups]
+
+    def _groups(self) -> list[dict[str, Any]]:
+        """torch's parameter groups: one for each learning rate and weight decay."""
+        decayed = set(map(id, self.bnn.net.parameters()))
+        decayed -= set(map(id, self.bnn.program.learned_parameters()))
         groups: dict[tuple[float, float, bool], list[Tensor]] = {}
-        for name, parameter in bnn.named_parameters():
-            if not (parameter.requires_grad and parameter.numel()):
-                continue
-            decay = weight_decay if id(parameter) in decayed else 0.0
-            parts: list[tuple[float, Tensor]] = [(1.0, parameter)]
-            if is_whitened and name == "variational.loc":
-                parts = self._views_by_unit(bnn, is_capped=kind == "auto")
-            elif is_whitened and (id(parameter) in noise or name in means_of_noise):
-                parts = [(_NOISE_UNIT, parameter)]
-            elif is_whitened and (name.startswith("net.") or "scale" not in name):
-                parts = [(_PLAIN_UNIT, parameter)]
-            for unit, tensor in parts:
-                is_noise = unit == _NOISE_UNIT and bnn.observer is not None
-                groups.setdefault((lr * unit, decay, is_noise), []).append(tensor)
+        for piece, tensor in zip(self.pieces, self.tensors, strict=True):
+            decay = self.weight_decay if id(piece.parameter) in decayed else 0.0
+            key = (self.lr * piece.unit, decay, self._is_noise(piece))
+            groups.setdefault(key, []).append(tensor)
         return [
             {"params": tensors, "lr": rate, "weight_decay": decay}
             | ({"betas": _NOISE_BETAS} if is_noise else {})
             for (rate, decay, is_noise), tensors in groups.items()
         ]
-
-    def _views_by_unit(self, bnn: BNN, is_capped: bool) -> list[tuple[float, Tensor]]:
-        """Pieces of the flat mean vector, each with its prior's scale."""
-        guide = bnn.variational
-        priors = bnn.fixed_priors() or {}
-        fan_in = fan_ins(bnn.net)
-        assert isinstance(guide, MeanField)
-
-        def unit(name: str) -> float:
-            if name in _noise_latents(bnn):
-                return _NOISE_UNIT
-            fallback = _PLAIN_UNIT if name in bnn.sites else 1.0
-            width = spread(priors.get(name)) if bnn.latents[name].is_real else None
-            # Under a vague prior, weights still stay near the size that keeps a signal alive.
-            cap = 2 / math.sqrt(fan_in[name]) if is_capped and name in bnn.sites else math.inf
-            return float(f"{min(width or fallback, cap):.3g}")
-
-        parts = []
-        start = 0
-        for size, names in groupby(bnn.latents, key=unit):
-            span = slice(start, start + sum(bnn.latents[n].free_shape.numel() for n in names))
-            view = guide.loc.data[span]
-            self.views.append((view, guide.loc, span))
-            parts.append((size, view))
-            start = span.stop
-        return parts
 
     @property
     def works_in_place(self) -> bool:
@@ -161,16 +129,56 @@ class Optimiser(PyroOptim):
             group["lr"] = peak * factor
 
     def __call__(self, params: Iterable[Tensor], *args: object, **kwargs: object) -> None:
-        for view, whole, span in self.views:
-            view.grad = None if whole.grad is None else whole.grad[span]
+        for piece, tensor in zip(self.pieces, self.tensors, strict=True):
+            if piece.span is not None:
+                whole = piece.parameter.grad
+                tensor.grad = None if whole is None else piece.of(whole)
+        if self.whitening and self.steps % _STEPS_BETWEEN_MEASUREMENTS == 0:
+            self._measure(self.whitening)
+        before = {index: self.tensors[index].data.clone() for index in self.stretches}
         if self.works_in_place:
             self.inner.step()
         else:
             self._step_back_into_place()
+        for index, stretch in self.stretches.items():
+            after = self.tensors[index].data
+            torch.lerp(before[index], after, stretch, out=after)
         self.clear_gradients()
         self.steps += 1
         if self.steps % _FLUSH_INTERVAL == 0:
             self._flush_momenta()
+
+    @torch.no_grad()
+    def _measure(self, whitening: Whitening) -> None:
+        """Fit the guide's steps to where it now is."""
+        wanted = whitening.wanted(self.steps)
+        in_guide = set(map(id, whitening.in_guide))
+        stretches = {}
+        for index, piece in enumerate(self.pieces):
+            if id(piece.parameter) in wanted:
+                stretches[index] = piece.of(wanted[id(piece.parameter)]) / piece.unit
+            if id(piece.parameter) in in_guide:
+                self._forget_stale_gradients(index)
+        if stretches:
+            ends = torch.stack([torch.stack(torch.aminmax(s)) for s in stretches.values()])
+            is_needed = (ends.log().abs().amax(1) > math.log(_CLOSE_ENOUGH)).tolist()
+            self.stretches = dict(compress(stretches.items(), is_needed))
+
+    def _forget_stale_gradients(self, index: int) -> None:
+        """Adam divides by the gradients of a thousand steps, and the first may have been huge."""
+        state = self.inner.state.get(self.tensors[index])
+        if not state or self._is_noise(self.pieces[index]):
+            return
+        squares = state["exp_avg_sq"]
+        beta = self.inner.defaults["betas"][1]
+        kept = beta**_STEPS_BETWEEN_MEASUREMENTS
+        recent = (squares.mean() - kept * self.mean_squares[index]) / (1 - kept)
+        remembered = squares.mean() / (1 - beta**self.steps)
+        squares.mul_((_STALE * recent / remembered).nan_to_num(1.0).clamp(1e-3, 1.0))
+        self.mean_squares[index] = squares.mean()
+
+    def _is_noise(self, piece: Piece) -> bool:
+        return piece.unit == NOISE_UNIT and self.bnn.observer is not None
 
     def _step_back_into_place(self) -> None:
         """After `p.data = ...`, the fast step would go on reading the memory that p has left."""
@@ -192,18 +200,31 @@ class Optimiser(PyroOptim):
                     momentum.copy_(functional.hardshrink(momentum, 1e-25))
 
     def get_state(self) -> dict[str, Tensor]:
-        return {
+        state = {
             f"{index}.{key}": torch.as_tensor(value)
-            for index, state in self.inner.state_dict()["state"].items()
-            for key, value in state.items()
+            for index, values in self.inner.state_dict()["state"].items()
+            for key, value in values.items()
             if value is not None
-        } | {"steps": torch.tensor(self.steps)}
+        }
+        if self.whitening:
+            units = [piece.unit for piece in self.pieces]
+            state["units"] = torch.tensor(units, dtype=torch.float64)
+            state["mean squares"] = self.mean_squares
+            state |= {f"stretch:{index}": stretch for index, stretch in self.stretches.items()}
+        return state | {"steps": torch.tensor(self.steps)}
 
     def set_state(self, state_dict: dict[str, Tensor]) -> None:
+        if self.whitening:  # The units were measured where the run began.
+            pairs = zip(self.pieces, state_dict["units"].tolist(), strict=True)
+            self.pieces = [piece._replace(unit=unit) for piece, unit in pairs]
+            self.mean_squares.copy_(state_dict["mean squares"])
+            self._build()
         states: dict[int, dict[str, Tensor]] = {}
         for name, value in state_dict.items():
             index, _, key = name.partition(".")
             if key:
                 states.setdefault(int(index), {})[key] = value
+            elif name.startswith("stretch:"):
+                self.stretches[int(name.removeprefix("stretch:"))] = value.to(self.bnn.device)
         self.inner.load_state_dict(self.inner.state_dict() | {"state": states})
         self.steps = int(state_dict["steps"])

@@ -5,7 +5,7 @@ from torch import Tensor
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.overrides import is_overridden
 from pyro_pacbnn.training.fast_step import FastStep
-from pyro_pacbnn.training.flat_guides import flatten
+from pyro_pacbnn.training.flat_guides import FlatFactorised, flatten
 from pyro_pacbnn.training.graphed_step import GraphedStep, may_use_graphs
 from pyro_pacbnn.training.kl_terms import plan_penalties
 from pyro_pacbnn.training.objectives import Objective
@@ -26,5 +26,6 @@ def build_step(
     plan = plan_penalties(bnn) if guide else None
     if guide is None or plan is None:
         return TracedStep(bnn, objective, estimator, x)
-    kind = GraphedStep if keeps_memory and may_use_graphs(bnn, objective) else FastStep
+    is_capturable = keeps_memory and not isinstance(guide, FlatFactorised)
+    kind = GraphedStep if is_capturable and may_use_graphs(bnn, objective) else FastStep
     return kind(bnn, objective, estimator, x, guide, plan)

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import pyro
 import torch
 from pyro import poutine
+from pyro.distributions.util import detach
 from pyro.infer import Trace_ELBO
 from torch import Tensor
 from torch.nn import functional
@@ -20,12 +21,15 @@ from pyro_pacbnn.model.guides import Normals, marginal
 from pyro_pacbnn.model.priors.latents import latent_sites
 from pyro_pacbnn.model.pyro_models.likelihood_runner import Observation
 from pyro_pacbnn.sampling.estimators import LocalReparameterisation, plan_estimator
-from pyro_pacbnn.sampling.kl import gaussian_kl
+from pyro_pacbnn.sampling.elementwise_kl import gaussian_kl
 from pyro_pacbnn.sampling.layers import UnplannedUseError
 from pyro_pacbnn.training.objectives import CertificateObjective, Objective
 
 # A Pyro model or guide.
 Program: TypeAlias = Callable[..., object]
+# The share of training after which the guide is taken to be near its end.
+_SETTLING = 0.5
+_GAUSSIANS = ("Normal", "MultivariateNormal", "LowRankMultivariateNormal")
 
 
 class Step:
@@ -139,8 +143,20 @@ class TracedStep(Step):
             for name, site in latent_sites(guide_trace).items():
                 if not site["fn"].has_rsample:
                     raise ValueError(f"the guide's site {name!r} must be reparameterised (rsample)")
-            kl = kl + guide_trace.log_prob_sum()
+            kl = kl + self._log_q(guide_trace)
         return kl - prior_trace.log_prob_sum(lambda name, _: name not in exact)
+
+    def _log_q(self, guide_trace: poutine.Trace) -> Tensor:
+        """log q at the draw. Late in training, a Gaussian's gradient goes through the draw alone.
+
+        The part left out has mean zero. Without it the noise vanishes as the guide nears a Gaussian
+        posterior, but is larger far from it (Roeder, Wu and Duvenaud, 2017).
+        """
+        if _SETTLING <= self.objective.done < 1:
+            for site in latent_sites(guide_trace).values():
+                if any(is_family(elementwise(site["fn"]), name) for name in _GAUSSIANS):
+                    site["fn"] = detach(site["fn"])
+        return guide_trace.log_prob_sum()
 
 
 class StockStep(TracedStep):

@@ -9,15 +9,22 @@ import pyro.distributions as dist
 import torch
 from pyro import poutine
 from pyro.infer import autoguide
-from torch import Tensor
+from pyro.nn import PyroModule
+from torch import Tensor, nn
 
 from pyro_pacbnn import _private_names as private
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model.distributions import moved
 from pyro_pacbnn.model.guides import GaussianPart, Guide, GuideFactory, Normals, marginal
+from pyro_pacbnn.model.guides.factorised import read_normals
 from pyro_pacbnn.model.guides.guide_init import Start
 from pyro_pacbnn.model.guides.kronecker import AutoKronecker
-from pyro_pacbnn.model.local_params import ParamShelf, initialisers, module_local_params
+from pyro_pacbnn.model.local_params import (
+    ParamShelf,
+    announce_params,
+    initialisers,
+    module_local_params,
+)
 from pyro_pacbnn.model.priors.latents import Latent, latent_sites
 from pyro_pacbnn.model.priors.program import PriorProgram, Supply
 
@@ -48,13 +55,14 @@ class PyroGuide(Guide, private.FollowsMoves):
             self.inner: autoguide.AutoGuide = factory(_StartingModel(program, start))
         if not callable(self.inner):
             raise TypeError("guide must be a function from a Pyro model to a guide")
-        has_default_scale = private.init_scale_of(self.inner) == _PYROS_INIT_SCALE
-        if has_default_scale:
-            scales = (torch.as_tensor(s, dtype=torch.float64) for s in start.scales.values())
-            private.set_init_scale(self.inner, min(float(scale.min()) for scale in scales))
+        unscaled = [p for p in self.modules() if private.init_scale_of(p) == _PYROS_INIT_SCALE]
+        scales = (torch.as_tensor(s, dtype=torch.float64) for s in start.scales.values())
+        smallest = min(float(scale.min()) for scale in scales)
+        for part in unscaled:
+            private.set_init_scale(part, smallest)
         with seeded(0, "guide set-up"), torch.no_grad():
             drawn = latent_sites(self.trace())
-            if has_default_scale and type(self.inner) is autoguide.AutoNormal:
+            if unscaled and type(self.inner) is autoguide.AutoNormal:
                 self._set_scales(start.scales)
         missing = [name for name in latents if name not in drawn]
         if missing:
@@ -64,6 +72,9 @@ class PyroGuide(Guide, private.FollowsMoves):
             parameter.data = parameter.data.contiguous()
         self.to(program.anchor.device, program.anchor.dtype)
         self._require_own_parameters(program)
+        self._may_factorise = True
+        with seeded(0, "guide set-up"), torch.no_grad():
+            self._may_factorise = self.normals() is not None
 
     def _require_own_parameters(self, program: PriorProgram) -> None:
         """Refuse a guide whose draws still need gradients once all its parameters are frozen."""
@@ -112,6 +123,8 @@ class PyroGuide(Guide, private.FollowsMoves):
         return twin
 
     def forward(self, *_: object, **__: object) -> Any:
+        if isinstance(self.inner, nn.Module) and not isinstance(self.inner, PyroModule):
+            announce_params(self.inner, "guide")
         with (
             module_local_params(),
             self.shelf.serving(),
@@ -124,7 +137,10 @@ class PyroGuide(Guide, private.FollowsMoves):
             return {name: private.loc_and_scale(self.inner, name) for name in self.latents}
         if type(self.inner) is autoguide.AutoDiagonalNormal:
             return self._gaussian_marginals()
-        return None
+        if not self._may_factorise:
+            return None
+        # Read anew each time, since what a function does may depend on its parameters.
+        return read_normals(self, self.latents, self._recipe[1].anchor.device)
 
     def gaussian(self) -> dict[str, GaussianPart] | None:
         if type(self.inner) is autoguide.AutoLowRankMultivariateNormal:
@@ -153,8 +169,9 @@ class PyroGuide(Guide, private.FollowsMoves):
         return {name: (locs[name], scales[name]) for name in self.latents}
 
     def marginals(self) -> dict[str, dist.Distribution]:
-        if self.normals() is not None:
-            return super().marginals()
+        normals = self.normals()
+        if normals is not None:
+            return {name: marginal(self.latents[name], *normal) for name, normal in normals.items()}
         if type(self.inner) is autoguide.AutoDelta:
             return {name: dist.Delta(value) for name, value in self.middle().items()}
         joint_gaussians = (
