@@ -17,6 +17,7 @@ STUDIES = (
     "cnn-settings",
     "logistic",
     "coverage",
+    "related-rows",
     "mapie-comparison",
     "unfamiliar",
 )
