@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from studies import claim_faults, claim_problems, foreign_problems
+from studies import claim_faults, claim_problems, foreign_problems, time_problems
 from studies import coverage_faults as faults
 from studies import coverage_problems as problems
 from studies.coverage_problems import DELTA, DELTA_MC, SAMPLE_SIZE
@@ -27,6 +27,7 @@ CLAIMS = {
     "claims by subject": claim_problems.of_subjects,
     "claims of posteriors": claim_problems.of_posteriors,
     "claims of foreign models": foreign_problems.of_foreign_models,
+    "claims in time order": time_problems.of_a_series,
 }
 FAULTS = {
     "leaked prior": faults.leaked_prior,
@@ -44,6 +45,7 @@ FAULTS = {
     "prior split by rows": claim_faults.prior_split_by_rows,
     "rate averaged within subjects": claim_faults.rate_averaged_within_subjects,
     "columns selected on all rows": foreign_problems.selection_on_all_rows,
+    "series counted as independent": time_problems.series_counted_as_independent,
 }
 # The smaller a fault, the more trials it takes to show.
 _TRIALS = {
@@ -52,6 +54,8 @@ _TRIALS = {
     "best of five ensembles, unpaid": 300,
     "20 thresholds, unpaid": 200,
     "count left by ties": 4000,
+    "claims in time order": 100,
+    "series counted as independent": 200,
 }
 PROBLEMS: dict[str, tuple[Callable[[int], problems.Trial], float]] = {
     "classification": (problems.classification, DELTA),
@@ -112,7 +116,8 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
     yield Table("certificates", "Certificates, end to end", certificates, notes)
     note = (
         "Bound and truth are rates of failure, such as 1 - recall. Each certificate has delta for "
-        "each of its bounds. One that pays for a grid or an update has slack."
+        "each of its bounds. One that pays for a grid or an update has slack. A refusal of rows in "
+        "time order counts as a bound of 1."
     )
     yield Table("claims", "Claims about one fixed model", rows(*CLAIMS), [note])
     note = "One fixed model and sample, 8 passes. The truth is the exact Gibbs empirical risk."

@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 
 import pyro_pacbnn as pb
-from studies.coverage_problems import DELTA, Trial, linear, monte_carlo_certificate, stream
+from studies.coverage_problems import (
+    DELTA,
+    Trial,
+    certify_draws,
+    linear,
+    monte_carlo_certificate,
+    stream,
+)
 
 SIZE, WIDTH = 80, 200
 LIKELIHOOD = pb.likelihoods.Bernoulli()
@@ -44,7 +51,7 @@ def leaked_prior(seed: int) -> Trial:
     priors: dict[str, Any] = {"sound": split, "faulty": pb.priors.Gaussian(1e-3, loc="pretrained")}
     models = {name: pb.BNN(net, prior, LIKELIHOOD) for name, prior in priors.items()}
     return {
-        name: (pb.certify(bnn, data, delta=DELTA, passes=10, seed=seed).bound, 0.5)
+        name: (certify_draws(bnn, data, delta=DELTA, passes=10, seed=seed).bound, 0.5)
         for name, bnn in models.items()
     }
 
@@ -52,7 +59,7 @@ def leaked_prior(seed: int) -> Trial:
 def dropped_kl(seed: int) -> Trial:
     data, fitting = coin_flips(seed)
     bnn = pb.BNN(linear(fitting), pb.priors.Gaussian(0.04), LIKELIHOOD, init_scale=0.04)
-    sound = pb.certify(bnn, data, delta=DELTA, passes=10, seed=seed)
+    sound = certify_draws(bnn, data, delta=DELTA, passes=10, seed=seed)
     share = sound.delta - sound.delta_mc
     faulty = pb.inequalities.risk_bound("kl", sound.empirical_risk_bound, 0, sound.n, share)
     return {"sound": (sound.bound, 0.5), "faulty": (faulty, 0.5)}
@@ -72,7 +79,7 @@ def reused_noise(seed: int) -> Trial:
 
     def certify(mean: Tensor) -> pb.Certificate:
         bnn = pb.BNN(linear(mean), pb.priors.Gaussian(1.0), LIKELIHOOD, init_scale=1.0)
-        return pb.certify(bnn, data, predictor="draw", delta=DELTA, seed=seed)
+        return certify_draws(bnn, data, predictor="draw", delta=DELTA, seed=seed)
 
     untrained = certify(torch.zeros_like(fitting)).network
     assert untrained is not None
@@ -95,7 +102,7 @@ def unpaid_learned_prior(seed: int) -> Trial:
     net = linear(torch.zeros_like(fitting))
     bnn = pb.BNN(net, _around_learned_means, LIKELIHOOD, init_scale=1.0)
     pb.fit(bnn, data, epochs=20, lr=0.05, device="cpu", seed=seed, progress=False)
-    sound = pb.certify(bnn, data, delta=DELTA, passes=50, seed=seed)
+    sound = certify_draws(bnn, data, delta=DELTA, passes=50, seed=seed)
     share = sound.delta - sound.delta_mc
     unpaid = pb.kl(bnn).value
     faulty = pb.inequalities.risk_bound("kl", sound.empirical_risk_bound, unpaid, sound.n, share)

@@ -6,6 +6,7 @@ linear, so a risk is a sum over the population of an integral over one Gaussian 
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pyro
@@ -23,6 +24,8 @@ SAMPLE_SIZE = 300
 # Evenly spaced quantiles of a Gaussian: an error rate computed on them is within 0.002.
 QUANTILES = torch.special.ndtri((torch.arange(256, dtype=torch.float64) + 0.5) / 256)
 SIGNS = torch.tensor([-1.0, 1.0], dtype=torch.float64)
+# Draws from a finite population repeat its points, and `certify` would take those for copies.
+certify_draws = partial(pb.certify, independent=True)
 
 
 def stream(seed: int) -> torch.Generator:
@@ -95,7 +98,7 @@ def classification(seed: int) -> Trial:
     logits = _output_grid(bnn, POINTS)
 
     def certify(**options: Any) -> pb.Certificate:
-        return pb.certify(bnn, data, delta=DELTA, seed=seed, passes=20, **options)
+        return certify_draws(bnn, data, delta=DELTA, seed=seed, passes=20, **options)
 
     def smoothed_nll(p: Tensor) -> Tensor:
         return -(0.9 * p + 0.05).log()
@@ -121,7 +124,7 @@ def classification(seed: int) -> Trial:
         "draw": _drawn(certify(predictor="draw")),
         "draw, best of 4": _drawn(certify(predictor="draw", candidates=4)),
         "logistic, plain NLL": (
-            pb.certify_logistic(bnn, data, delta=DELTA).bound,
+            pb.certify_logistic(bnn, data, delta=DELTA, independent=True).bound,
             _risk(logits, lambda p: -p.log()),
         ),
     }
@@ -151,19 +154,19 @@ def priors(seed: int) -> Trial:
         _trained(net, prior, likelihood, data, seed)
         for prior in (pb.priors.ScaleMixture(0.5, 2.0, 0.2), pb.priors.Horseshoe(1.0), fitted)
     )
-    certificate = pb.certify(split, data, **options)
+    certificate = certify_draws(split, data, **options)
     assert certificate.holdout_bound is not None
     centre = pb.BNN(net, fitted).network()
     return {
         "Gibbs, scale mixture": (
-            pb.certify(mixture, data, **options).bound,
+            certify_draws(mixture, data, **options).bound,
             _risk(_output_grid(mixture, POINTS), _error),
         ),
         "Gibbs, horseshoe": (
-            pb.certify(horseshoe, data, **options).bound,
+            certify_draws(horseshoe, data, **options).bound,
             _risk(_sampled_outputs(horseshoe, POINTS), _error),
         ),
-        "draw, horseshoe": _drawn(pb.certify(horseshoe, data, predictor="draw", **options)),
+        "draw, horseshoe": _drawn(certify_draws(horseshoe, data, predictor="draw", **options)),
         "Gibbs, fitted prior": (certificate.bound, _risk(_output_grid(split, POINTS), _error)),
         "hold-out baseline": (certificate.holdout_bound, _risk(centre(POINTS), _error)),
     }
@@ -177,7 +180,7 @@ def learned_priors(seed: int) -> Trial:
     logits = _output_grid(bnn, POINTS)
 
     def certify(predictor: str) -> pb.Certificate:
-        return pb.certify(bnn, data, predictor=predictor, delta=DELTA, passes=20, seed=seed)
+        return certify_draws(bnn, data, predictor=predictor, delta=DELTA, passes=20, seed=seed)
 
     ensemble = certify("ensemble")
     answers = torch.tensor(ensemble.decide(POINTS)["prediction"].tolist())
@@ -186,7 +189,7 @@ def learned_priors(seed: int) -> Trial:
         "draw, learned prior": _drawn(certify("draw")),
         "ensemble, learned prior": (ensemble.bound, _risk(SIGNS[answers.long(), None], _error)),
         "logistic, learned prior": (
-            pb.certify_logistic(bnn, data, delta=DELTA).bound,
+            pb.certify_logistic(bnn, data, delta=DELTA, independent=True).bound,
             _risk(logits, lambda p: -p.log()),
         ),
     }
@@ -219,7 +222,7 @@ def own_code(seed: int) -> Trial:
     }
     return {
         f"Gibbs, {name}": (
-            pb.certify(bnn, data, delta=DELTA, passes=20, seed=seed).bound,
+            certify_draws(bnn, data, delta=DELTA, passes=20, seed=seed).bound,
             _risk(_output_grid(bnn, POINTS), _error),
         )
         for name, bnn in models.items()
@@ -240,7 +243,7 @@ def regression(seed: int) -> Trial:
     }
     return {
         f"regression, {name}": (
-            pb.certify(bnn, data, loss=loss, delta=DELTA, passes=20, seed=seed).bound,
+            certify_draws(bnn, data, loss=loss, delta=DELTA, passes=20, seed=seed).bound,
             float(values.double().mean()),
         )
         for name, (loss, values) in losses.items()
@@ -267,7 +270,9 @@ def monte_carlo_certificate(
         inputs = x[:, :, None].expand(-1, -1, 8)
     bnn = pb.BNN(net, pb.priors.Gaussian(1.0), pb.likelihoods.Bernoulli(), init_scale=1.0)
     data = inputs, torch.ones(len(x))
-    certificate = pb.certify(bnn, data, mc_method=method, passes=8, delta=3.5 * delta_mc, seed=seed)
+    certificate = certify_draws(
+        bnn, data, mc_method=method, passes=8, delta=3.5 * delta_mc, seed=seed
+    )
     assert math.isclose(certificate.delta_mc, delta_mc)
     mean, deviation = gaussian_outputs(bnn, x)
     return certificate, float(torch.special.ndtr(-mean / deviation).mean())

@@ -11,13 +11,14 @@ from torch import Tensor
 from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.certificates import stored as storing
-from pyro_pacbnn.certificates.assumptions import of_the_sample
+from pyro_pacbnn.certificates.assumptions import VOUCHED, of_the_sample
 from pyro_pacbnn.certificates.base import CertificateBase
 from pyro_pacbnn.certificates.pac_bayes import audit
 from pyro_pacbnn.certificates.pac_bayes.gibbs_variants import FreshWeights
 from pyro_pacbnn.certificates.pac_bayes.terms import assumptions_of, split_for
 from pyro_pacbnn.certificates.proof import FORMAT
 from pyro_pacbnn.certificates.rechecking import MATCHES, require_close
+from pyro_pacbnn.certificates.row_structure import RowStructure
 from pyro_pacbnn.certificates.wording import rounded
 from pyro_pacbnn.data.examples import Data, Examples
 from pyro_pacbnn.errors import CertificateError
@@ -104,7 +105,10 @@ class LogisticCertificate(CertificateBase):
         return passed if data is None else [*passed, self._recheck_risk(bnn, data)]
 
     def _recheck_risk(self, bnn: BNN, data: Data) -> str:
-        again = certify_logistic(bnn, data, delta=self.delta, choices=self.choices)
+        # Only its numbers are compared, so the rows need no second check.
+        again = certify_logistic(
+            bnn, data, delta=self.delta, choices=self.choices, independent=True
+        )
         require_close("n", self.n, again.n)
         if self.format > 1 and self.data_digest != again.data_digest:
             raise CertificateError("the data is not what this certificate was made from")
@@ -137,7 +141,7 @@ class LogisticCertificate(CertificateBase):
 
 @in_full_precision()
 def certify_logistic(
-    bnn: BNN, data: Data, *, delta: float = 0.05, choices: int = 1
+    bnn: BNN, data: Data, *, delta: float = 0.05, choices: int = 1, independent: bool = False
 ) -> LogisticCertificate:
     """Prove a bound on the unbounded NLL of a logistic regression whose inputs are norm-clipped.
 
@@ -156,6 +160,7 @@ def certify_logistic(
         data: Its training data. With a fitted prior, only the examples held back are counted.
         delta: The probability that the bound fails.
         choices: The size of the whole grid that the prior and the radius were picked from.
+        independent: Your word that the rows are independent, as in `certify`.
 
     Raises:
         CertificateError: If no valid certificate can be given. It names the way out.
@@ -172,9 +177,12 @@ def certify_logistic(
     if getattr(bnn.likelihood, "ignore_label", None) is not None:
         raise CertificateError("Corollary 1 counts every example: leave the ignored ones out.")
     split = split_for(bnn, data)
+    RowStructure(independent=independent).check(split, "classification")
     examples = split.counted
     has_first_part = bnn.provenance.split is not None
     assumed = of_the_sample(choices, by_subject=False, has_first_part=has_first_part)
+    if independent:
+        assumed.append(VOUCHED)
     parts = gap_parts(bnn, len(examples), delta, choices)
     with evaluating(bnn), torch.no_grad(), seeded(0, "logistic certificate"):
         reference = ReferenceForward(bnn, examples)

@@ -18,7 +18,7 @@ from pyro_pacbnn.model.distributions import is_family, moved
 from pyro_pacbnn.model.guides import GaussianPart
 from pyro_pacbnn.model.priors.latents import probe_values
 from pyro_pacbnn.sampling.density import scored_draws
-from pyro_pacbnn.sampling.elementwise_kl import elementwise_kl, gaussian_kl  # noqa: F401
+from pyro_pacbnn.sampling.elementwise_kl import elementwise_kl
 from pyro_pacbnn.sampling.point_estimates import fitted_tensors, point_estimates
 
 Kind: TypeAlias = Literal["exact", "upper-bound", "monte-carlo"]

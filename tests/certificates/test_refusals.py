@@ -276,3 +276,13 @@ def test_pretrained_values_are_an_assumption():
             pb.BNN(mlp(), pb.priors.Gaussian(0.1, loc)), DATA, passes=1
         ).assumptions
         assert any("0.weight" in assumption for assumption in assumed) == is_listed
+
+
+def test_the_logistic_certificate_refuses_copied_rows():
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(300, 4, generator=generator).repeat(2, 1)
+    y = torch.randint(2, (300,), generator=generator).repeat(2)
+    bnn = pb.BNN(nn.Sequential(pb.NormClip(1.0), nn.Linear(4, 2)))
+    with pytest.raises(pb.RelatedRowsError):
+        pb.certify_logistic(bnn, (x, y))
+    pb.verify(pb.certify_logistic(bnn, (x, y), independent=True), bnn, (x, y))
