@@ -70,7 +70,13 @@ def failure_bounds(certificate: pb.Certificate) -> dict[str, float]:
 
 def held_out(data: Any, *asked: Any, bounds: int, **options: Any) -> pb.Certificate:
     certificate = pb.certify(
-        IDENTITY, data, held_out=True, claims=asked, delta=bounds * DELTA, **options
+        IDENTITY,
+        data,
+        held_out=True,
+        claims=asked,
+        delta=bounds * DELTA,
+        independent=True,
+        **options,
     )
     assert 1 + len(certificate.claims) == bounds
     return certificate

@@ -44,7 +44,9 @@ def of_foreign_models(seed: int) -> Trial:
     trial = Trial()
     for name, model in (("boosting", boosting), ("function", _overconfident)):
         for case, (asked, bounds) in requests.items():
-            certificate = pb.certify(model, data, held_out=True, claims=asked, delta=bounds * DELTA)
+            certificate = pb.certify(
+                model, data, held_out=True, claims=asked, delta=bounds * DELTA, independent=True
+            )
             truths = SMOOTH.truths(certificate)
             for kind, bound in failure_bounds(certificate).items():
                 trial[f"{name}, {case}: {kind}"] = bound, truths[kind]

@@ -82,6 +82,22 @@ def whole_numbers(rng: Generator, n: int) -> Rows:
     return _frame(x), x.sum(1) // 8 % 2
 
 
+def lattice(rng: Generator, n: int) -> Rows:
+    x = rng.integers(12, size=(n, 3))
+    return _frame(x), (x.sum(1) > 16).astype(int)
+
+
+def restated(rng: Generator, n: int) -> Rows:
+    age = rng.integers(50, size=n)
+    return _frame(np.c_[age, 2020 - age, np.log1p(age)]), age // 5 % 2
+
+
+def spirals(rng: Generator, n: int) -> Rows:
+    angle = np.sort(rng.uniform(0, 10, (2, n // 2))).ravel()
+    y = np.repeat([0, 1], n // 2)
+    return _frame((angle * (2 * y - 1))[:, None] * np.c_[np.cos(angle), np.sin(angle)]), y
+
+
 def ages(rng: Generator, n: int) -> Rows:
     """One column of whole numbers decides the target, and another goes with it."""
     age = rng.integers(18, 80, n)
@@ -191,6 +207,9 @@ HONEST: dict[str, Problem] = {
     "a checkerboard": checkerboard,
     "the parity of bits": parity,
     "two whole numbers": whole_numbers,
+    "three small whole numbers": lattice,
+    "an age, in three ways": restated,
+    "two spirals, each in order": spirals,
     "a threshold on age, sorted by age": sorted_by(ages, "age"),
     "one of 40 categories decides": categories,
     "three one-hot categories": one_hot,

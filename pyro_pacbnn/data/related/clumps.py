@@ -16,12 +16,14 @@ _CHANCE_OF_A_GAP = 0.01
 _LEAST_GAP = 1.15
 _GROUPS_IN_A_CLASS = 4
 _WIDEST_CONCENTRATED = 2.5
+_FEWEST_DIMENSIONS = 5
 _SHARE_OF_CHANCE = 0.85
 _LEAST_RISE_OF_ALL = 0.15
 
 _ROWS_TRIED_FOR_LINES = 100
 _NEIGHBOURS_FOR_LINES = 40
 _COLUMNS_FOR_LINES = 16
+_STEPS_OFF_A_GRID = 4.5
 _STRAIGHT = math.cos(0.01)
 _NEARLY_STRAIGHT = math.cos(0.1)
 _LEAST_SHARE_ON_LINES = 0.2
@@ -47,13 +49,16 @@ class Clumps:
         rng = np.random.default_rng(0)
         exact = []
         blurred = []
+        steps = []
         for column in sample.inputs:
             if column.kind != "codes" and len(column.levels) >= _FEWEST_LEVELS:
                 # Rounding would put the rows on a grid, whose steps look like gaps.
                 step = np.median(np.diff(column.levels))
                 exact.append(standardised(column.values))
+                steps.append(step / np.ptp(column.levels) * np.ptp(exact[-1]))
                 blurred.append(standardised(column.values + step * rng.random(len(sample))))
         self.exact = np.array(exact).reshape(-1, len(sample)).T
+        self.steps = np.array(steps)
         self.neighbours = Neighbours(clipped(np.array(blurred).reshape(-1, len(sample)).T), window)
         if exact:
             count = min(_NEIGHBOURS, len(sample) // 2)
@@ -70,12 +75,15 @@ class Clumps:
         """In three dimensions or more, chance puts no row exactly between two others."""
         if self.exact.shape[1] < 3:
             return None
-        points = self.exact[:, :: 1 + (self.exact.shape[1] - 1) // _COLUMNS_FOR_LINES]
+        some = slice(None, None, 1 + (self.exact.shape[1] - 1) // _COLUMNS_FOR_LINES)
+        points = self.exact[:, some]
         for scope, rows in self.trial.by_scope.items():
             rows = rows[:_ROWS_TRIED_FOR_LINES]
             around = self.ranked[np.searchsorted(self.trial.rows, rows), :_NEIGHBOURS_FOR_LINES]
             offsets = (points[around] - points[rows, None]).astype(np.float32)
-            offsets *= ((offsets != 0).sum(2) >= 3)[..., None]  # A grid has lines along its axes.
+            # Over a few of its steps, a grid is full of straight lines.
+            is_far = np.abs(offsets) > _STEPS_OFF_A_GRID * self.steps[some]
+            offsets *= (is_far.sum(2) >= 3)[..., None]
             offsets /= np.linalg.norm(offsets, axis=2, keepdims=True).clip(1e-30)
             cosines = -offsets @ offsets.transpose(0, 2, 1)
             straight = (cosines > _STRAIGHT).sum((1, 2))
@@ -128,7 +136,8 @@ class Clumps:
         rank = min(self.ranked.shape[1], len(self.sample) // FEWEST_GROUPS) - 1
         if rank < 1 or np.median(self.sample.class_sizes) < _GROUPS_IN_A_CLASS * (rank + 1):
             return None
-        if np.median(self.distances[:, rank] / self.distances[:, 0]) > _WIDEST_CONCENTRATED:
+        spread = np.median(self.distances[:, rank] / self.distances[:, 0])
+        if self.exact.shape[1] < _FEWEST_DIMENSIONS or spread > _WIDEST_CONCENTRATED:
             return None
         by_chance = self.sample.wrong(rows, self.sample.shuffled[rows]).mean()
         if self.sample.wrong(rows, self.ranked[:, rank]).mean() < _SHARE_OF_CHANCE * by_chance:

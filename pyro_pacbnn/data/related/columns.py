@@ -119,6 +119,23 @@ def columns_of_series(series: pd.Series) -> Iterator[Column]:
     yield from columns_of_cells(replace(cells, name=name))
 
 
+def without_restatements(columns: list[Column]) -> list[Column]:
+    """A column that only restates another, as a year of birth does an age, is no second witness."""
+    kept = []
+    seen = set()
+    for column in columns:
+        count = len(column.levels)
+        if column.kind == "numbers" and 2 * count <= len(column.values):
+            ranks = np.searchsorted(column.levels, column.values)
+            reversed_ranks = np.where(ranks < count, count - 1 - ranks, ranks)
+            signature = column.is_input, min(ranks.tobytes(), reversed_ranks.tobytes())
+            if signature in seen:
+                continue
+            seen.add(signature)
+        kept.append(column)
+    return kept
+
+
 def varying_positions(x: np.ndarray) -> np.ndarray:
     """Which columns of a wide array to read. An image's border, for one, says nothing."""
     if x.shape[1] <= MOST_COLUMNS:

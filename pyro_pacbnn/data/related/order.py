@@ -34,9 +34,18 @@ def file_order(sample: Sample) -> Evidence | None:
     """Data that was sorted by a measurement has no order of its own left."""
     measured = (c for c in sample.inputs if not c.is_whole and not _is_a_clock(sample, c))
     is_by_target = not len(sample.classes) and _is_sorted(sample.y[:, 0])
-    if is_by_target or any(_is_sorted(column.values) for column in measured):
+    if (
+        is_by_target
+        or _is_a_drawn_figure(sample)
+        or any(_is_sorted(column.values) for column in measured)
+    ):
         return None
     return _in_this_order(sample, np.arange(len(sample)))
+
+
+def _is_a_drawn_figure(sample: Sample) -> bool:
+    """Rings and spirals in the plane come one class after the other, each along its curve."""
+    return len(sample.inputs) <= 3 and bool(_blocks(sample, np.arange(len(sample))).any())
 
 
 def _in_this_order(sample: Sample, order: np.ndarray) -> Evidence | None:
@@ -86,5 +95,7 @@ def _is_sorted(values: np.ndarray) -> bool:
 def _is_a_clock(sample: Sample, column: Column) -> bool:
     """The steps between sorted measurements vary as much as they are long."""
     steps = np.diff(column.levels)
-    is_regular = len(steps) > 0 and np.median(np.abs(steps / np.median(steps) - 1)) < 0.2
+    is_regular = (
+        2 * len(steps) > len(sample) and np.median(np.abs(steps / np.median(steps) - 1)) < 0.2
+    )
     return is_regular or column.may_be_time(sample.total)

@@ -14,7 +14,13 @@ from torch import Tensor
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.bundles import parts_of
 from pyro_pacbnn.data.examples import Examples
-from pyro_pacbnn.data.related.columns import Column, columns_of, pieces, varying_positions
+from pyro_pacbnn.data.related.columns import (
+    Column,
+    columns_of,
+    pieces,
+    varying_positions,
+    without_restatements,
+)
 
 MOST_ROWS = 10_000
 RUN_LENGTH = 25  # Rows are read in runs, since relatives often follow one another.
@@ -64,7 +70,9 @@ class Sample:
         shape = getattr(read(rows[:1])[0], "shape", ())
         most = _MOST_VALUES_IN_MEMORY // 8 // max(math.prod(shape[1:]), 1)
         x, y = read(_in_runs(rows, min(MOST_ROWS, max(most, _ROWS_PREDICTED))))
-        return cls(columns_of(x, unused), *_targets(y, is_regression), len(rows))
+        return cls(
+            without_restatements(columns_of(x, unused)), *_targets(y, is_regression), len(rows)
+        )
 
     @classmethod
     def of_examples(cls, examples: Examples, rows: np.ndarray, *, is_regression: bool) -> "Sample":
@@ -90,6 +98,7 @@ class Sample:
         if isinstance(first, Tensor) and first.ndim <= 2 and positions is not None:
             named = zip(positions, columns, strict=True)
             columns = [Column(str(at), column.values, "numbers") for at, column in named]
+            columns = without_restatements(columns)
         return cls(columns, *_targets(np.concatenate(targets), is_regression), len(rows))
 
     def __len__(self) -> int:
