@@ -18,7 +18,7 @@ from pyro_pacbnn.data.bundles import each
 from pyro_pacbnn.model.distributions import tensors_in
 from pyro_pacbnn.model.forward.calling import Form, made_up_inputs, unfilled
 from pyro_pacbnn.model.forward.sequences import run_at
-from pyro_pacbnn.model.guides.guide_init import middle_of
+from pyro_pacbnn.model.guides.geometry import middle_of
 from pyro_pacbnn.model.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood, is_plain
 from pyro_pacbnn.model.likelihoods.base import InModel
 from pyro_pacbnn.model.likelihoods.classification import for_log_probs
