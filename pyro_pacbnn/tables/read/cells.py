@@ -170,7 +170,7 @@ def parse_columns(
 
     A column's decimal mark is the option's, or the one its own cells show, or the one that the
     rest of a text file agrees on. Failing those, 1.234 has a decimal point unless the delimiter
-    is one that people with decimal commas use.
+    is one that people with decimal commas use, or another column has such commas.
     """
     pooled = [_pool(column) for column in columns]
     readings = [
@@ -180,6 +180,7 @@ def parse_columns(
     marks: set[str] = set()
     if delimiter:  # Stored numbers say nothing of how text was typed.
         marks = {reading.mark for reading in readings if reading.mark and _mostly_numbers(reading)}
+    has_commas = any(reading.mark == "," and _mostly_numbers(reading) for reading in readings)
     usual_mark = "." if delimiter in (None, ",", " ") else None
     file_mark = next(iter(marks)) if len(marks) == 1 else None
     parsed = []
@@ -187,7 +188,8 @@ def parse_columns(
         known_mark = options.decimal or reading.mark
         mark = known_mark or file_mark
         if mark is None and not marks and not matches(texts, r".*\d,\d.*").any():
-            mark = usual_mark
+            may_be_thousands = has_commas and reading.ambiguous.any()
+            mark = None if may_be_thousands and not options.is_first_edition else usual_mark
         values = reading.comma if mark == "," else reading.point
         is_missing, is_placeholder = _absent(texts, values, options)
         values = np.where(is_missing, np.nan, values)
