@@ -1,34 +1,17 @@
 """A user's table, arrays or images as the tensors of a run."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_pacbnn.errors import DataError
-from pyro_pacbnn.tables.encode.encoder import Encoder, fit_encoder
+from pyro_pacbnn.tables.encode.encoder import Encoder
 from pyro_pacbnn.tables.encode.targets import certificate_note, quantities
 from pyro_pacbnn.tables.read.source import Source
-from pyro_pacbnn.tables.read.table import Table
 from pyro_pacbnn.workflow.named_sets import Pair
-from pyro_pacbnn.workflow.networks import is_table_network
-from pyro_pacbnn.workflow.settings import Settings
 
 # Beyond this, float32 targets keep fewer than three digits of their variation.
 _LARGEST_OFFSET = 1e4
-
-
-def fitted_encoder(source: Source, rows: Tensor, settings: Settings) -> Encoder:
-    """Fitted on these rows. A subject's id says nothing about a new subject, so it is no input."""
-    table = source.inputs
-    group = settings.group
-    if group is not None and group not in source.beside and isinstance(table, Table):
-        ids = table.find(group)
-        is_dropped = any(c is ids for name in source.options.drop for c in table.named(name))
-        kept = tuple(column for column in table.columns if column is not ids or is_dropped)
-        source = replace(source, inputs=replace(table, columns=kept))
-    return fit_encoder(source, rows.numpy(), embedded=is_table_network(settings.net))
 
 
 def encoded(source: Source, encoder: Encoder) -> tuple[Pair, tuple[str, ...]]:

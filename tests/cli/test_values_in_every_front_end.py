@@ -17,8 +17,9 @@ from pyro_pacbnn.errors import DataError
 ROWS = 200
 QUICK = {"net": "linear", "epochs": 30, "options": {"lr": 0.1}}
 RUN = "--target y --net linear --epochs 30 --lr 0.1 --no-reports --out run"
+UPDATED = "pac-bayes --predictor ensemble --prior-epochs 30 --lr 0.001 --test-fraction 0"
 
-pytestmark = pytest.mark.filterwarnings("ignore:Left .* unanswered")
+pytestmark = pytest.mark.filterwarnings("ignore:Left .* unanswered", "ignore:The loss was still")
 
 
 @pytest.fixture
@@ -29,8 +30,8 @@ def frame():
     return pd.DataFrame(columns).assign(y=is_ill)
 
 
-def counted_rows(seed=0):
-    return pb.split_indices(ROWS, 0.5, seed)[1].numpy()
+def counted_rows():
+    return pb.split_indices(ROWS, 0.5, 0)[1].numpy()
 
 
 def answered_count(certificate):
@@ -59,7 +60,7 @@ def test_the_count_and_the_saved_function_decline_the_same_gaps(kind, frame, tmp
     assert opened.decide(X).answered.equals(answered)
 
 
-@pytest.mark.parametrize("method", ["holdout", "pac-bayes --prior-epochs 30 --test-fraction 0"])
+@pytest.mark.parametrize("method", ["holdout", UPDATED])
 def test_a_run_counts_what_it_predicts(method, pacbnn, frame):
     frame.loc[counted_rows()[:30], "age"] = np.nan
     frame.assign(y=frame.y.map({True: "+", False: "-"})).to_csv("t.csv", index=False)

@@ -119,7 +119,8 @@ def test_order_does_not_decide_what_is_a_row_number(is_sorted, stored, read):
         tens=10 * rng.permutation(1000),
     )
     for name, is_input in {"income": True, "kept": False, "tens": False}.items():
-        encoder = read(stored(frame.sort_values(name) if is_sorted else frame)).encoder
+        path = stored(frame.sort_values(name) if is_sorted else frame)
+        encoder = read(path, rows=rng.permutation(1000)[:500]).encoder
         assert (name in [column.name for column in encoder.inputs.columns]) == is_input
 
 

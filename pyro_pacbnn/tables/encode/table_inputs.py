@@ -8,11 +8,9 @@ import numpy as np
 
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.tables.encode.column_types import (
-    IDENTIFIER_NAME,
     Column,
     LeftOut,
     fit_column,
-    has_fractions,
     refuse_a_possible_row_number,
 )
 from pyro_pacbnn.tables.encode.columns import (
@@ -204,11 +202,6 @@ def columns_by_option(table: Table, options: ReadOptions, target: str) -> dict[s
                     f"{shown(name)} is in {setting(other)} and {setting(option)}. Keep one."
                 )
     return asked
-
-
-def is_like_an_id(cells: Cells) -> bool:
-    """Whether the column seems to name something. A price index does not: it has fractions."""
-    return bool(IDENTIFIER_NAME.fullmatch(cells.name)) and not has_fractions(cells)
 
 
 def _named_columns(table: Table, options: ReadOptions) -> Iterator[tuple[str, str]]:
