@@ -45,7 +45,7 @@ def relation(sample: Sample) -> str:
 
 
 def of_a_table(x: pd.DataFrame, y: np.ndarray, is_regression: bool) -> Sample:
-    return Sample.of(lambda at: (x.iloc[at], y[at]), np.arange(len(y)), is_regression=is_regression)
+    return Sample.of(x, y.__getitem__, np.arange(len(y)), is_regression=is_regression)
 
 
 def of_tensors(data: Any, is_regression: bool = False) -> Sample:

@@ -80,13 +80,13 @@ def require_unrelated_table(
     target = source.target
     assert target is not None
 
-    def read(rows: np.ndarray) -> tuple[Table, np.ndarray]:
-        y = target.numbers[rows] if is_regression else np.array(target.strings(rows), dtype=object)
-        return table.take(rows), y
+    def targets(rows: np.ndarray) -> np.ndarray:
+        cells = target.take(rows)
+        return cells.numbers if is_regression else np.array(cells.strings(), dtype=object)
 
     unused = _dropped(source) | _named(source, [declared.group, declared.time])
     rows = positions[in_order(split, positions)]
-    sample = Sample.of(read, rows, is_regression=is_regression, unused=unused)
+    sample = Sample.of(table, targets, rows, is_regression=is_regression, unused=unused)
     require_unrelated(sample, is_in_time_order=split.timeline is not None)
 
 

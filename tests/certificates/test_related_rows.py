@@ -30,10 +30,7 @@ def drawn(problem, rows=600, seed=0):
 
 
 def relation(x, y):
-    def read(rows):
-        return (x.iloc[rows] if isinstance(x, pd.DataFrame) else x[rows]), y[rows]
-
-    sample = Sample.of(read, np.arange(len(y)), is_regression=y.dtype.kind == "f")
+    sample = Sample.of(x, y.__getitem__, np.arange(len(y)), is_regression=y.dtype.kind == "f")
     return next((finding.relation for finding in findings(sample)), None)
 
 

@@ -75,7 +75,7 @@ def findings(sample: Sample, *, is_in_time_order: bool = False) -> Iterator[Find
     clumps = Clumps(sample, window)
     if lines := clumps.interpolated():
         cause = (
-            f"About {lines.share:.0%} of {lines.scope} lie exactly between two others, as SMOTE "
+            f"At least {lines.share:.0%} of {lines.scope} lie exactly between two others, as SMOTE "
             "and interpolation make them."
         )
         way_out = "Pass the original rows, and resample only inside the model's training."

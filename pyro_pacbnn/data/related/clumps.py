@@ -26,7 +26,7 @@ _COLUMNS_FOR_LINES = 16
 _STEPS_OFF_A_GRID = 4.5
 _STRAIGHT = math.cos(0.01)
 _NEARLY_STRAIGHT = math.cos(0.1)
-_LEAST_SHARE_ON_LINES = 0.2
+_FEWEST_ON_LINES = 10
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Clumps:
             # On a curve all neighbours line up, and on a surface more pairs just miss than hit.
             is_off_a_curve = (np.abs(cosines) > _NEARLY_STRAIGHT).mean((1, 2)) < 0.25
             is_between = (straight > nearly) & is_off_a_curve
-            if is_between.sum() >= max(_LEAST_SHARE_ON_LINES * len(rows), FEWEST_GROUPS):
+            if is_between.sum() >= _FEWEST_ON_LINES:
                 return Interpolated(scope, float(is_between.mean()))
         return None
 

@@ -1,13 +1,17 @@
 """Inputs of any kind as columns of numbers, with no regard to their names."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy import sparse
+from torch import Tensor
 
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.tables.read.cells import Cells
@@ -16,11 +20,12 @@ from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.table import Table
 from pyro_pacbnn.tables.read.typed import frame_table
 
-MOST_COLUMNS = 128
+_MOST_COLUMNS = 128
 _COLUMNS_AT_EACH_END = 16
 _SUMS_OF_A_SPARSE_ROW = 64
 _CHARACTERS_READ = 200
 _TEXTS_TRIED = 100
+_VALUES_IN_A_BATCH = 2**21
 _UNIX_SECONDS = 1e8  # A whole number of this size is a time since 1973, or a long id.
 
 
@@ -62,21 +67,25 @@ class Column:
         return self.numbers_the_rows(rows) or self.levels[0] > _UNIX_SECONDS
 
 
-def columns_of(x: Any, unused: Collection[str] = ()) -> list[Column]:
-    """Those of a table, an array, a sparse matrix or a list. `unused` names any that is no input.
+def columns_of(x: Any, rows: np.ndarray, unused: Collection[str] = ()) -> list[Column]:
+    """Those of some rows of a table, an array, a sparse matrix or a list.
 
-    Of a wide table or array they are a fixed selection, which keeps its distances in proportion.
+    Of wide inputs they are a fixed selection, which keeps the distances in proportion. `unused`
+    names the columns that are no inputs.
     """
     if hasattr(x, "to_pandas"):  # Polars
-        x = x.to_pandas()
+        return columns_of(x[rows].to_pandas(), np.arange(len(rows)), unused)
     if sparse.issparse(x):
-        return _summed(x)
+        return _summed(x[rows])
     if isinstance(x, Table):
-        columns = [c for at in _chosen(len(x.columns)) for c in columns_of_cells(x.columns[at])]
+        read = (columns_of_cells(x.columns[at].take(rows)) for at in _chosen(len(x.columns)))
     elif isinstance(x, pd.DataFrame):
-        columns = [c for at in _chosen(x.shape[1]) for c in columns_of_series(x.iloc[:, at])]
+        read = (columns_of_series(x.iloc[:, at].iloc[rows]) for at in _chosen(x.shape[1]))
+    elif isinstance(x, pd.Series):
+        return list(columns_of_series(x.iloc[rows]))
     else:
-        return _of_an_array(x)
+        return _of_entries(x, rows)
+    columns = chain.from_iterable(read)
     return [replace(c, is_input=False) if c.name in unused else c for c in columns]
 
 
@@ -136,45 +145,72 @@ def without_restatements(columns: list[Column]) -> list[Column]:
     return kept
 
 
-def varying_positions(x: np.ndarray) -> np.ndarray:
+def columns_of_batches(batches: Iterable[np.ndarray], *, is_a_table: bool) -> list[Column]:
+    """Each batch has a flat row of numbers for each example. Only some of them are kept."""
+    positions = np.empty(0, int)
+    kept: list[np.ndarray] = []
+    for batch in batches:
+        if not kept:
+            positions = _varying_positions(batch)
+        # Another batch may be padded to a shorter length.
+        kept.append(batch.take(positions, 1, mode="clip") * (positions < batch.shape[1]))
+    columns = _pieces(np.concatenate(kept))
+    if not is_a_table:
+        return columns
+    return [Column(str(at), c.values, "numbers") for at, c in zip(positions, columns, strict=True)]
+
+
+def batches_of(rows: np.ndarray, width: int) -> list[np.ndarray]:
+    """The rows in batches of bounded memory, if each has `width` values."""
+    return np.split(rows, range(0, len(rows), max(_VALUES_IN_A_BATCH // max(width, 1), 8))[1:])
+
+
+def as_array(x: Any) -> np.ndarray:
+    if not isinstance(x, Tensor):
+        return np.asarray(x)
+    x = x.detach().cpu()
+    return (x.float() if x.dtype == torch.bfloat16 else x).numpy()  # numpy has no bfloat16.
+
+
+def _varying_positions(x: np.ndarray) -> np.ndarray:
     """Which columns of a wide array to read. An image's border, for one, says nothing."""
-    if x.shape[1] <= MOST_COLUMNS:
+    if x.shape[1] <= _MOST_COLUMNS:
         return np.arange(x.shape[1])
-    varying = np.flatnonzero((x[:_TEXTS_TRIED] != x[0]).any(0))
+    varying = np.flatnonzero((x != x[0]).any(0))
     return varying[_chosen(len(varying))]
 
 
-def pieces(values: np.ndarray) -> list[Column]:
+def _pieces(values: np.ndarray) -> list[Column]:
     """The columns of an array in which none can be an id or a time."""
     finite = np.where(np.isfinite(values), values, np.nan).astype(np.float64)
     return [Column(None, column, "pieces") for column in np.ascontiguousarray(finite.T)]
 
 
-def _of_an_array(x: Any) -> list[Column]:
-    if isinstance(x, pd.Series):
-        return list(columns_of_series(x))
-    if hasattr(x, "detach"):
-        x = x.detach().cpu().double()
-    try:
-        array = np.asarray(x, dtype=object if isinstance(x[0], str) else None)
-    except ValueError:  # Its rows differ in length.
-        array = np.array([str(row) for row in x], dtype=object)
-    flat = array.reshape(len(array), -1)
-    if array.dtype.kind not in "biuf":
-        return columns_of(pd.DataFrame(flat).infer_objects())
-    positions = varying_positions(flat)
-    columns = pieces(flat[:, positions])
-    if array.ndim > 2:
-        return columns
-    return [Column(str(at), c.values, "numbers") for at, c in zip(positions, columns, strict=True)]
+def _of_entries(x: Any, rows: np.ndarray) -> list[Column]:
+    """Of an array or a list, whose entries may be numbers of any shape, texts, or any objects."""
+    with suppress(ValueError, TypeError):  # The entries may differ in shape.
+        first = as_array(x[rows[0]])
+        if first.dtype.kind in "biuf":
+            batches = (_stacked(x, some) for some in batches_of(rows, first.size))
+            return columns_of_batches(batches, is_a_table=first.ndim <= 1)
+    if isinstance(x, np.ndarray):
+        frame = pd.DataFrame(x[rows].reshape(len(rows), -1)).infer_objects()
+    else:
+        frame = pd.DataFrame([str(x[row]) for row in rows])
+    return columns_of(frame, np.arange(len(rows)))
+
+
+def _stacked(x: Any, rows: np.ndarray) -> np.ndarray:
+    taken = x[rows] if isinstance(x, np.ndarray | Tensor) else [as_array(x[row]) for row in rows]
+    return as_array(taken).reshape(len(rows), -1).astype(np.float64)
 
 
 def _chosen(count: int) -> np.ndarray:
     """Ids and dates tend to stand at either end of a table."""
-    if count <= MOST_COLUMNS:
+    if count <= _MOST_COLUMNS:
         return np.arange(count)
     ends = _COLUMNS_AT_EACH_END
-    middle = np.random.default_rng(0).choice(count - 2 * ends, MOST_COLUMNS - 2 * ends, False)
+    middle = np.random.default_rng(0).choice(count - 2 * ends, _MOST_COLUMNS - 2 * ends, False)
     return np.r_[:ends, np.sort(middle) + ends, count - ends : count]
 
 
@@ -195,4 +231,4 @@ def _summed(x: Any) -> list[Column]:
     places = (np.arange(width), rng.integers(_SUMS_OF_A_SPARSE_ROW, size=width))
     shape = (width, _SUMS_OF_A_SPARSE_ROW)
     sketch = sparse.csr_matrix((rng.choice([-1.0, 1.0], width), places), shape)
-    return pieces((sparse.csr_matrix(x) @ sketch).toarray())
+    return _pieces((sparse.csr_matrix(x) @ sketch).toarray())

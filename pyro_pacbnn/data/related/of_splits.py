@@ -12,7 +12,6 @@ from pyro_pacbnn.data.related.copies import first_of_each, keys_of_user_rows
 from pyro_pacbnn.data.related.sample import Sample
 from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.data.timeline import Times
-from pyro_pacbnn.data.user_rows import take_rows
 
 
 def without_copies(split: Split, times: Times | None = None) -> Split:
@@ -41,15 +40,14 @@ def require_unrelated_rows(split: Split, task: str, unused: Collection[str] = ()
     is_regression = task == "regression"
     pair = _user_pair(split)
 
-    def read(at: np.ndarray) -> tuple[Any, Any]:
-        if pair is not None:
-            return take_rows(pair[0], at), pair[1][at]
-        return take_rows(split.columns, at), split.examples.take(torch.from_numpy(at))[1]
+    def targets(at: np.ndarray) -> Any:
+        return split.examples.take(torch.from_numpy(at))[1] if pair is None else pair[1][at]
 
-    if pair is None and split.columns is None:
+    x = split.columns if pair is None else pair[0]
+    if x is None:
         sample = Sample.of_examples(split.examples, rows, is_regression=is_regression)
     else:
-        sample = Sample.of(read, rows, is_regression=is_regression, unused=unused)
+        sample = Sample.of(x, targets, rows, is_regression=is_regression, unused=unused)
     require_unrelated(sample, is_in_time_order=split.timeline is not None)
 
 

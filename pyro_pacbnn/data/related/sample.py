@@ -16,9 +16,10 @@ from pyro_pacbnn.data.bundles import parts_of
 from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.data.related.columns import (
     Column,
+    as_array,
+    batches_of,
     columns_of,
-    pieces,
-    varying_positions,
+    columns_of_batches,
     without_restatements,
 )
 
@@ -27,7 +28,6 @@ RUN_LENGTH = 25  # Rows are read in runs, since relatives often follow one anoth
 _MOST_ROWS_OF_A_DATASET = 2000
 _MOST_VALUES_IN_MEMORY = 2**27
 _MOST_VALUES_OF_A_DATASET = 2**25
-_VALUES_IN_A_BATCH = 2**21
 _MOST_TARGETS = 32
 _ROWS_PREDICTED = 1000
 _ROWS_OF_A_CLASS = 300
@@ -53,52 +53,48 @@ class Sample:
     @classmethod
     def of(
         cls,
-        read: Callable[[np.ndarray], tuple[Any, Any]],
+        x: Any,
+        targets: Callable[[np.ndarray], Any],
         rows: np.ndarray,
         *,
         is_regression: bool,
         unused: Collection[str] = (),
     ) -> "Sample":
-        """Of a table or an array.
+        """Of inputs in memory.
 
         Args:
-            read: Gives the inputs and the targets at some positions.
+            x: A table, an array, a sparse matrix or a list.
+            targets: Gives the targets at some positions.
             rows: The positions of all the rows in question.
             is_regression: Whether the targets are quantities.
             unused: The names of the columns that are no inputs.
         """
-        shape = getattr(read(rows[:1])[0], "shape", ())
-        most = _MOST_VALUES_IN_MEMORY // 8 // max(math.prod(shape[1:]), 1)
-        x, y = read(_in_runs(rows, min(MOST_ROWS, max(most, _ROWS_PREDICTED))))
-        return cls(
-            without_restatements(columns_of(x, unused)), *_targets(y, is_regression), len(rows)
-        )
+        width = 1
+        if isinstance(x, np.ndarray | Tensor | list | tuple):
+            width = math.prod(getattr(x[rows[0]], "shape", ()))
+        chosen = _in_runs(rows, min(MOST_ROWS, _MOST_VALUES_IN_MEMORY // max(width, 1)))
+        columns = without_restatements(columns_of(x, chosen, unused))
+        return cls(columns, *_targets(targets(chosen), is_regression), len(rows))
 
     @classmethod
     def of_examples(cls, examples: Examples, rows: np.ndarray, *, is_regression: bool) -> "Sample":
-        """Of a network's tensors, which are read in batches. Only some values of each are kept."""
+        """Of a network's tensors, which a Dataset may have to read from disk."""
+        targets = []
+
+        def inputs(batch: np.ndarray) -> np.ndarray:
+            x, y = examples.take(torch.from_numpy(batch))
+            targets.append(_some_targets(_flat(y)))
+            return _flat(x)
+
         with seeded(0, "reading"):
             first = examples.take(rows[:1].tolist())[0]
             width = max(_flat(first).shape[1], 1)
             most = min(MOST_ROWS, _MOST_VALUES_IN_MEMORY // width)
             if not examples.in_memory:
                 most = min(_MOST_ROWS_OF_A_DATASET, _MOST_VALUES_OF_A_DATASET // width)
-            chosen = examples.subset(torch.from_numpy(_in_runs(rows, most)))
-            positions = None
-            inputs = []
-            targets = []
-            for x, y in chosen.batches(max(_VALUES_IN_A_BATCH // width, 8)):
-                flat = _flat(x)
-                positions = varying_positions(flat) if positions is None else positions
-                # Another batch may be padded to a shorter length.
-                inputs.append(flat.take(positions, 1, mode="clip") * (positions < flat.shape[1]))
-                targets.append(_some_targets(_flat(y)))
-        values = np.concatenate(inputs)
-        columns = pieces(values)
-        if isinstance(first, Tensor) and first.ndim <= 2 and positions is not None:
-            named = zip(positions, columns, strict=True)
-            columns = [Column(str(at), column.values, "numbers") for at, column in named]
-            columns = without_restatements(columns)
+            batches = map(inputs, batches_of(_in_runs(rows, most), width))
+            is_a_table = isinstance(first, Tensor) and first.ndim <= 2
+            columns = without_restatements(columns_of_batches(batches, is_a_table=is_a_table))
         return cls(columns, *_targets(np.concatenate(targets), is_regression), len(rows))
 
     def __len__(self) -> int:
@@ -194,9 +190,7 @@ def _in_runs(rows: np.ndarray, most: int) -> np.ndarray:
 
 
 def _flat(x: Tensor) -> np.ndarray:
-    parts = [part.detach().reshape(len(part), -1).cpu() for part in parts_of(x)]
-    # numpy has no bfloat16.
-    arrays = [(part.float() if part.dtype == torch.bfloat16 else part).numpy() for part in parts]
+    arrays = [as_array(part).reshape(len(part), -1) for part in parts_of(x)]
     return arrays[0] if len(arrays) == 1 else np.hstack(arrays)
 
 
@@ -205,7 +199,7 @@ def _some_targets(y: np.ndarray) -> np.ndarray:
 
 
 def _targets(y: Any, is_regression: bool) -> tuple[np.ndarray, Sequence[object]]:
-    y = np.asarray(y.cpu() if isinstance(y, Tensor) else y)
+    y = as_array(y)
     y = _some_targets(y.reshape(len(y), -1))
     if is_regression:
         return np.nan_to_num(y.astype(np.float64)), ()
