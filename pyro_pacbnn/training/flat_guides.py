@@ -119,7 +119,8 @@ class FlatFactorised:
         pairs = ((self.loc, self.flats.loc_grad), (self.log_scale, self.flats.log_scale_grad))
         live = [pair for pair in pairs if pair[0].requires_grad]  # A guide may fix its scales.
         if live:
-            torch.autograd.backward(*zip(*live, strict=True))
+            vectors, gradients = zip(*live, strict=True)
+            torch.autograd.backward(vectors, gradients)
 
 
 def _joined(parts: Iterable[Tensor]) -> Tensor:
@@ -138,7 +139,7 @@ def flatten(guide: Guide) -> FlatGuide | None:
     """The guide as flat vectors, or None if it is not a factorised Gaussian."""
     if type(guide) is MeanField:
         return FlatMeanField(guide)
-    inner = getattr(guide, "inner", None)
+    inner: AutoNormal = guide.inner
     if type(inner) is AutoNormal and inner.scale_constraint is constraints.softplus_positive:
         return FlatAutoNormal(guide)
     return None if guide.normals() is None else FlatFactorised(guide)

@@ -13,8 +13,7 @@ from torch.nn import functional
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.storage.migrations import training_defaults
 from pyro_pacbnn.training.muon import Muon
-from pyro_pacbnn.training.step_sizes import NOISE_UNIT
-from pyro_pacbnn.training.whitening import Piece, Whitening, pieces_by_name, trainable
+from pyro_pacbnn.training.whitening import Betas, Piece, Whitening, pieces_by_name, trainable
 
 OptimiserFactory: TypeAlias = Callable[[list[Tensor]], torch.optim.Optimizer]
 
@@ -31,13 +30,9 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "cosine": lambda done: _half_cosine(done),
     "one-cycle": lambda done: min(0.04 + done / 0.15, _half_cosine(max(0, done - 0.15) / 0.85)),
 }
-# A noise scale soon forgets the huge gradients of the first steps.
-_NOISE_BETAS = (0.5, 0.7)
 _STEPS_BETWEEN_MEASUREMENTS = 32
 # A step within this factor of the wanted one is left alone, which spares a pass over the tensor.
 _CLOSE_ENOUGH = 2.0
-# Adam's mean square is kept within this factor of that of the recent gradients.
-_STALE = 2.0
 _FLUSH_INTERVAL = 128
 
 
@@ -73,15 +68,13 @@ class Optimiser(PyroOptim):
         self.pieces = [Piece(parameter, 1.0) for parameter in self.parameters]
         if callable(self.kind) and (lr is not None or weight_decay):
             raise ValueError("with an optimizer of your own, set lr and weight_decay in it")
+        self.lr = 0.0 if callable(self.kind) else lr or default_lr or DEFAULT_RATES[self.kind]
         if self.kind in ("auto", "whitened-adam"):
             if training_defaults(checkpoint_format).measures_steps:
-                self.whitening = Whitening(bnn, self.kind == "auto")
+                self.whitening = Whitening(bnn, self.kind == "auto", self.lr)
                 self.pieces = self.whitening.pieces()
             else:
                 self.pieces = pieces_by_name(bnn, self.kind == "auto")
-        # Adam's mean square of each piece's gradients, at the last measurement.
-        self.mean_squares = bnn.program.anchor.new_zeros(len(self.pieces))
-        self.lr = 0.0 if callable(self.kind) else lr or default_lr or DEFAULT_RATES[self.kind]
         self._build()
         self.lr = self.lr or self.peak_rates[0]
         self.clear_gradients()
@@ -106,16 +99,16 @@ class Optimiser(PyroOptim):
     def _groups(self) -> list[dict[str, Any]]:
         """torch's parameter groups: one for each learning rate and weight decay."""
         decayed = set(map(id, self.bnn.net.parameters()))
-        decayed -= set(map(id, self.bnn.program.learned_parameters()))
-        groups: dict[tuple[float, float, bool], list[Tensor]] = {}
+        if self.whitening:
+            decayed -= self.whitening.in_prior
+        groups: dict[tuple[float, float, Betas | None], list[Tensor]] = {}
         for piece, tensor in zip(self.pieces, self.tensors, strict=True):
             decay = self.weight_decay if id(piece.parameter) in decayed else 0.0
-            key = (self.lr * piece.unit, decay, self._is_noise(piece))
-            groups.setdefault(key, []).append(tensor)
+            groups.setdefault((self.lr * piece.unit, decay, piece.betas), []).append(tensor)
         return [
             {"params": tensors, "lr": rate, "weight_decay": decay}
-            | ({"betas": _NOISE_BETAS} if is_noise else {})
-            for (rate, decay, is_noise), tensors in groups.items()
+            | ({"betas": betas} if betas else {})
+            for (rate, decay, betas), tensors in groups.items()
         ]
 
     @property
@@ -152,33 +145,15 @@ class Optimiser(PyroOptim):
     def _measure(self, whitening: Whitening) -> None:
         """Fit the guide's steps to where it now is."""
         wanted = whitening.wanted(self.steps)
-        in_guide = set(map(id, whitening.in_guide))
-        stretches = {}
-        for index, piece in enumerate(self.pieces):
-            if id(piece.parameter) in wanted:
-                stretches[index] = piece.of(wanted[id(piece.parameter)]) / piece.unit
-            if id(piece.parameter) in in_guide:
-                self._forget_stale_gradients(index)
+        stretches = {
+            index: piece.of(wanted[id(piece.parameter)]) / piece.unit
+            for index, piece in enumerate(self.pieces)
+            if id(piece.parameter) in wanted
+        }
         if stretches:
             ends = torch.stack([torch.stack(torch.aminmax(s)) for s in stretches.values()])
             is_needed = (ends.log().abs().amax(1) > math.log(_CLOSE_ENOUGH)).tolist()
             self.stretches = dict(compress(stretches.items(), is_needed))
-
-    def _forget_stale_gradients(self, index: int) -> None:
-        """Adam divides by the gradients of a thousand steps, and the first may have been huge."""
-        state = self.inner.state.get(self.tensors[index])
-        if not state or self._is_noise(self.pieces[index]):
-            return
-        squares = state["exp_avg_sq"]
-        beta = self.inner.defaults["betas"][1]
-        kept = beta**_STEPS_BETWEEN_MEASUREMENTS
-        recent = (squares.mean() - kept * self.mean_squares[index]) / (1 - kept)
-        remembered = squares.mean() / (1 - beta**self.steps)
-        squares.mul_((_STALE * recent / remembered).nan_to_num(1.0).clamp(1e-3, 1.0))
-        self.mean_squares[index] = squares.mean()
-
-    def _is_noise(self, piece: Piece) -> bool:
-        return piece.unit == NOISE_UNIT and self.bnn.observer is not None
 
     def _step_back_into_place(self) -> None:
         """After `p.data = ...`, the fast step would go on reading the memory that p has left."""
@@ -209,7 +184,6 @@ class Optimiser(PyroOptim):
         if self.whitening:
             units = [piece.unit for piece in self.pieces]
             state["units"] = torch.tensor(units, dtype=torch.float64)
-            state["mean squares"] = self.mean_squares
             state |= {f"stretch:{index}": stretch for index, stretch in self.stretches.items()}
         return state | {"steps": torch.tensor(self.steps)}
 
@@ -217,7 +191,6 @@ class Optimiser(PyroOptim):
         if self.whitening:  # The units were measured where the run began.
             pairs = zip(self.pieces, state_dict["units"].tolist(), strict=True)
             self.pieces = [piece._replace(unit=unit) for piece, unit in pairs]
-            self.mean_squares.copy_(state_dict["mean squares"])
             self._build()
         states: dict[int, dict[str, Tensor]] = {}
         for name, value in state_dict.items():

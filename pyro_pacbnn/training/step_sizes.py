@@ -25,6 +25,8 @@ from pyro_pacbnn.model.priors.latents import latent_sites
 PLAIN_UNIT = 0.1
 # A noise scale must follow residuals that shrink by orders of magnitude, so it takes long steps.
 NOISE_UNIT = 10.0
+# A logarithm that moves by more than this in a step can overflow within a few dozen.
+_LONGEST_LOG_STEP = 0.05
 _PROBES = 8
 
 
@@ -46,17 +48,17 @@ class LatentStep:
     grows: bool
 
     def at(self, loc: Tensor) -> Tensor:
-        """The step from `loc`. Far from the middle it grows, so that any distance is soon covered."""
+        """The step from `loc`. It grows far from the middle, so any distance is soon covered."""
         if not self.grows:
             return self.unit.expand(loc.shape)
         return torch.maximum(self.unit, (loc.detach() - self.middle).abs_().div_(2))
 
 
-def latent_steps(bnn: BNN, is_automatic: bool) -> dict[str, LatentStep]:
+def latent_steps(bnn: BNN, is_automatic: bool, rate: float) -> dict[str, LatentStep]:
     """Each latent's step is the width of its prior.
 
     If `is_automatic`, it is cut to what keeps a network's signal alive under a vague prior, and
-    grows far from the prior's middle.
+    grows far from the prior's middle. `rate` is the learning rate that multiplies it.
     """
     with seeded(0, "step sizes"):
         sites = latent_sites(typical_trace(bnn.program)[0])
@@ -73,9 +75,12 @@ def latent_steps(bnn: BNN, is_automatic: bool) -> dict[str, LatentStep]:
         elif is_hierarchical and name in bnn.sites:  # It may widen as its scale is learned.
             width = width.clamp_min(PLAIN_UNIT)
         unit = width.clamp_max(limits.get(name, math.inf))
+        is_scale = not latent.is_real and name not in bnn.sites
+        if is_scale and is_automatic:
+            unit = unit.clamp_max(_LONGEST_LOG_STEP / rate)
         if name in noise:
             unit = middle.new_full((), NOISE_UNIT)
-        steps[name] = LatentStep(_compact(unit), _compact(middle), is_automatic)
+        steps[name] = LatentStep(_compact(unit), _compact(middle), is_automatic and not is_scale)
     return steps
 
 
@@ -115,7 +120,7 @@ def measured_steps(
     longest = max(1.0, *(float(step.unit.max()) for step in steps.values()))
     units = []
     for parameter, total, *found in zip(parameters, totals, *probes, strict=True):
-        squares = sum(found) / len(found)
+        squares = torch.stack(found).mean(0)
         unit = squares.rsqrt()
         if total is not None:  # A scale that many latents share should move each by its own size.
             unit = torch.fmax(unit, total.abs() / squares)
@@ -158,18 +163,36 @@ class _Effects:
         """One estimate of the squared length of each element's column of the Jacobian."""
         index %= len(self.centres)
         outputs = self.centres[index] + self.spreads[index]
-        total = sum((output * random_signs(output)).sum() for output in outputs)
-        return [gradient.square() for gradient in self._gradients(total)]
+        signed = [output * random_signs(output) for output in outputs]
+        return [gradient.square() for gradient in _gradients(signed, self.parameters)]
 
     def summed(self) -> list[Tensor]:
         """Each element's effect on the sum of all spreads."""
-        total = sum(output.abs().sum() for outputs in self.spreads for output in outputs)
-        return self._gradients(total / len(self.spreads))
+        sizes = [output.abs() for outputs in self.spreads for output in outputs]
+        return [gradient / len(self.spreads) for gradient in _gradients(sizes, self.parameters)]
 
-    def _gradients(self, total: Tensor) -> list[Tensor]:
-        return list(
-            torch.autograd.grad(total, self.parameters, retain_graph=True, materialize_grads=True)
-        )
+
+def spread_parameters(guide: Guide, parameters: Sequence[Tensor]) -> list[Tensor]:
+    """The parameters that set a guide's spread. In a correlated guide all are taken to."""
+    if not parameters:
+        return []
+    with seeded(0, "step sizes"), torch.enable_grad(), pyro.validation_enabled(False):
+        normals = guide.normals()
+        if normals is None:
+            first = _unconstrained_draw(guide)
+            second = _unconstrained_draw(guide)
+            is_point = all(torch.equal(first[name], second[name]) for name in first)
+            return [] if is_point else list(parameters)
+        gradients = _gradients([scale.log() for _, scale in normals.values()], parameters)
+    return [p for p, gradient in zip(parameters, gradients, strict=True) if gradient.any()]
+
+
+def _gradients(outputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Those of the sum of all outputs."""
+    total = torch.stack([output.sum() for output in outputs]).sum()
+    if not total.requires_grad:
+        return [torch.zeros_like(parameter) for parameter in parameters]
+    return torch.autograd.grad(total, parameters, retain_graph=True, materialize_grads=True)
 
 
 def _unconstrained_draw(guide: Guide) -> dict[str, Tensor]:

@@ -20,8 +20,8 @@ from pyro_pacbnn.model.forward.modes import evaluating
 from pyro_pacbnn.model.guides import Normals, marginal
 from pyro_pacbnn.model.priors.latents import latent_sites
 from pyro_pacbnn.model.pyro_models.likelihood_runner import Observation
-from pyro_pacbnn.sampling.estimators import LocalReparameterisation, plan_estimator
 from pyro_pacbnn.sampling.elementwise_kl import gaussian_kl
+from pyro_pacbnn.sampling.estimators import LocalReparameterisation, plan_estimator
 from pyro_pacbnn.sampling.layers import UnplannedUseError
 from pyro_pacbnn.training.objectives import CertificateObjective, Objective
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -20,7 +20,16 @@ from pyro_pacbnn.training.step_sizes import (
     latent_steps,
     measured_steps,
     noise_latents,
+    spread_parameters,
 )
+
+# How long Adam remembers gradients, and their squares.
+Betas: TypeAlias = tuple[float, float]
+# A noise scale soon forgets the huge gradients of the first steps.
+_NOISE_BETAS = (0.5, 0.7)
+# The gradient of a spread falls with its square, so one that Adam divided by its first gradients
+# would stop far short of a narrow posterior.
+_SPREAD_BETAS = (0.9, 0.97)
 
 
 class Piece(NamedTuple):
@@ -29,6 +38,7 @@ class Piece(NamedTuple):
     parameter: Tensor
     unit: float
     span: slice | None = None
+    betas: Betas | None = None
 
     def of(self, whole: Tensor) -> Tensor:
         """This piece of a tensor that is shaped like the parameter."""
@@ -42,12 +52,13 @@ def trainable(bnn: BNN) -> dict[str, Tensor]:
 class Whitening:
     """Cuts the parameters into pieces, and says what step each element of the guide should take."""
 
-    def __init__(self, bnn: BNN, is_automatic: bool) -> None:
+    def __init__(self, bnn: BNN, is_automatic: bool, rate: float) -> None:
         self.bnn = bnn
         self.is_automatic = is_automatic
-        self.steps = latent_steps(bnn, is_automatic)
+        self.rate = rate
+        self.steps = latent_steps(bnn, is_automatic, rate)
         self.in_guide = [p for n, p in trainable(bnn).items() if n.startswith("variational.")]
-        self.in_prior = set(map(id, bnn.program.learned_parameters()))
+        self.in_prior = set(map(id, bnn.program.learned_parameters().values()))
 
     def pieces(self) -> list[Piece]:
         """All trainable parameters. Where they are cut does not depend on their values."""
@@ -64,7 +75,13 @@ class Whitening:
                 pieces.append(Piece(parameter, 1.0))
             else:
                 pieces.append(Piece(parameter, _plain_unit(name, id(parameter) in noise)))
-        return pieces
+        if self.is_automatic:
+            spreads = set(map(id, spread_parameters(self.bnn.variational, self.in_guide)))
+            pieces = [
+                piece._replace(betas=_SPREAD_BETAS) if id(piece.parameter) in spreads else piece
+                for piece in pieces
+            ]
+        return _with_noise_betas(self.bnn, pieces)
 
     @torch.no_grad()
     def wanted(self, seed: int) -> dict[int, Tensor]:
@@ -73,7 +90,7 @@ class Whitening:
         if not self.in_guide:
             return {}
         if self.in_prior:
-            self.steps = latent_steps(self.bnn, self.is_automatic)
+            self.steps = latent_steps(self.bnn, self.is_automatic, self.rate)
         if isinstance(guide, MeanField):
             parts = [self.steps[n].at(loc) for n, loc in guide.unflatten(guide.loc.data).items()]
             return {id(guide.loc): torch.cat([part.flatten() for part in parts])}
@@ -85,6 +102,12 @@ def _plain_unit(name: str, is_noise: bool) -> float:
     if is_noise:
         return NOISE_UNIT
     return 1.0 if "scale" in name and not name.startswith("net.") else PLAIN_UNIT
+
+
+def _with_noise_betas(bnn: BNN, pieces: list[Piece]) -> list[Piece]:
+    if bnn.observer is None:
+        return pieces
+    return [p._replace(betas=_NOISE_BETAS) if p.unit == NOISE_UNIT else p for p in pieces]
 
 
 def _rounded(unit: float) -> float:
@@ -99,7 +122,9 @@ def _spans(bnn: BNN, units: Mapping[str, float], merges: bool = True) -> list[Pi
     for _, run in groupby(bnn.latents, key=lambda name: units[name] if merges else name):
         names = list(run)
         stop = start + sum(bnn.latents[name].free_shape.numel() for name in names)
-        pieces.append(Piece(bnn.variational.loc, units[names[0]], slice(start, stop)))
+        pieces.append(
+            Piece(bnn.get_parameter("variational.loc"), units[names[0]], slice(start, stop))
+        )
         start = stop
     return pieces
 
@@ -125,4 +150,4 @@ def pieces_by_name(bnn: BNN, is_automatic: bool) -> list[Piece]:
         else:
             is_noise = id(parameter) in noise or name in means_of_noise
             pieces.append(Piece(parameter, _plain_unit(name, is_noise)))
-    return pieces
+    return _with_noise_betas(bnn, pieces)

@@ -28,7 +28,9 @@ def from_one_vector(site):
 
 SAME_PRIOR = {
     "direct": lambda site: dist.Normal(0.0, 1.0),
-    "scaled": lambda site: pyro.sample("z", dist.Normal(5.0, 100.0).expand(site.shape)) / 100 - 0.05,
+    "scaled": lambda site: (
+        pyro.sample("z", dist.Normal(5.0, 100.0).expand(site.shape)) / 100 - 0.05
+    ),
     "reshaped": lambda site: noise([site.shape.numel()]).reshape(site.shape),
     "rotated": lambda site: noise(site.shape) @ cosines(site.shape[-1]),
     "one vector": from_one_vector,
@@ -56,7 +58,9 @@ def correlated(site):
 
 
 def product(site):
-    return (noise([site.shape[0], 2], "a") @ noise([2, site.shape[1:].numel()], "b")).view(site.shape)
+    return (noise([site.shape[0], 2], "a") @ noise([2, site.shape[1:].numel()], "b")).view(
+        site.shape
+    )
 
 
 @pytest.mark.parametrize("prior", [pb.priors.Gaussian(1e-3), smooth, correlated, product])

@@ -1,4 +1,4 @@
-"""With all defaults, each guide finds the posterior of a conjugate regression, in any form of prior."""
+"""With all defaults, each guide finds a conjugate regression's posterior under any form of prior."""
 
 from itertools import product
 from typing import NamedTuple
@@ -44,7 +44,9 @@ class Problem(NamedTuple):
 
     def posterior(self):
         x, y = (part.double() for part in self.data())
-        covariance = (x.T @ x / self.noise**2 + torch.cholesky_inverse(self.root.double())).inverse()
+        covariance = (
+            x.T @ x / self.noise**2 + torch.cholesky_inverse(self.root.double())
+        ).inverse()
         return covariance @ x.T @ y / self.noise**2, covariance
 
 

@@ -1,4 +1,4 @@
-"""How a prior's latents are laid out: their middles, their widths, and how they move the weights."""
+"""The geometry of a prior's latents: their middles and widths, and how they move the weights."""
 
 import math
 from collections.abc import Collection, Mapping

@@ -10,7 +10,6 @@ from pyro import poutine
 from torch import Tensor
 
 from pyro_pacbnn.model.distributions import elementwise, is_family
-from pyro_pacbnn.model.guides.geometry import middle_of as middle_of  # TEMP
 from pyro_pacbnn.model.guides.geometry import Linearised, random_signs, root_mean_square, spread
 from pyro_pacbnn.model.priors.latents import Latent, fixed_priors, latent_sites
 from pyro_pacbnn.model.priors.program import PriorProgram
