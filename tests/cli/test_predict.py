@@ -22,7 +22,7 @@ def test_columns_are_matched_by_name_and_labels_stay_text(pacbnn, done):
 
 
 def test_by_default_a_tie_between_two_classes_is_flagged(pacbnn, done):
-    weights = pd.DataFrame({"weight": range(0, 1200, 5), "skin": None})
+    weights = pd.DataFrame({"weight": range(0, 1200, 5), "skin": "furry"})
     weights.to_csv("new.csv", index=False)
     guesses = pd.read_csv(io.StringIO(pacbnn("predict done new.csv").stdout))
     flagged = ~guesses["answered"]
