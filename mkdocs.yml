@@ -11,6 +11,7 @@ nav:
   - goals.md
   - claims.md
   - any-model.md
+  - related-rows.md
   - tables.md
   - pretrained.md
   - priors.md
