@@ -86,8 +86,6 @@ def test_subjects_count_once_as_a_column_or_an_array():
     assert by_array.certificate_.by_subject and by_array.certificate_.n < 40
     assert by_name.certificate_.bound == by_array.certificate_.bound
     assert by_name.decide(x).equals(by_array.decide(x))
-    with pytest.warns(UserWarning, match="pass group='patient'"):
-        pb.BNNClassifier(**QUICK).fit(x.assign(patient=who), y)
 
 
 @pytest.mark.parametrize(

@@ -117,6 +117,14 @@ def _unseen_examples(inputs: Inputs, settings: Settings) -> Pair | None:
     return inputs.test
 
 
+def _unseen_declined(inputs: Inputs) -> torch.Tensor | None:
+    """Which of those the encoder leaves unanswered."""
+    split = inputs.split
+    if inputs.test is not None or split.is_declined is None:
+        return inputs.test_is_declined
+    return split.is_declined[split.counted_rows.sort().values]
+
+
 def _estimate(bnn: BNN, inputs: Inputs, passes: int, settings: Settings) -> Estimate:
     held = inputs.split.held_rows
     rows = held[_with_known_label(inputs.train[1][held])]
@@ -153,7 +161,8 @@ def _test_figures(job: Job, model: CertifiedModel) -> dict[str, Any] | None:
     if certificate.function is not None:
         rows = scored(certificate.function.predictor, as_examples(test))
         if certificate.rule is not None:
-            figures["answered"] = float(certificate.rule.answered(rows.scores).double().mean())
+            scores = rows.scores.declining(_unseen_declined(job.inputs))
+            figures["answered"] = float(certificate.rule.answered(scores).double().mean())
         return figures | {"risk": fixed_model_risk(certificate, rows)}
     if model.encoder.classes:
         return figures | {"risk": figures["gibbs"]["error"]}

@@ -49,6 +49,7 @@ class Inputs:
         groupings: For each row of `train`, its value in each column that a claim groups by.
         positions: Where each row of `train` is in the data that was opened.
         classes: The user's label for each of the encoder's classes.
+        test_is_declined: For test rows that were set aside, as `Split.is_declined`.
     """
 
     encoder: Encoder
@@ -62,6 +63,7 @@ class Inputs:
     groupings: dict[str, np.ndarray]
     positions: Tensor
     classes: tuple[Any, ...]
+    test_is_declined: Tensor | None = None
 
     def claims(self, asked: Sequence[str | ClaimSpec]) -> tuple[ClaimSpec, ...]:
         """The objects that `certify` takes, with each class by the user's label."""
@@ -165,6 +167,8 @@ def prepare(
     if encoded.is_declined is not None:
         is_declined = encoded.is_declined[rows.train]
         inputs = replace(inputs, split=replace(inputs.split, is_declined=is_declined))
+        if rows.test is not None:
+            inputs = replace(inputs, test_is_declined=encoded.is_declined[rows.test])
     # A data-free prior needs no first part, and its model must not learn from the encoder's.
     is_only_for_the_encoder = settings.prior != "split" and len(rows.first) > 0
     return inputs.only(rows.held) if is_only_for_the_encoder else inputs

@@ -159,3 +159,12 @@ def test_certify_compares_durations_in_one_unit(pacbnn, frame):
     certificate = pb.load_certificate("run")
     assert certificate.empirical_risk == pytest.approx(0.1) and "seconds" in certificate.statement
     assert certificate.decide(pd.read_parquet("t.parquet")).prediction.tolist() == guess.tolist()
+
+
+def test_the_summary_counts_new_gaps_as_unanswered(pacbnn, frame):
+    frame.loc[counted_rows()[:30], "age"] = np.nan
+    frame.to_csv("t.csv", index=False)
+    pacbnn(f"run t.csv {RUN} --fraction 0.5")
+    answered = pb.load_run("run").decide(frame).answered[counted_rows()]
+    summary = pd.read_json("run/summary.json", typ="series")
+    assert summary["test"]["answered"] == pytest.approx(answered.mean())

@@ -109,9 +109,10 @@ def test_a_predict_that_gives_probabilities_is_no_regression():
     assert certificate.empirical_risk == pytest.approx(((X[:, 0] > 0) != Y).mean())
 
 
-def test_rows_that_were_drawn_again_draw_a_caution():
+def test_rows_that_were_drawn_again_are_refused():
     rows = np.concatenate([np.arange(400), np.flatnonzero(Y)])
-    assert f"exactly: {Y.sum()} of {len(rows)}" in str(certify(chance, (X[rows], Y[rows])))
+    with pytest.raises(pb.RelatedRowsError, match="exact copies"):
+        certify(chance, (X[rows], Y[rows]))
     assert not certify(chance, (X[rows], Y[rows]), groups=rows).cautions
 
 

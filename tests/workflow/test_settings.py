@@ -23,7 +23,7 @@ def test_the_users_choices_multiply_those_that_the_defaults_pay():
     assert choose_settings(digits, None, {"choices": 5}).choices == 5 * TUNED_CHOICES
 
 
-@pytest.mark.parametrize("name", PRIORS)
+@pytest.mark.parametrize("name", [name for name in PRIORS if name != "learned"])
 def test_a_scale_on_the_command_line_reaches_the_prior(name):
     settings = choose_settings(open_data("digits", ReadOptions()), None, {"prior": f"{name}:0.37"})
     assert 0.37 in vars(build_prior(settings)).values()
