@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -13,6 +14,13 @@ def pytest_configure(config):
         # Workers that each take every core slow one another down many times over.
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """The libraries' millions of objects would be walked again at each full collection."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -36,3 +44,18 @@ def pytest_runtest_setup(item):
 def seeded_torch():
     """Networks that a test builds are the same on every run."""
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def few_draws(monkeypatch):
+    """Smaller ensembles and Monte Carlo samples, for tests that do not look at their sizes."""
+    monkeypatch.setattr("pyro_pacbnn.certificates.pac_bayes.members.DEFAULT_MEMBERS", 3)
+    monkeypatch.setattr("pyro_pacbnn.certificates.posteriors.DEFAULT_EVALUATIONS", 5000)
+    monkeypatch.setattr("pyro_pacbnn.training.tempering._DRAWS", 4)
+    monkeypatch.setattr("pyro_pacbnn.report.export.DRAWS", 30)
+
+
+@pytest.fixture
+def short_training(monkeypatch):
+    """A short default length, for tests that do not look at how well the model fits."""
+    monkeypatch.setattr("pyro_pacbnn.training.defaults._MOST_EPOCHS", 12)

@@ -143,6 +143,7 @@ def test_a_model_starts_where_its_prior_was_fitted(device, bayesian):
     assert pb.certify(bnn, blobs(12), passes=1).n == 6
 
 
+@pytest.mark.usefixtures("few_draws")
 def test_an_estimator_stays_on_its_device(device):
     x, y = (part.numpy() for part in blobs(60))
     model = pb.BNNClassifier(epochs=1, net="linear", device=str(device)).fit(x, y)

@@ -34,7 +34,10 @@ def stand_ins_for_pretrained_models(folder, monkeypatch):
 
 @pytest.mark.parametrize("auto", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("page", PAGES)
-def test_the_code_of_a_page_runs(page, auto, tmp_path, monkeypatch):
+def test_the_code_of_a_page_runs(page, auto, tmp_path, monkeypatch, request):
+    if not any("assert " in block for block in PAGES[page]):  # It says nothing about its results.
+        request.getfixturevalue("few_draws")
+        request.getfixturevalue("short_training")
     matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}

@@ -140,6 +140,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.usefixtures("few_draws")
 def test_the_network_runs_on_the_device(name, device, tmp_path):  # noqa: F811
     with runs_on(device):
         CALLS[name](SimpleNamespace(device=device, folder=tmp_path / "out"))

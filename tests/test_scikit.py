@@ -16,6 +16,7 @@ QUICK = {"net": "mlp:8", "epochs": 12}
 
 
 @parametrize_with_checks([pb.BNNClassifier(net="mlp:8"), pb.BNNRegressor(net="mlp:8")])
+@pytest.mark.usefixtures("few_draws")
 def test_scikit_learns_checks(estimator, check):
     needs_a_good_fit = check.func.__name__.endswith("_train")
     check(clone(estimator).set_params(epochs=100 if needs_a_good_fit else 4))

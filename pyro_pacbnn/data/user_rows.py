@@ -97,7 +97,8 @@ def as_targets(y: Any, x: Any) -> np.ndarray:
     if is_missing.any():
         raise DataError(
             f"y is missing (NaN) in {is_missing.sum():,} row(s), first in row "
-            f"{is_missing.argmax()}. Leave them out."
+            f"{is_missing.argmax()}. Leave them out if they have no target. If pandas made NaN of "
+            "a class such as NA, read the file with keep_default_na=False."
         )
     return targets
 

@@ -117,6 +117,7 @@ def visits(pacbnn):
 @pytest.mark.parametrize(
     "path", ["", "--epochs 1 --passes 9", "--prior gaussian --predictor ensemble --epochs 1"]
 )
+@pytest.mark.usefixtures("few_draws")
 def test_subjects_are_split_tested_and_counted_whole(pacbnn, visits, path):
     run = f"run visits.csv --target y --no-reports {path} --fraction 0.5 --test-fraction 0.2"
     run += " --prior-epochs 20" * ("gaussian" not in path)
@@ -138,6 +139,7 @@ def test_an_updated_ensemble_pays_and_shares_its_network_with_the_nll(pacbnn):
     assert "certificate-nll.json: the empirical risk matches" in pacbnn("verify runs/fruit").stdout
 
 
+@pytest.mark.usefixtures("few_draws")
 def test_a_network_with_noise_of_its_own_still_runs(pacbnn):
     Path("mine.py").write_text(
         "import torch\n"
@@ -153,6 +155,7 @@ def test_a_network_with_noise_of_its_own_still_runs(pacbnn):
     assert read("runs/fruit/certificate.json")["predictor"] == "gibbs"
 
 
+@pytest.mark.usefixtures("few_draws")
 def test_an_interrupted_default_run_resumes_to_the_same_certificate(pacbnn, clinic, monkeypatch):
     def stop_in_the_second_stage(bnn, held, seed):
         if Path("broken/checkpoints/prior-1.safetensors").exists():

@@ -39,6 +39,7 @@ def encoded_as_described(frame, about):
         "prices.csv --target price --claim coverage=0.7 --claim answered-error=0.5",
     ],
 )
+@pytest.mark.usefixtures("few_draws")
 def test_onnxruntime_decides_as_the_run_does(pacbnn, command, monkeypatch):
     if "prices" in command:  # Its one column of text is embedded.
         monkeypatch.setattr(table_inputs, "MOST_ONE_HOT", 1)
@@ -81,6 +82,7 @@ def test_load_run_predicts_a_released_run_as_the_command_does(pacbnn, name):
 
 
 @pytest.mark.parametrize("file", ["new.csv", "new.parquet"])
+@pytest.mark.usefixtures("few_draws")
 def test_a_file_in_parts_gives_the_predictions_of_the_whole(pacbnn, monkeypatch, file):
     pacbnn("run fruit.csv --target fruit --net mlp:8 --prior-epochs 4 --no-reports --out run")
     new = pd.read_csv("fruit.csv")

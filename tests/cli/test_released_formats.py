@@ -40,18 +40,18 @@ def test_a_released_run_verifies_against_its_data(pacbnn, format1, run, promise)
 
 
 @pytest.mark.parametrize(
-    ("run", "columns", "monte_carlo_error"),
+    ("run", "monte_carlo_errors"),
     [
-        ("classification", ["p(melon)", "entropy"], 0.005),
-        ("regression", ["mean", "std"], 20.0),
-        ("regression", ["prediction"], 0.01),
+        ("classification", {"p(melon)": 0.005, "entropy": 0.005}),
+        ("regression", {"mean": 20.0, "std": 20.0, "prediction": 0.01}),
     ],
 )
-def test_a_released_run_predicts_as_it_did(pacbnn, format1, run, columns, monte_carlo_error):
+def test_a_released_run_predicts_as_it_did(pacbnn, format1, run, monte_carlo_errors):
     now = pd.read_csv(io.StringIO(pacbnn(f"predict {run} new.csv --draws 2000").stdout))
     then = released_predictions(f"{run}-predictions.csv")
     assert set(then) <= set(now)
-    assert now[columns].to_numpy() == pytest.approx(then[columns].to_numpy(), abs=monte_carlo_error)
+    for column, error in monte_carlo_errors.items():
+        assert now[column].to_numpy() == pytest.approx(then[column].to_numpy(), abs=error)
 
 
 MORE = Path(__file__).parent / "format1-more"

@@ -81,7 +81,7 @@ def test_the_log_joint_is_the_users_own_with_minibatches_scaled(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_from_training_to_a_verified_certificate(name, guide, tmp_path):
     bnn = pb.BNN(MODELS[name](), guide=guide)
-    fit(bnn, DATA, epochs=15, batch_size=20, lr=0.05, validation=DATA)
+    fit(bnn, DATA, epochs=15, batch_size=20, lr=0.05, validation=(X[:2], Y[:2]))
     x, y = line(2000, seed=1)
     prediction = pb.predict(bnn, x, draws=30)
     assert 0.85 < pb.metrics.coverage(*prediction.interval(0.9), y) < 0.97
