@@ -1,5 +1,6 @@
 import gc
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -57,5 +58,13 @@ def few_draws(monkeypatch):
 
 @pytest.fixture
 def short_training(monkeypatch):
-    """A short default length, for tests that do not look at how well the model fits."""
-    monkeypatch.setattr("pyro_pacbnn.training.defaults._MOST_EPOCHS", 12)
+    """A few epochs at most, for tests that do not look at how well the model fits."""
+    from pyro_pacbnn.training import loop
+
+    def shortened(*arguments):
+        pace = choose_pace(*arguments)
+        epochs = min(pace.epochs, 6)
+        return replace(pace, epochs=epochs, warmup=pace.warmup * epochs / pace.epochs)
+
+    choose_pace = loop.choose_pace
+    monkeypatch.setattr(loop, "choose_pace", shortened)

@@ -17,11 +17,15 @@ from tests.support import ARCHITECTURES, Function, architecture, blobs, built, m
 def brute_force(bnn, data, repeats):
     """Draw weights, run a copy of the user's network on one example, and compare its label."""
     normals, net, wrong = bnn.posterior(), bnn.network(), 0
+    draws = {
+        net.get_parameter(name): normal.sample((repeats, len(data[1])))
+        for name, normal in normals.items()
+    }
     with torch.no_grad():
-        for _ in range(repeats):
-            for x, y in zip(*data, strict=True):
-                for name, normal in normals.items():
-                    net.get_parameter(name).copy_(normal.sample())
+        for repeat in range(repeats):
+            for row, (x, y) in enumerate(zip(*data, strict=True)):
+                for parameter, values in draws.items():
+                    parameter.copy_(values[repeat, row])
                 wrong += int(net(x[None].clone()).argmax() != y)
     return wrong / (repeats * len(data[1]))
 

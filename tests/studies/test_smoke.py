@@ -35,6 +35,7 @@ def trainings(study, preset, arm="paper-sgd"):
     return set().union(*map(behind, study.cells(Preset(preset, arm=arm)).values()))
 
 
+@pytest.mark.usefixtures("few_draws")
 @pytest.mark.parametrize("name", STUDIES)
 def test_smoke_preset_writes_tables_of_numbers(name, cache, tmp_path, monkeypatch):
     monkeypatch.setenv("PACBNN_DATA", str(tmp_path / "no-data"))
