@@ -84,6 +84,7 @@ def test_a_killed_run_keeps_the_features_that_it_had(pacbnn, frame, monkeypatch,
     assert sum(texts_read) == frame.review.nunique()
 
 
+@pytest.mark.usefixtures("few_draws")
 def test_a_run_finds_a_moved_backbone_and_refuses_another(pacbnn, frame, tmp_path, texts_read):
     pacbnn(RUN)
     (tmp_path / "bert").rename(tmp_path / "moved")
@@ -138,6 +139,7 @@ def photos(count):
 
 
 @pytest.mark.parametrize("build", [image_model, timm_model])
+@pytest.mark.usefixtures("few_draws")
 def test_a_folder_of_images_of_any_size(pacbnn, frame, tmp_path, build):
     build(tmp_path / "eyes")
     for index, (pixels, label) in enumerate(zip(*photos(100), strict=True)):

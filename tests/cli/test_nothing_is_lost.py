@@ -80,6 +80,7 @@ def test_a_second_run_on_a_folder_in_use_is_refused(pacbnn):
 
 
 @pytest.mark.parametrize(("size", "file"), [(3000, "safetensors"), (40_000, "posterior.nc")])
+@pytest.mark.usefixtures("few_draws")
 def test_a_full_disk_gives_one_line_and_the_run_resumes(pacbnn, size, file):
     resource = pytest.importorskip("resource")
     command = "run fruit.csv --target fruit --net mlp:8 --prior-epochs 4 --out full"

@@ -186,7 +186,7 @@ def test_an_estimator_keeps_its_encoder_and_its_labels(y, tmp_path):
 
 
 @pytest.mark.parametrize("predictor", ["ensemble", "gibbs", "draw"])
-@pytest.mark.usefixtures("few_draws")
+@pytest.mark.usefixtures("few_draws", "short_training")
 def test_an_estimator_of_any_predictor(predictor, tmp_path):
     model = pb.BNNRegressor(options={"predictor": predictor}, **QUICK).fit(FRAME, FRAME["a"] + 50)
     reopened(model.certificate_, tmp_path)
