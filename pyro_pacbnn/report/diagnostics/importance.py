@@ -196,10 +196,10 @@ def _checked_guide(bnn: BNN, train: Data, count: int, seed: int) -> tuple[GuideC
 
 
 def _log_likelihood(
-    bnn: BNN, train: Data, count: int, samples: Values | None, seed: int
+    bnn: BNN, train: Data, count: int, samples: Samples | None, seed: int
 ) -> np.ndarray:
     def networks() -> Iterator[Values]:
-        return weight_draws(bnn, count, seed, "diagnostics", samples=samples)
+        return weight_draws(bnn, count, seed, "diagnostics", samples=samples_of(samples))
 
     return _known(bnn, *run_labelled(bnn, train, networks, seed=seed))
 
