@@ -118,4 +118,4 @@ class _ArgumentsOfCertify(Vocabulary):
             values = f"X[:, {value}]" if str(value).isdecimal() else f"X[{value!r}]"
         if setting == "group":
             return f"groups={values} (in any fit_prior too)"
-        return f"time={values} (for a model that is held out)"
+        return f"time={values}" if value == ROW_ORDER else f"time={values} (with held_out=True)"

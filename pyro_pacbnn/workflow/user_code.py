@@ -25,7 +25,8 @@ def import_object(spec: str, option: str) -> Any:
     module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
     sys.path.insert(0, str(path.parent))
     try:
-        module_spec.loader.exec_module(module)
+        # Not through the loader, whose cache misses an edit of the same size within one second.
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except Exception as error:
         raise UsageError(f"{option}: {file} raised {type(error).__name__}: {error}") from error
     finally:

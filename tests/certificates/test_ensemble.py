@@ -189,7 +189,7 @@ class TestSubjects:
     def test_they_are_split_and_counted_whole(self):
         first, second = pb.split_indices(len(self.ids), 0.5, 0, self.ids)
         assert len({*self.ids[first]}) == 40 and not {*self.ids[first]} & {*self.ids[second]}
-        by_row = pb.certify(self.model(None), self.data, predictor="draw")
+        by_row = pb.certify(self.model(None), self.data, predictor="draw", independent=True)
         bnn = self.model(self.ids)
         for predictor in ("ensemble", "gibbs"):
             certificate = pb.certify(bnn, self.data, predictor=predictor, groups=self.ids)

@@ -54,6 +54,7 @@ def test_independent_rows_pass(name):
         ("subjects with an id", "column"),
         ("subjects with an id, and a quantity as the target", "column"),
         ("subjects with an id, and noise of 1.5", "column"),
+        ("subjects with an id, and 25% of labels flipped", "column"),
         ("subjects without an id", "twins"),
         ("subjects without an id, with two rows each", "twins"),
         ("subjects without an id, and noise of 0.7", "twins"),

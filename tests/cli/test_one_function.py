@@ -72,6 +72,7 @@ def write(table, name):
 
 
 @pytest.mark.parametrize(("seed", "trained_on"), [(0, "csv"), (1, "parquet"), (2, "csv")])
+@pytest.mark.usefixtures("few_draws")
 def test_every_front_end_and_format_gives_the_same_decisions(pacbnn, seed, trained_on):
     table, new = awkward_table(seed, 600), awkward_table(seed + 12, 150).drop(columns=TARGET)
     write(table, "old")

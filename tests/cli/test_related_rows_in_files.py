@@ -83,3 +83,14 @@ def test_another_systems_scores_are_checked_too(pacbnn):
     table.drop(columns="who").to_csv("rows.csv", index=False)
     pacbnn(f"{command} --time row-order --independent")
     assert stored("out").n == 480 and "from row 121 to row 600" in pacbnn("verify out").stdout
+
+
+def test_a_run_from_before_the_check_resumes_with_a_caution(pacbnn):
+    write(problems.shuffled(problems.subjects(0.1, has_id=True)))
+    pacbnn(f"run rows.csv {QUICK} --independent --out new")
+    plan = json.loads(Path("new/run.json").read_text()) | {"format": 5}
+    del plan["settings"]["independent"]
+    Path("old/checkpoints").mkdir(parents=True)
+    Path("old/checkpoints/run.json").write_text(json.dumps(plan))
+    pacbnn(f"run rows.csv {QUICK} --out old --resume")
+    assert any("--group mrn" in caution for caution in stored("old").cautions)

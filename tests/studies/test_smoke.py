@@ -125,6 +125,7 @@ def test_a_users_prior_reaches_each_study_that_has_one_and_spares_the_committed_
         "defaults",
         "logistic",
         "coverage",
+        "related-rows",
         "unfamiliar",
         "tables",
         "table-settings",

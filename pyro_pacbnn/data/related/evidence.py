@@ -54,7 +54,11 @@ class Trial:
             self.weights = self.weights * among
 
     def evidence(
-        self, near: np.ndarray, stranger: np.ndarray, least_rise_of_all: float = _LEAST_RISE
+        self,
+        near: np.ndarray,
+        stranger: np.ndarray,
+        least_rise_of_all: float = _LEAST_RISE,
+        ratio: float = _LEAST_RATIO,
     ) -> Evidence | None:
         """The first scope in which leaving relatives out multiplies the error, and matters.
 
@@ -62,6 +66,7 @@ class Trial:
             near: For each of `rows`, the row that predicts it, or -1 if it has no relative.
             stranger: For each, the nearest row that is no relative.
             least_rise_of_all: What that must add to the error of the whole scope.
+            ratio: By how much it must multiply the error.
         """
         for scope, is_in_scope in self.sample.scopes().items():
             rows = self.by_scope[scope]
@@ -74,9 +79,7 @@ class Trial:
             share = min(self.weights[is_in_scope].mean() * has_both.mean(), 1.0)
             rises = after - before
             is_clear = rises.sum() > STANDARD_ERRORS * math.sqrt(np.square(rises).sum())
-            is_large = after.mean() >= max(
-                _LEAST_RATIO * before.mean(), before.mean() + _LEAST_RISE
-            )
+            is_large = after.mean() >= max(ratio * before.mean(), before.mean() + _LEAST_RISE)
             if is_clear and is_large and share * rises.mean() >= least_rise_of_all:
                 return Evidence(scope, float(share), float(before.mean()), float(after.mean()))
         return None

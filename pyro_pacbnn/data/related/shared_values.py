@@ -7,11 +7,12 @@ import pandas as pd
 
 from pyro_pacbnn.data.related.columns import Column
 from pyro_pacbnn.data.related.evidence import FEWEST_GROUPS, STANDARD_ERRORS, Evidence, Trial
-from pyro_pacbnn.data.related.neighbours import Neighbours, sharing
+from pyro_pacbnn.data.related.neighbours import Nearest, Neighbours, sharing
 from pyro_pacbnn.data.related.sample import RUN_LENGTH, Sample
 
 _COLUMNS_TRIED = 3
 _SHARE_OF_CHANCE = 0.85
+_SHARE_RECOGNISED = 0.8
 _FEWEST_PAIRS = 16
 _GROUPS_IN_A_CLASS = 4
 _LEAST_RISE_OF_ALL = 0.03  # Equal values leave less doubt than near ones do.
@@ -33,6 +34,9 @@ def subject_columns(sample: Sample, window: int) -> Iterator[tuple[Column, Evide
         # A subject's rows need not be nearest to one another, if the model can read the id.
         if evidence is None and _is_like_an_id(sample, column, codes, neighbours):
             evidence = trial.evidence(nearest.relative, nearest.stranger)
+        # Labels that vary within a subject keep the error high, even with its relatives.
+        if evidence is None and _are_all_there_is_to_learn(sample, trial.rows, nearest):
+            evidence = trial.evidence(near, nearest.stranger, ratio=1)
         if evidence is not None:
             yield column, evidence
 
@@ -133,6 +137,14 @@ def _is_like_an_id(
     by_the_next = sample.wrong(rows, order[above % len(order)]).mean()
     by_chance = sample.wrong(rows, np.roll(rows, 1)).mean()
     return bool(2 * by_the_next > sample.wrong(rows, mates).mean() + by_chance)
+
+
+def _are_all_there_is_to_learn(sample: Sample, rows: np.ndarray, nearest: Nearest) -> bool:
+    """Whether the inputs give a row's relatives away, and a stranger predicts as chance does."""
+    by_chance = sample.wrong(rows, sample.shuffled[rows]).mean()
+    by_strangers = sample.wrong(rows, nearest.stranger).mean()
+    is_recognised = np.mean(nearest.of_all == nearest.relative) > _SHARE_RECOGNISED
+    return bool(is_recognised and by_strangers > _SHARE_OF_CHANCE * by_chance)
 
 
 def _target_bins(sample: Sample) -> np.ndarray:
