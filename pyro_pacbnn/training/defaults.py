@@ -57,6 +57,9 @@ def choose_pace(
     rate = None
     if must_travel and is_for_bound and optimizer in ("auto", "whitened-adam"):
         rate = min(0.3, 5 / math.sqrt(epochs * steps_in_epoch))
+        read = (z for name, z in bnn.latents.items() if name not in bnn.nuisance_latents)
+        if defaults.measures_steps and any(latent.is_positive for latent in read):
+            rate = min(rate, _ELBO_RATE)  # Longer steps of a logarithm's spread soon overflow.
     elif must_travel and is_posterior and optimizer == "auto":
         rate = _ELBO_RATE
     return Pace(epochs, warmup or 0, rate)

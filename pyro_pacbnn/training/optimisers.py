@@ -71,7 +71,7 @@ class Optimiser(PyroOptim):
         self.lr = 0.0 if callable(self.kind) else lr or default_lr or DEFAULT_RATES[self.kind]
         if self.kind in ("auto", "whitened-adam"):
             if training_defaults(checkpoint_format).measures_steps:
-                self.whitening = Whitening(bnn, self.kind == "auto", self.lr)
+                self.whitening = Whitening(bnn, self.kind == "auto")
                 self.pieces = self.whitening.pieces()
             else:
                 self.pieces = pieces_by_name(bnn, self.kind == "auto")

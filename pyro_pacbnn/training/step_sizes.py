@@ -25,8 +25,6 @@ from pyro_pacbnn.model.priors.latents import latent_sites
 PLAIN_UNIT = 0.1
 # A noise scale must follow residuals that shrink by orders of magnitude, so it takes long steps.
 NOISE_UNIT = 10.0
-# A logarithm that moves by more than this in a step can overflow within a few dozen.
-_LONGEST_LOG_STEP = 0.05
 _PROBES = 8
 
 
@@ -54,11 +52,11 @@ class LatentStep:
         return torch.maximum(self.unit, (loc.detach() - self.middle).abs_().div_(2))
 
 
-def latent_steps(bnn: BNN, is_automatic: bool, rate: float) -> dict[str, LatentStep]:
+def latent_steps(bnn: BNN, is_automatic: bool) -> dict[str, LatentStep]:
     """Each latent's step is the width of its prior.
 
     If `is_automatic`, it is cut to what keeps a network's signal alive under a vague prior, and
-    grows far from the prior's middle. `rate` is the learning rate that multiplies it.
+    grows far from the prior's middle.
     """
     with seeded(0, "step sizes"):
         sites = latent_sites(typical_trace(bnn.program)[0])
@@ -76,8 +74,6 @@ def latent_steps(bnn: BNN, is_automatic: bool, rate: float) -> dict[str, LatentS
             width = width.clamp_min(PLAIN_UNIT)
         unit = width.clamp_max(limits.get(name, math.inf))
         is_scale = not latent.is_real and name not in bnn.sites
-        if is_scale and is_automatic:
-            unit = unit.clamp_max(_LONGEST_LOG_STEP / rate)
         if name in noise:
             unit = middle.new_full((), NOISE_UNIT)
         steps[name] = LatentStep(_compact(unit), _compact(middle), is_automatic and not is_scale)

@@ -52,11 +52,10 @@ def trainable(bnn: BNN) -> dict[str, Tensor]:
 class Whitening:
     """Cuts the parameters into pieces, and says what step each element of the guide should take."""
 
-    def __init__(self, bnn: BNN, is_automatic: bool, rate: float) -> None:
+    def __init__(self, bnn: BNN, is_automatic: bool) -> None:
         self.bnn = bnn
         self.is_automatic = is_automatic
-        self.rate = rate
-        self.steps = latent_steps(bnn, is_automatic, rate)
+        self.steps = latent_steps(bnn, is_automatic)
         self.in_guide = [p for n, p in trainable(bnn).items() if n.startswith("variational.")]
         self.in_prior = set(map(id, bnn.program.learned_parameters().values()))
 
@@ -90,7 +89,7 @@ class Whitening:
         if not self.in_guide:
             return {}
         if self.in_prior:
-            self.steps = latent_steps(self.bnn, self.is_automatic, self.rate)
+            self.steps = latent_steps(self.bnn, self.is_automatic)
         if isinstance(guide, MeanField):
             parts = [self.steps[n].at(loc) for n, loc in guide.unflatten(guide.loc.data).items()]
             return {id(guide.loc): torch.cat([part.flatten() for part in parts])}
