@@ -57,7 +57,7 @@ class BNN(ModelParts):
             none. Latents that either samples join the guide at the first batch of inputs.
         guide: `"mean-field"`, `"auto-normal"`, or a function from a Pyro model to a guide.
         init_scale: The guide's first scale. By default, the prior's own where the prior is
-            centred on a network, and at most 0.01 elsewhere.
+            centred on a network, and elsewhere one that moves a weight by at most 0.01.
         seed: Seeds the fresh initialisation that a prior may be centred on.
 
     Attributes:

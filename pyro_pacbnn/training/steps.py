@@ -150,7 +150,7 @@ class TracedStep(Step):
         """log q at the draw. Late in training, a Gaussian's gradient goes through the draw alone.
 
         The part left out has mean zero. Without it the noise vanishes as the guide nears a Gaussian
-        posterior, but is larger far from it (Roeder, Wu and Duvenaud, 2017).
+        posterior, but is larger far from it.
         """
         if _SETTLING <= self.objective.done < 1:
             for site in latent_sites(guide_trace).values():

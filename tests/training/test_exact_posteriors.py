@@ -13,7 +13,7 @@ from pyro.infer.reparam import LocScaleReparam
 from torch import nn
 
 import pyro_pacbnn as pb
-from tests.support import built, fit
+from tests.support import built, fit, same_state, state_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_pacbnn.TrainingWarning")
 
@@ -177,3 +177,32 @@ def test_the_defaults_find_the_exact_posterior(problem, guide, form):
         # The best factorised Gaussian has the posterior's conditional variances.
         precision = to_weights.T @ exact_covariance.inverse() @ to_weights
         assert ((covariance.diag() * precision.diag()).sqrt() - 1).abs().max() < 0.15
+
+
+class Interrupted(Exception):
+    pass
+
+
+@pytest.mark.parametrize("guide", ["mean-field", "auto-normal", "own full-rank"])
+@pytest.mark.parametrize("is_same_object", [True, False])
+def test_measured_steps_resume_as_they_were(guide, is_same_object, tmp_path):
+    problem = PROBLEMS["three scales"]
+
+    def model():
+        net = built(lambda: nn.Linear(3, 1, bias=False))
+        return pb.BNN(net, direct(problem.root), pb.likelihoods.Gaussian(0.5), GUIDES[guide])
+
+    def interrupt(_, row):
+        if row["epoch"] == 2:
+            raise Interrupted
+
+    options = {"epochs": 4, "batch_size": 5}
+    unbroken = model()
+    fit(unbroken, problem.data(), **options)
+    options |= {"checkpoint": tmp_path / "fit.safetensors", "resume": True}
+    broken = model()
+    with pytest.raises(Interrupted):
+        fit(broken, problem.data(), callback=interrupt, **options)
+    resumed = broken if is_same_object else model()
+    fit(resumed, problem.data(), **options)
+    assert same_state(state_of(resumed), state_of(unbroken))
