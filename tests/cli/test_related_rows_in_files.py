@@ -5,9 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 
 import pyro_pacbnn as pb
 from studies import related_problems as problems
+
+pytestmark = pytest.mark.usefixtures("few_draws")
 
 QUICK = "--target ill --net linear --epochs 2 --no-reports"
 
@@ -51,19 +54,15 @@ def test_a_series_is_refused_and_then_measured_by_period(pacbnn):
     assert not Path("runs").exists()
 
 
-def test_a_run_in_time_order_is_drawn_verified_and_predicts_without_the_time(pacbnn):
+def test_a_run_in_time_order_is_verified_and_predicts_without_the_time(pacbnn):
     table = write(problems.dated, 600).drop(columns="row")
     table.to_csv("rows.csv", index=False)
-    pacbnn("run rows.csv --target ill --net linear --epochs 2 --time day")
+    pacbnn(f"run rows.csv {QUICK} --time day")
     assert stored().time == "day" and len(stored().periods) == 5
-    assert "The error of each period" in Path("runs/rows/report.html").read_text()
     assert "the risk of each period matches" in pacbnn("verify runs/rows").stdout
     model = pb.load_run("runs/rows")
     assert model.time == "day" and len(model.predict(table.drop(columns="day"))) == 600
-    assert (
-        "finished"
-        in pacbnn("run rows.csv --target ill --net linear --epochs 2 --time day --resume").stdout
-    )
+    assert "finished" in pacbnn(f"run rows.csv {QUICK} --time day --resume").stdout
 
 
 def test_another_systems_scores_are_checked_too(pacbnn):
@@ -83,6 +82,7 @@ def test_another_systems_scores_are_checked_too(pacbnn):
     table.drop(columns="who").to_csv("rows.csv", index=False)
     pacbnn(f"{command} --time row-order --independent")
     assert stored("out").n == 480 and "from row 121 to row 600" in pacbnn("verify out").stdout
+    assert "The error of each period" in Path("out/report.html").read_text()
 
 
 def test_a_run_from_before_the_check_resumes_with_a_caution(pacbnn):

@@ -111,7 +111,7 @@ class HoldOut(Proof[Sequence[Predictor]]):
         again: Remeasuring | None,
     ) -> list[str]:
         """`model` has the candidates that may be the certified one."""
-        rechecking.require_positive_counts(self.draws, self.members, self.grid)
+        self._require_whole()
         may_be_binomial = is_a_count(terms.loss, terms.several_targets)
         if self.inequality not in (("binomial", "kl") if may_be_binomial else ("kl",)):
             raise CertificateError("the certificate's inequality does not fit its loss")
@@ -150,6 +150,9 @@ class HoldOut(Proof[Sequence[Predictor]]):
         if self.columns_with_gaps is None:  # As in every certificate up to format 4.
             del entries["columns_with_gaps"]
         return entries
+
+    def _require_whole(self) -> None:
+        rechecking.require_positive_counts(self.draws, self.members, self.grid)
 
     def _log_ratio(self) -> float | None:
         """What a model pays for having learned from the counted rows. This one has not."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
 import torch
-from torch import nn
 
 from pyro_pacbnn._processes import Team
 from pyro_pacbnn._random import generator
@@ -110,30 +109,6 @@ class InTimeOrder(HoldOut):
         by_blocks = self._by_blocks(self.claim_rates.get(claim.name, ()), terms)
         return min(by_counts, 1 - by_blocks) if claim.is_lower else max(by_counts, by_blocks)
 
-    def recheck(
-        self,
-        terms: Terms,
-        model: Sequence[Predictor],
-        network: nn.Module | None,
-        again: Remeasuring | None,
-    ) -> list[str]:
-        rechecking.require_positive_counts(self.spacing)
-        if len(self.periods) != BLOCKS or self.claim_rates.keys() != {c.name for c in self.claims}:
-            raise CertificateError("the certificate leaves out some of its periods")
-        passed = super().recheck(terms, model, network, again)
-        if again is None:
-            return passed
-        split = again.split.changed(held_rows=_timeline(again.split).later_rows)
-        on_all = Measurement.of(model[0], split, request_of(terms, again, model[0]), Team())
-        found = self._with_blocks(on_all, split)
-        for stored, period in zip(self.periods, found.periods, strict=True):
-            risks = terms.scaled(stored.risk), terms.scaled(period.risk)
-            rechecking.require_close("risk of a period", *risks, absolute=2 / period.rows)
-        for claim in self.claims:
-            bounds = claim.bound, found.bound_of(claim, terms)
-            rechecking.require_close(f"bound on {claim.name}", *bounds, absolute=0.005)
-        return [*passed, "the risk of each period matches the data"]
-
     def condition(self) -> str:
         order = "" if self.time == ROW_ORDER else f" in the order of {shown(self.time)}"
         rows = "the rows" if self.spacing == 1 else f"rows {self.spacing:,} or more apart{order}"
@@ -148,6 +123,28 @@ class InTimeOrder(HoldOut):
         rows = sum(period.rows for period in self.periods)
         spacing = f"{self.spacing:,}, in {rows:,} later rows"
         return super().figures() | {"spacing": spacing, "by period": risks}
+
+    def _require_whole(self) -> None:
+        super()._require_whole()
+        rechecking.require_positive_counts(self.spacing)
+        if len(self.periods) != BLOCKS or self.claim_rates.keys() != {c.name for c in self.claims}:
+            raise CertificateError("the certificate leaves out some of its periods")
+
+    def _recheck_counts(
+        self, terms: Terms, candidates: Sequence[Predictor], again: Remeasuring
+    ) -> str:
+        said = super()._recheck_counts(terms, candidates, again)
+        predictor = candidates[0]
+        split = again.split.changed(held_rows=_timeline(again.split).later_rows)
+        on_all = Measurement.of(predictor, split, request_of(terms, again, predictor), Team())
+        found = self._with_blocks(on_all, split)
+        for stored, period in zip(self.periods, found.periods, strict=True):
+            risks = terms.scaled(stored.risk), terms.scaled(period.risk)
+            rechecking.require_close("risk of a period", *risks, absolute=2 / period.rows)
+        for claim in self.claims:
+            bounds = claim.bound, found.bound_of(claim, terms)
+            rechecking.require_close(f"bound on {claim.name}", *bounds, absolute=0.005)
+        return f"{said}, and the risk of each period matches too"
 
     def _by_blocks(self, means: Sequence[float], terms: Terms) -> float:
         return series.block_bound(means, terms.delta / (1 + len(self.claims)))
