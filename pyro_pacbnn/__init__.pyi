@@ -41,8 +41,8 @@ from pyro_pacbnn.stats import inequalities as inequalities
 from pyro_pacbnn.storage import load as load
 from pyro_pacbnn.training import augment as augment
 from pyro_pacbnn.training import baselines as baselines
+from pyro_pacbnn.training.fitting import fit as fit
 from pyro_pacbnn.training.last_layer import laplace as laplace
-from pyro_pacbnn.training.loop import fit as fit
 from pyro_pacbnn.training.prior_fitting import fit_prior as fit_prior
 from pyro_pacbnn.uncertainty import metrics as metrics
 from pyro_pacbnn.uncertainty.classification import (

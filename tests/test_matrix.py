@@ -21,7 +21,7 @@ PRIORS = {
     "layer-scale": (support.layer_scale, "monte-carlo"),
     "shared-scale": (support.shared_scale, "monte-carlo"),
     "non-centred": (support.non_centred, "upper-bound"),
-    "torch-mixture": (support.torch_mixture, "monte-carlo"),
+    "torch-mixture": (support.torch_mixture, "upper-bound"),
 }
 GUIDES = {"mean-field": "mean-field", "auto-normal": "auto-normal", "low-rank": support.low_rank}
 

@@ -66,6 +66,8 @@ class BNN(ModelParts):
         likelihood: The model's own copy of the likelihood.
         columns: The names of the inputs, if it was trained on a DataFrame. Later ones are matched
             by them.
+        kl_weight: The weight of the KL in its last `fit`, or None. Below 1, the posterior is
+            tempered: narrower than Bayes' rule would make it.
     """
 
     @with_global_lock

@@ -73,6 +73,7 @@ class ModelParts(nn.Module):
         self.guide_spec = guide
         self.init_scale = init_scale
         self.seed = seed
+        self.kl_weight: float | None = None
         self.columns: tuple[str, ...] = fitted.columns if fitted else ()
         self.input_form: Form | None = fitted.input_form if fitted else None
         self.own_latents: tuple[str, ...] = ()

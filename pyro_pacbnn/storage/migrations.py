@@ -40,6 +40,7 @@ def upgrade_model(
     provenance.setdefault("noise", None)
     # Before format 5 a prior read its parameters unrounded, and such a model goes on doing so.
     provenance.setdefault("learned", [])
+    description.setdefault("kl_weight", None)
 
 
 def _mark_each_parameter(
@@ -77,12 +78,15 @@ class TrainingDefaults:
             warm-up of the KL and a higher rate.
         measures_steps: Whether the guide's step sizes are measured as it trains, or set once by
             its parameters' names.
+        stage_shares: Where the KL's weight is chosen, the shares of the length that the first stage
+            and each later one take, rounded up, if the stages do not have the present lengths.
     """
 
     prior_scale: float | None = None
     epochs: int | None = None
     paces_posteriors: bool = True
     measures_steps: bool = True
+    stage_shares: tuple[float, float] | None = None
 
 
 def training_defaults(checkpoint_format: int) -> TrainingDefaults:
@@ -91,7 +95,9 @@ def training_defaults(checkpoint_format: int) -> TrainingDefaults:
         return TrainingDefaults(
             prior_scale=0.1, epochs=20, paces_posteriors=False, measures_steps=False
         )
-    return TrainingDefaults(measures_steps=checkpoint_format >= 3)
+    if checkpoint_format == 2:
+        return TrainingDefaults(measures_steps=False, stage_shares=(1 / 2, 1 / 6))
+    return TrainingDefaults()
 
 
 # --- Certificates ---------------------------------------------------------------------------------

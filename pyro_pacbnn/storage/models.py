@@ -117,6 +117,7 @@ def _description(bnn: BNN, left_out: backbones.Described, samples: tuple[Seen, .
         "likelihood": specs.describe_likelihood(bnn.likelihood),
         "guide": specs.describe_guide(bnn.guide_spec),
         "seed": bnn.seed,
+        "kl_weight": bnn.kl_weight,
         "dtype": str(bnn.dtype).removeprefix("torch."),
         "frozen": [
             name
@@ -312,6 +313,7 @@ class _StoredModel:
         """Give a newly built model the stored values, its guide's among them."""
         bnn.to(self._dtype)
         bnn.columns = self._columns
+        bnn.kl_weight = self.description["kl_weight"]
         bnn.program.learned_names = tuple(self.description["provenance"]["learned"])
         form = self.description["input_form"]
         if self.description["observer"]:  # Its own latents join the guide only at a first batch.

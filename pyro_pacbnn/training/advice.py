@@ -14,7 +14,9 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.forward.final_activation import last_squash
 from pyro_pacbnn.model.initialisation import running_norms
 from pyro_pacbnn.model.likelihoods import Classification, Gaussian
+from pyro_pacbnn.model.overrides import is_overridden
 from pyro_pacbnn.training.feeding import Feed
+from pyro_pacbnn.training.options import Options
 
 _EXAMPLES_READ = 1024
 _FAR = 20.0  # A scale is far from 1 beyond this factor.
@@ -26,8 +28,11 @@ _FALL_IN_SHARE = 0.04
 class Adviser:
     """Looks at a model before its training, and at the figures of that training after it."""
 
-    def __init__(self, bnn: BNN, feed: Feed) -> None:
+    def __init__(self, bnn: BNN, feed: Feed, options: Options) -> None:
         self.bnn = bnn
+        self.n = feed.n
+        is_elbo = options.objective != "certificate" and not is_overridden(bnn)
+        self.has_whole_kl = bool(bnn.latents) and is_elbo and options.kl_weight >= 1
         step = math.ceil(len(feed.examples) / _EXAMPLES_READ)
         x, y = feed.tensors or feed.prepared(*feed.examples.take(slice(None, None, step)))
         self.x = x[::step] if feed.tensors else x

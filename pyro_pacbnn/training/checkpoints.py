@@ -31,14 +31,22 @@ from pyro_pacbnn.training.optimisers import Optimiser
 FORMAT = 3
 
 
-def format_of(path: Path | None) -> int:
-    """That of the checkpoint there, which a run keeps to its end, or else the present one."""
-    if path is None or not path.exists():
-        return FORMAT
-    header = read_tensors(path)[1]
-    if header.get("format") not in range(1, FORMAT + 1) or "history" not in header:
-        raise StorageError(f"{path} is not a checkpoint that this release can read")
-    return int(header["format"])
+@dataclass(frozen=True)
+class Origin:
+    """The format and the warm-up that a run began with, which it keeps to its end."""
+
+    format: int
+    warmup: float | None = None
+
+    @classmethod
+    def of(cls, path: Path | None, format_: int = FORMAT) -> "Origin":
+        """That of the checkpoint there, or else of a new run in that format."""
+        if path is None or not path.exists():
+            return cls(format_)
+        header = read_tensors(path)[1]
+        if header.get("format") not in range(1, FORMAT + 1) or "history" not in header:
+            raise StorageError(f"{path} is not a checkpoint that this release can read")
+        return cls(int(header["format"]), header["settings"].get("warmup", 0))
 
 
 @contextmanager

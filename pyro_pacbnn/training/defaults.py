@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.overrides import is_overridden
 from pyro_pacbnn.storage.migrations import training_defaults
-from pyro_pacbnn.training.optimisers import OptimiserFactory
+from pyro_pacbnn.training.checkpoints import Origin
+from pyro_pacbnn.training.options import Options
 
 _MOST_STEPS = 6000
 _FEWEST_STEPS = 1500
@@ -33,27 +34,20 @@ def default_epochs(bnn: BNN, steps_in_epoch: int, is_long: bool = True) -> int:
     return min(max(round(steps / steps_in_epoch), _FEWEST_EPOCHS), _MOST_EPOCHS)
 
 
-def choose_pace(
-    bnn: BNN,
-    steps_in_epoch: int,
-    objective: str,
-    optimizer: str | OptimiserFactory,
-    epochs: int | None,
-    warmup: float | None,
-    checkpoint_format: int,
-) -> Pace:
-    """A run that resumes keeps the defaults that its checkpoint's format was begun with."""
-    defaults = training_defaults(checkpoint_format)
-    is_for_bound = objective == "certificate"
+def choose_pace(bnn: BNN, steps_in_epoch: int, options: Options, origin: Origin) -> Pace:
+    """A run that resumes keeps the defaults that it began with."""
+    defaults = training_defaults(origin.format)
+    optimizer = options.optimizer
+    is_for_bound = options.objective == "certificate"
     is_posterior = bool(bnn.sites) and defaults.paces_posteriors and not is_for_bound
     # Around trained weights the means barely move, and long steps would only add KL.
     must_travel = not bnn.centred_on("pretrained")
-    if epochs is None:
-        is_long = is_posterior and must_travel
-        epochs = defaults.epochs or default_epochs(bnn, steps_in_epoch, is_long)
-        # At full weight from the start, the KL switches units off before they have learned.
-        if warmup is None and is_long and not is_overridden(bnn):
-            warmup = epochs / 2
+    is_long = is_posterior and must_travel
+    epochs = options.epochs or defaults.epochs or default_epochs(bnn, steps_in_epoch, is_long)
+    warmup = origin.warmup if options.warmup is None else options.warmup
+    # At full weight from the start, the KL switches units off before they have learned.
+    if warmup is None and is_long and not (bnn.provenance.is_trained or is_overridden(bnn)):
+        warmup = epochs / 2
     rate = None
     if must_travel and is_for_bound and optimizer in ("auto", "whitened-adam"):
         rate = min(0.3, 5 / math.sqrt(epochs * steps_in_epoch))

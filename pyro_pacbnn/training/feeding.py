@@ -40,17 +40,22 @@ class Feed:
     """
 
     def __init__(
-        self, bnn: BNN, data: Data, batch_size: int, augment: Augmentation | None, for_bound: bool
+        self,
+        bnn: BNN,
+        data: Data,
+        batch_size: int,
+        augment: Augmentation | None,
+        for_bound: bool,
+        rows: Tensor | None = None,
     ) -> None:
         self.bnn = bnn
         self.augment = augment
         self.team = Team()
         self.portion = Portion(batch_size)
-        self.examples = everything = as_examples(matched(bnn, data))
-        self.n = len(everything)
-        # A posterior that serves as the prior has had its part once already.
-        is_update = isinstance(bnn.prior, FittedPrior) and bnn.prior.is_posterior
-        if (for_bound or is_update) and (split := bnn.provenance.split):
+        everything = as_examples(matched(bnn, data))
+        self.examples = everything if rows is None else everything.subset(rows)
+        self.n = len(self.examples)
+        if (for_bound or is_update(bnn)) and (split := bnn.provenance.split):
             self.examples = _bound_part(split, everything)
             self.n = split.n
         is_indexed = isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
@@ -135,6 +140,11 @@ class Feed:
         if not getattr(bnn.output_likelihood, "skipped_labels", ()):
             require_in_support(trial.distribution, targets)
         return bnn.place(x), bnn.place(y)  # The user's model gets them as the user gave them.
+
+
+def is_update(bnn: BNN) -> bool:
+    """Whether its prior is a posterior, which has had its part of the data once already."""
+    return isinstance(bnn.prior, FittedPrior) and bnn.prior.is_posterior
 
 
 def _bound_part(split: SplitRecord, examples: Examples) -> Examples:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from scipy.optimize import minimize
+from scipy.optimize import brentq, minimize
 from torch import Tensor, nn
 
 from pyro_pacbnn._checks import require_count, require_positive
@@ -23,6 +23,10 @@ from pyro_pacbnn.model.guides.kronecker import AutoKronecker
 from pyro_pacbnn.training.loop import choose_device
 
 _LOG_REACH = 15.0
+# Draws may add this many times the training NLL that the quadratic approximation expects of them.
+_TOLERATED_EXCESS = 2.0
+_PROBED_ROWS = 2048
+_PROBES = 4
 
 
 @in_full_precision()
@@ -40,7 +44,9 @@ def laplace(
     The posterior is centred on the trained weights. Its precision is I / s^2 + G (x) A for the
     prior N(0, s^2), where A sums h h' over the layer's inputs h, and G is the mean Hessian of the
     NLL in the outputs (Ritter, Botev and Barber 2018). For a regression that is exact. The scale s
-    maximises the approximation's evidence (MacKay 1992).
+    maximises the approximation's evidence (MacKay 1992). Around a classifier that fits its data
+    almost perfectly the loss is far from quadratic, and that s would drown the network in noise.
+    So s is lowered until draws add at most twice the training NLL that the approximation expects.
 
     Args:
         net: A plain module whose outputs are those of an `nn.Linear`. It is not changed.
@@ -77,6 +83,8 @@ def laplace(
         is_learned = getattr(reader, "scale", None) == "learned"
         noise = None if is_learned else float(getattr(reader, "scale", 1.0))
         scale, noise = curvature.best_scales(float(mean.square().sum()), prior_scale, noise)
+        if prior_scale is None and not isinstance(reader, likelihoods.Gaussian):
+            scale = curvature.narrowed(scale, reader)
         if is_learned:
             reader.log_scale.fill_(math.log(noise))
     point.net.requires_grad_(False)
@@ -130,13 +138,19 @@ def _last_layer(net: nn.Module, x: Tensor) -> nn.Linear:
 
 @dataclass(frozen=True)
 class _Curvature:
-    """The eigenvectors of G and A, and the eigenvalues of their product at a noise of 1."""
+    """The eigenvectors of G and A, and the eigenvalues of their product at a noise of 1.
+
+    `features` and `outputs` are the layer's inputs and outputs on some of the `rows` examples.
+    """
 
     left: Tensor
     right: Tensor
     values: Tensor
     squared_error: float
     targets: int
+    features: Tensor
+    outputs: Tensor
+    rows: int
 
     @classmethod
     def of(cls, point: BNN, layer: nn.Linear, examples: Examples, size: int) -> "_Curvature":
@@ -146,6 +160,8 @@ class _Curvature:
         by_inputs = by_outputs = torch.zeros((), dtype=torch.float64, device=point.device)
         squared_error = 0.0
         count = 0
+        step = math.ceil(len(examples) / _PROBED_ROWS)
+        probed = []
         for x, y in examples.batches(size):
             outputs = called(point.net, point.place(x).clone()).double()
             require_finite(outputs)
@@ -158,7 +174,10 @@ class _Curvature:
             if layer.bias is not None:
                 features = nn.functional.pad(features, (0, 1), value=1)
             by_inputs = by_inputs + features.T @ features
-            by_outputs = by_outputs + _summed_hessian(reader, outputs.view(-1, layer.out_features))
+            outputs = outputs.view(-1, layer.out_features)
+            by_outputs = by_outputs + _summed_hessian(reader, outputs)
+            chosen = slice(-count % step, None, step)
+            probed.append([part[chosen].to("cpu", copy=True) for part in (features, outputs)])
             count += len(features)
         hook.remove()
         (first, left), (second, right) = map(
@@ -166,7 +185,8 @@ class _Curvature:
         )
         values = torch.outer(first.clamp_min(0), second.clamp_min(0)).cpu()
         targets = count * layer.out_features if isinstance(reader, likelihoods.Gaussian) else 0
-        return cls(left, right, values, squared_error, targets)
+        features, outputs = map(torch.cat, zip(*probed, strict=True))
+        return cls(left, right, values, squared_error, targets, features, outputs, count)
 
     def best_scales(
         self, square_norm: float, scale: float | None, noise: float | None
@@ -190,6 +210,33 @@ class _Curvature:
         limits = [(s - r, s + r) for s, r in zip(start, reach, strict=True)]
         logs = minimize(cost, start, method="Powell", bounds=limits, tol=1e-9).x
         return scale or math.exp(logs[0]), noise or math.exp(logs[1])
+
+    def narrowed(self, scale: float, reader: likelihoods.Likelihood) -> float:
+        """The widest prior, up to `scale`, under which a classifier's draws do tolerable harm."""
+        expected = 0.5 * float((self.values / (self.values + scale**-2)).sum())
+        tolerated = _TOLERATED_EXCESS * max(expected, 0.5)
+        squares = (self.features @ self.right.cpu()).square()
+        noise = torch.randn(_PROBES, *self.outputs.shape, dtype=torch.float64)
+        left = self.left.cpu()
+
+        def harm(log_scale: float) -> float:
+            variances = squares @ (self.values + math.exp(-2 * log_scale)).reciprocal().T
+            shifts = (noise * variances.sqrt()) @ left.T
+            # With each shift in both directions, the labels' part of the NLL cancels.
+            drawn = _log_partition(reader, self.outputs + torch.cat([shifts, -shifts]))
+            added = drawn - _log_partition(reader, self.outputs)
+            return self.rows * float(added.mean()) - tolerated
+
+        widest = math.log(scale)
+        if not harm(widest) > 0:
+            return scale
+        return math.exp(brentq(harm, widest - 3 * _LOG_REACH, widest, xtol=1e-3))
+
+
+def _log_partition(reader: likelihoods.Likelihood, logits: Tensor) -> Tensor:
+    if isinstance(reader, likelihoods.Bernoulli):
+        return nn.functional.softplus(logits).sum(-1)
+    return logits.logsumexp(-1)
 
 
 def _summed_hessian(reader: likelihoods.Likelihood, outputs: Tensor) -> Tensor:

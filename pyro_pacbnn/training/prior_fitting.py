@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 import torch
@@ -33,9 +33,8 @@ from pyro_pacbnn.model.tensors import all_tensors
 from pyro_pacbnn.sampling.frozen import FrozenFeatures
 from pyro_pacbnn.sampling.moments import weight_moments
 from pyro_pacbnn.training.feeding import Augmentation
-from pyro_pacbnn.training.loop import fit
+from pyro_pacbnn.training.fitting import fit
 from pyro_pacbnn.training.optimisers import OptimiserFactory
-from pyro_pacbnn.training.tempering import FEWEST_EXAMPLES, fit_tempered
 
 # The default scale is as wide as it can be before noise changes this share of predicted labels,
 # or adds this share to the squared error.
@@ -56,7 +55,7 @@ def fit_prior(
     start: str = "fresh",
     bayesian: bool = False,
     prior: PriorSpec = None,
-    kl_weight: float | None = None,
+    kl_weight: float | Literal["auto"] | None = None,
     scale: float | Mapping[str, float | None] | None = None,
     epochs: int | None = None,
     likelihood: LikelihoodSpec = None,
@@ -90,13 +89,13 @@ def fit_prior(
             built on the result starts as that posterior, and `fit` updates it on the other part.
         prior: With `bayesian`, the prior of that posterior, as for `BNN`. From a pretrained start
             the default is `Gaussian(0.1, "pretrained", fan_in=True)`.
-        kl_weight: With `bayesian`, the weight of its KL. By default it is chosen from 0.01 to 1,
-            with a learned noise, on validation rows of the first part.
+        kl_weight: With `bayesian`, the weight of its KL. By default it is `"auto"`, as in
+            `fit`, and so chosen on validation rows of the first part.
         scale: Without `bayesian`, the prior's standard deviation, or a dict from name patterns to
             one, where `None` fixes a layer at its trained values. By default each tensor gets the
             largest share of its own size that barely changes the predictions on the prior's part.
         epochs: By default 10, or on small data enough for 1,500 steps but at most 100. With
-            `bayesian`, as in `fit`, and the stages of the choice share about that many.
+            `bayesian`, as in `fit`.
         likelihood: Categorical by default.
         augment: A function applied to each batch of inputs, such as one from `augment`.
         batch_size: By default 64, or with `bayesian` 128.
@@ -178,7 +177,7 @@ def _first_part(trial: BNN, data: Data, fraction: float, groups: Any, seed: int)
     return split.train
 
 
-def _check_kind(bayesian: bool, prior: PriorSpec, kl_weight: float | None, scale: object) -> None:
+def _check_kind(bayesian: bool, prior: PriorSpec, kl_weight: object, scale: object) -> None:
     if not bayesian and (prior is not None or kl_weight is not None):
         raise ValueError("prior and kl_weight are those of a posterior: pass bayesian=True")
     if bayesian and scale is not None:
@@ -205,7 +204,11 @@ def _fit_point(
 
 
 def _fit_posterior(
-    bnn: BNN, own: Examples, groups: Tensor | None, kl_weight: float | None, options: dict[str, Any]
+    bnn: BNN,
+    own: Examples,
+    groups: Tensor | None,
+    kl_weight: float | Literal["auto"] | None,
+    options: dict[str, Any],
 ) -> pd.DataFrame:
     prepare(bnn, own.take(slice(8))[0])
     if not bnn.sites:
@@ -215,13 +218,8 @@ def _fit_posterior(
             f"bayesian=True carries over the posterior of weights only, and would lose that of "
             f'{some_names(bnn.own_latents)}. For a noise, use likelihoods.Gaussian("learned")'
         )
-    if (
-        kl_weight is None
-        and len(own) >= FEWEST_EXAMPLES
-        and (groups is None or len(groups.unique()) >= 5)
-    ):
-        return fit_tempered(bnn, own, groups, **options)
-    kl_weight = 1.0 if kl_weight is None else kl_weight
+    if kl_weight is None or kl_weight == "auto":
+        return fit(bnn, own, kl_weight="auto", groups=groups, **options)
     return fit(bnn, own, kl_weight=kl_weight, **options).assign(stage=1, kl_weight=kl_weight)
 
 

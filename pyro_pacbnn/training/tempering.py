@@ -1,91 +1,190 @@
-"""Train a posterior whose KL weight and noise are chosen on validation rows of its own data."""
+"""`kl_weight="auto"`: train a posterior whose KL weight and noise are chosen on validation rows."""
 
 import math
 import warnings
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
+from pyro.optim import PyroLRScheduler
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from pyro_pacbnn._random import derive_seed, seeded
-from pyro_pacbnn.data.examples import Examples
+from pyro_pacbnn.data.examples import Data, Examples, as_examples
+from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.data.split import split_indices
+from pyro_pacbnn.data.subjects import subjects_of
 from pyro_pacbnn.errors import TrainingWarning
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.dry_run import matched, require_targets_fit
 from pyro_pacbnn.model.likelihoods import Gaussian
+from pyro_pacbnn.model.overrides import is_overridden
 from pyro_pacbnn.sampling.draws import weight_draws
 from pyro_pacbnn.sampling.frozen import FrozenFeatures
-from pyro_pacbnn.training.checkpoints import restore, snapshot
+from pyro_pacbnn.storage.migrations import training_defaults
+from pyro_pacbnn.training.checkpoints import Origin, restore, snapshot
 from pyro_pacbnn.training.defaults import default_epochs
-from pyro_pacbnn.training.loop import fit
+from pyro_pacbnn.training.loop import choose_device, train
+from pyro_pacbnn.training.options import Options
 
 # From light to heavy, since a unit that a heavy KL has switched off never comes back.
 KL_WEIGHTS = (0.01, 0.03, 0.1, 0.3, 1.0)
-FEWEST_EXAMPLES = 50
+_FEWEST_EXAMPLES = 50
+_FEWEST_SUBJECTS = 5
 _VALIDATION_SHARE = 0.2
 _MOST_VALIDATION_ROWS = 2000
 _FIRST_STAGE = 1 / 2
 _LATER_STAGE = 1 / 6
+_BUDGET = 1.3
 _DRAWS = 20
 _CLEARLY_WORSE = 0.05  # In nats. A smaller rise may be the luck of one stage.
 _LOG_NOISE_SHIFTS = torch.linspace(-1, 4, 51).tolist()
 
 
-def fit_tempered(
-    bnn: BNN,
-    examples: Examples,
-    groups: Tensor | None,
-    *,
-    epochs: int | None,
-    batch_size: int,
-    checkpoint: str | Path | None,
-    seed: int,
-    **options: Any,
-) -> pd.DataFrame:
+def train_in_stages(bnn: BNN, data: Data, options: Options, groups: Any) -> pd.DataFrame:
     """Raise the KL's weight in stages, and finish the one of least validation NLL on all rows.
 
-    Each stage is one `fit` with a checkpoint of its own, so a resumed run retraces the choices.
+    Each stage has a checkpoint of its own, so a resumed run retraces the choices.
     """
-    share = min(_VALIDATION_SHARE, _MOST_VALIDATION_ROWS / len(examples))
-    share = share if groups is None else max(share, 1 / len(groups.unique()))
-    held, kept = map(examples.subset, split_indices(len(examples), share, seed, groups))
-    length = epochs or default_epochs(bnn, math.ceil(len(examples) / batch_size))
-    stages: list[pd.DataFrame] = []
+    examples = as_examples(matched(bnn, data))
+    bnn.to(choose_device(options.device)).eval()
+    require_targets_fit(bnn, *examples.take(slice(8)))  # A model finds its own latents here.
+    _require_a_choice(bnn, options)
+    if isinstance(data, DataLoader) and data.batch_size:
+        options = replace(options, batch_size=data.batch_size)
+    if options.validation is not None:
+        held = as_examples(matched(bnn, options.validation))
+        require_targets_fit(bnn, *held.take(slice(8)))
+        kept = None
+    elif parts := _held_and_kept(examples, data, groups, options.seed):
+        held = examples.subset(parts[0])
+        kept = parts[1]
+    else:
+        return train(bnn, data, options).assign(stage=1, kl_weight=options.kl_weight)
 
-    def train(data: Examples, kl_weight: float) -> None:
-        path = checkpoint and Path(checkpoint)
-        history = fit(
-            bnn,
-            data,
-            epochs=math.ceil(length * (_LATER_STAGE if stages else _FIRST_STAGE)),
-            batch_size=batch_size,
-            kl_weight=kl_weight,
-            checkpoint=path.with_stem(f"{path.stem}-{len(stages)}") if path and stages else path,
-            seed=derive_seed(seed, "stage", len(stages)),
-            **options,
-        )
-        stages.append(history.assign(stage=len(stages) + 1, kl_weight=kl_weight))
-
+    length = options.epochs or default_epochs(bnn, math.ceil(len(examples) / options.batch_size))
+    share = 1.0 if kept is None else len(kept) / len(examples)
+    stages = _Stages(bnn, data, options, Origin.of(options.checkpoint).format)
+    plan = _Plan.of(length, share, stages.format)
     least = math.inf
-    for kl_weight in KL_WEIGHTS:
+    for kl_weight, epochs in zip(KL_WEIGHTS, plan.trials, strict=False):
         with warnings.catch_warnings(action="ignore", category=TrainingWarning):
-            train(kept, kl_weight)
-        nll, log_noise = _validated(bnn, held, seed)
-        stages[-1].loc[stages[-1].index[-1], "validation_nll"] = nll
-        if len(stages) == 1 or nll < least:
+            history = stages.train(kl_weight, epochs, kept)
+        if len(stages.histories) == 1:
+            bnn.note_training((Seen.of(held),))  # From here on they steer the weights.
+        nll, log_noise = _validated(bnn, held, options.seed)
+        history.loc[history.index[-1], "validation_nll"] = nll
+        if len(stages.histories) == 1 or nll < least:
             least = nll
             best = (kl_weight, log_noise, snapshot(bnn))
         elif nll > least + _CLEARLY_WORSE:
             break
     kl_weight, log_noise, state = best
     restore(bnn, state)
-    train(examples, kl_weight)
+    stages.train(kl_weight, plan.last, None)
     if log_noise is not None:
         restore(bnn, {"likelihood.log_scale": log_noise})
-    history = pd.concat(stages, ignore_index=True)
-    return history.assign(epoch=history.index + 1)
+    return pd.concat(stages.histories, ignore_index=True)
+
+
+def _require_a_choice(bnn: BNN, options: Options) -> None:
+    causes = {
+        "this model has no random weights, and so no KL": not bnn.latents,
+        "an overridden model or guide can only follow its own ELBO": is_overridden(bnn),
+        'objective="certificate" weighs the KL as its bound does': (
+            options.objective == "certificate"
+        ),
+        "its stages set their own length: leave out patience": options.patience is not None,
+        "each of its stages has a schedule: pass an optimizer without a scheduler": (
+            isinstance(options.optimizer, PyroLRScheduler)
+        ),
+        "the prior has seen some of the data: pass other rows as validation": (
+            bnn.provenance.split is not None and options.validation is None
+        ),
+    }
+    for cause, applies in causes.items():
+        if applies:
+            raise ValueError(f'kl_weight="auto" does not apply, since {cause}')
+
+
+def _held_and_kept(
+    examples: Examples, data: Data, groups: Any, seed: int
+) -> tuple[Tensor, Tensor] | None:
+    """The validation rows and the rest, or None if there are too few to choose by."""
+    subjects = subjects_of(groups, data, len(examples))
+    codes = subjects.codes if subjects else None
+    if codes is None and len(examples.rows.unique()) < len(examples):
+        codes = examples.rows  # A sampler that repeats a row must not put it on both sides.
+    count = len(examples) if codes is None else len(codes.unique())
+    if len(examples) < _FEWEST_EXAMPLES or count < _FEWEST_SUBJECTS:
+        return None
+    share = max(min(_VALIDATION_SHARE, _MOST_VALIDATION_ROWS / len(examples)), 1 / count)
+    return split_indices(len(examples), share, seed, codes)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The epochs of each stage that tries a weight, and of the last one."""
+
+    trials: list[int]
+    last: int
+
+    @classmethod
+    def of(cls, length: int, share: float, checkpoint_format: int) -> "_Plan":
+        """`share` is that of the rows on which the trials train."""
+        if old := training_defaults(checkpoint_format).stage_shares:
+            first, later = (math.ceil(length * part) for part in old)
+            return cls([first, *[later] * (len(KL_WEIGHTS) - 1)], later)
+        first, later = (max(1, round(length * part)) for part in (_FIRST_STAGE, _LATER_STAGE))
+        trials = [first, *[later] * (len(KL_WEIGHTS) - 1)]
+        return cls(trials, max(1, math.floor(_BUDGET * length - share * sum(trials))))
+
+
+@dataclass
+class _Stages:
+    """Trains one stage after another, and numbers their epochs through."""
+
+    bnn: BNN
+    data: Data
+    options: Options
+    format: int
+    histories: list[pd.DataFrame] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for index in range(len(KL_WEIGHTS) + 1):
+            replace(self.options, checkpoint=self._checkpoint(index)).require_unused_checkpoint()
+
+    def train(self, kl_weight: float, epochs: int, rows: Tensor | None) -> pd.DataFrame:
+        index = len(self.histories)
+        before = sum(map(len, self.histories))
+        labels = {"stage": index + 1, "kl_weight": kl_weight}
+        callback = self.options.callback
+
+        def relay(bnn: BNN, row: dict[str, float]) -> None:
+            if callback:
+                callback(bnn, row | labels | {"epoch": before + row["epoch"]})
+
+        options = replace(
+            self.options,
+            epochs=epochs,
+            kl_weight=kl_weight,
+            warmup=0 if index else self.options.warmup or 0,  # The light start is the warm-up.
+            validation=None,
+            callback=relay,
+            checkpoint=self._checkpoint(index),
+            seed=derive_seed(self.options.seed, "stage", index),
+        )
+        history = train(self.bnn, self.data, options, rows, self.format).assign(**labels)
+        history["epoch"] += before
+        self.histories.append(history)
+        return history
+
+    def _checkpoint(self, index: int) -> Path | None:
+        path = self.options.checkpoint
+        return path.with_stem(f"{path.stem}-{index}") if path and index else path
 
 
 @torch.no_grad()
@@ -95,18 +194,20 @@ def _validated(bnn: BNN, held: Examples, seed: int) -> tuple[float, Tensor | Non
     batches = [*held.batches(512)]
     with seeded(seed, "validation"):
         frozen = FrozenFeatures.open(bnn, bnn.place(batches[0][0]))
-        inputs = [frozen(bnn.place(x)) if frozen else bnn.place(x) for x, _ in batches]
-        outputs = [
-            torch.cat([bnn.run(weights, x) for x in inputs])
+        placed = [(bnn.place(x), bnn.place(y)) for x, y in batches]
+        placed = [(frozen(x) if frozen else x, y) for x, y in placed]
+        runs = [
+            bnn.observe(weights, x, y)
             for weights in weight_draws(bnn, _DRAWS, seed, "validation")
+            for x, y in placed
         ]
-    y = bnn.place(torch.cat([y for _, y in batches]))
-    stacked = torch.cat(outputs)
-    targets = torch.cat([likelihood.targets(outputs[0], y)] * _DRAWS)
+    if bnn.observer is not None:
+        return _nll_of_the_average([run.score for run in runs]), None
+    targets = [likelihood.targets(run.outputs, run.targets) for run in runs]
 
     def nll() -> float:
-        scores = likelihood.score(stacked, targets).view(_DRAWS, -1)
-        return math.log(_DRAWS) - float(scores.logsumexp(0).mean())
+        outputs = (run.outputs for run in runs)
+        return _nll_of_the_average([*map(likelihood.score, outputs, targets)])
 
     if not (isinstance(likelihood, Gaussian) and likelihood.scale == "learned"):
         return nll(), None
@@ -118,3 +219,8 @@ def _validated(bnn: BNN, held: Examples, seed: int) -> tuple[float, Tensor | Non
     likelihood.log_scale.copy_(learned)
     shift = min(tried, key=tried.__getitem__)
     return tried[shift], learned + shift
+
+
+def _nll_of_the_average(scores: list[Any]) -> float:
+    """`scores` are the log-likelihoods of each batch, for one draw after another."""
+    return math.log(_DRAWS) - float(torch.cat(scores).view(_DRAWS, -1).logsumexp(0).mean())

@@ -19,7 +19,7 @@ from pyro_pacbnn.errors import TrainingWarning
 from pyro_pacbnn.model.bnn import BNN, DEFAULT_PRIOR
 from pyro_pacbnn.tables.encode.encoder import Encoder
 from pyro_pacbnn.training import augment
-from pyro_pacbnn.training.loop import fit
+from pyro_pacbnn.training.fitting import fit
 from pyro_pacbnn.training.prior_fitting import fit_prior
 from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import Caution

@@ -49,21 +49,20 @@ def test_the_printed_predictions_are_the_ones_that_the_claims_count(pacbnn, clin
     claims = {claim["name"]: claim for claim in certificate["claims"]}
     rows = predicted(pacbnn, "runs/clinic clinic.csv").join(clinic)
     rows = rows.iloc[pb.split_indices(1500, 0.5, 0)[1].numpy()]
-    wrong, site = rows.prediction != rows.state, rows.site.str.strip().str.lower()
+    wrong, site = rows.prediction != rows.state, rows.site.str.strip()
     held = [state in json.loads(text) for state, text in zip(rows.state, rows.set, strict=True)]
     recounted = {
         "recall:<ill>": wrong[rows.state == "<ill>"],
         "coverage": ~np.array(held),
         "error:site=": wrong[site == ""],
-        f"error:site={next(n for n in claims if 'orth' in n)[11:]}": wrong[site == "north"],
-        "error:site=South": wrong[site == "south"],
+        **{f"error:site={name}": wrong[site == name] for name in ("North", "north", "South")},
         "answered-error": wrong[rows.answered],
         "answered-share": ~rows.answered,
     }
     assert {name: (c["count"], c["n"]) for name, c in claims.items()} == {
         name: (failed.sum(), len(failed)) for name, failed in recounted.items()
     }
-    level = 0.05 / 8 / certificate["grid"]
+    level = 0.05 / 9 / certificate["grid"]
     assert certificate["bound"] == pytest.approx(exact_upper(wrong.sum(), 750, level))
     assert (rows.prediction != np.where(rows["p(well)"] > 0.5, "well", "<ill>")).any()
 
@@ -128,8 +127,7 @@ def test_subjects_are_split_tested_and_counted_whole(pacbnn, visits, path):
     assert "patient" not in str(read("runs/visits/encoder.json")["inputs"]["columns"])
     assert "new subject" in pacbnn("verify runs/visits").stdout
     if not path:
-        assert "pass --group patient" in pacbnn(f"{run} --overwrite").stdout
-        assert read("runs/visits/certificate.json")["bound"] < 0.2
+        assert "--group patient" in pacbnn.error(f"{run} --overwrite --merge-labels")
 
 
 def test_an_updated_ensemble_pays_and_shares_its_network_with_the_nll(pacbnn):

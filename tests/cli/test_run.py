@@ -36,7 +36,7 @@ def test_help_imports_nothing_heavy():
 
 def test_every_reading_option_has_its_flag():
     flags = {parameter.name for parameter in typer.main.get_command(app).commands["run"].params}
-    assert {field.name for field in fields(ReadOptions)} <= flags
+    assert {field.name for field in fields(ReadOptions)} - flags == {"edition"}
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""With all defaults, each guide finds a conjugate regression's posterior under any form of prior."""
+"""By default, each guide finds a conjugate regression's posterior under any form of prior."""
 
 from itertools import product
 from typing import NamedTuple

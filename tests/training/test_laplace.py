@@ -67,6 +67,30 @@ def test_a_classifier_gets_the_posterior_and_the_prior_of_laplace_torch():
     assert torch.allclose(covariance(bnn), expected, rtol=1e-2, atol=1e-3 * expected.max())
 
 
+@pytest.mark.parametrize("outputs", [10, 1])
+def test_a_network_that_fits_its_data_perfectly_keeps_its_accuracy(outputs):
+    digits = pb.load_dataset("digits")
+    (x, y), (new, truth) = (part[:200] for part in digits.train), digits.test
+    likelihood = pb.likelihoods.Categorical()
+    if outputs == 1:
+        y, truth, likelihood = y % 2, truth % 2, pb.likelihoods.Bernoulli()
+    net = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, outputs))
+    adam = torch.optim.Adam(net.parameters(), 0.02)
+    for _ in range(400):
+        adam.zero_grad()
+        likelihood.log_prob(net(x), y).mean().neg().backward()
+        adam.step()
+    own = pb.predict(pb.baselines.maximum_likelihood(net, likelihood=likelihood), new)
+    posterior = pb.laplace(net, (x, y), likelihood=likelihood)
+    drawn = pb.predict(posterior, new)
+    assert (drawn.labels != truth).sum() <= (own.labels != truth).sum() + 4
+    assert drawn.mutual_information.mean() > 0.01
+
+    # By whole networks: the draws add what is tolerated, which is at least 1 nat.
+    added = -pb.predict(posterior, x, draws=300).log_likelihood(y).mean(0).sum()
+    assert 0.5 < added < 0.2 * len(y)
+
+
 @pytest.mark.parametrize("outputs", [3, 1])
 def test_the_result_is_an_ordinary_model_that_remembers_its_examples(tmp_path, outputs):
     likelihood = pb.likelihoods.Bernoulli() if outputs == 1 else None
