@@ -9,6 +9,7 @@ from scipy import integrate, stats
 from torch import nn
 
 import pyro_pacbnn as pb
+from pyro_pacbnn.sampling.density import scored_draws
 from tests import support
 from tests.support import blobs, fit, mlp
 
@@ -53,12 +54,28 @@ def test_the_scale_mixture_bound_is_above_the_integral_and_close(prior, log_dens
 @pytest.mark.parametrize("prior", [pb.priors.Gaussian(0.3), support.non_centred])
 def test_a_sampled_kl_agrees_with_the_known_one(prior):
     def unknown_subclass(model):
-        return type("Guide", (pyro.infer.autoguide.AutoNormal,), {})(model, init_scale=0.05)
+        return type("Guide", (AutoMultivariateNormal,), {})(model, init_scale=0.05)
 
     known = pb.kl(pb.BNN(mlp(), prior, init_scale=0.05))
     sampled = pb.kl(pb.BNN(mlp(), prior, guide=unknown_subclass), draws=40)
     assert sampled.kind == "monte-carlo"
     assert sampled.value == pytest.approx(known.value, abs=4)
+
+
+@pytest.mark.parametrize("guide", ["mean-field", "auto-normal"])
+def test_a_latent_under_softplus_is_not_taken_for_a_log_normal(guide):
+    class SoftGamma(dist.Gamma):
+        support = dist.constraints.softplus_positive
+
+    bnn = pb.BNN(nn.Linear(1, 1, bias=False), lambda _: SoftGamma(20.0, 2.0), guide=guide)
+    with torch.no_grad():
+        loc, scale = (part.double() for part in bnn.variational.normals()["weight"])
+    (draw,) = scored_draws(bnn, 1, 0)
+    value = draw.weights["weight"].double()
+    free = value.expm1().log()
+    log_q = dist.Normal(loc, scale).log_prob(free) - free.sigmoid().log()
+    expected = log_q - dist.Gamma(20.0, 2.0).log_prob(value)
+    assert draw.log_ratio == pytest.approx(float(expected), abs=1e-2)
 
 
 def rarely_dependent(site):

@@ -32,9 +32,8 @@ class Latent:
 
     @property
     def is_positive(self) -> bool:
-        lower_only = isinstance(
-            self.support, constraints.greater_than | constraints.greater_than_eq
-        )
+        """Whether `transform` is `exp`. Pyro's softplus constraint is a subclass, and is not."""
+        lower_only = type(self.support) in (constraints.greater_than, constraints.greater_than_eq)
         return lower_only and not torch.as_tensor(self.support.lower_bound).any()
 
     @property
