@@ -283,7 +283,8 @@ class ModelParts(nn.Module):
 
     def note_training(self, seen: tuple[Seen, ...] = ()) -> None:
         """Mark whatever can have learned from `seen`, or from the examples given to `model`."""
-        self.provenance.note_training(self.net, self.sites, self.likelihood, seen)
+        samples_inside = self.observer is not None and self.observer.needs_values
+        self.provenance.note_training(self.net, self.sites, self.likelihood, seen, samples_inside)
 
     def as_built(self) -> Self:
         """A view with today's tensors, in a new copy of the network as it was at first."""

@@ -1,6 +1,8 @@
 """Rows that a network is known to have seen are never counted, however few or disguised."""
 
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from sklearn.compose import make_column_transformer
@@ -112,3 +114,20 @@ def test_a_step_that_read_the_targets_may_not_come_before_an_estimator():
         assert make_pipeline(step, estimator).fit(x, y)[-1].certificate_.bound < 1
     inside = pb.CertifiedClassifier(make_pipeline(SelectKBest(k=2), LogisticRegression()))
     assert inside.fit(x, y).certificate_.bound < 1
+
+
+def test_a_network_that_samples_all_its_weights_in_forward_remembers_its_rows(tmp_path):
+    class Model(pyro.nn.PyroModule):
+        def forward(self, x, y=None):
+            weight = pyro.sample("weight", dist.Normal(torch.zeros(4, 3), 1.0).to_event(2))
+            with pyro.plate("data", len(x)):
+                pyro.sample("obs", dist.Categorical(logits=x @ weight), obs=y)
+
+    data = blobs()
+    bnn = pb.BNN(Model())
+    fit(bnn, data, epochs=1)
+    pb.save(bnn, tmp_path)
+    for model in (bnn, pb.load(tmp_path, Model())):
+        with pytest.raises(pb.CertificateError, match="fitted on these examples"):
+            pb.certify(model.network(), data, held_out=True)
+        assert pb.certify(model, data, predictor="ensemble").bound <= 1

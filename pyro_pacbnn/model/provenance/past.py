@@ -1,7 +1,7 @@
 """The past of one BNN, and each thing that may happen to it."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -138,7 +138,12 @@ class Provenance:
         self._visits.add(x, y)
 
     def note_training(
-        self, net: nn.Module, sites: Iterable[str], likelihood: Likelihood, seen: tuple[Seen, ...]
+        self,
+        net: nn.Module,
+        sites: Collection[str],
+        likelihood: Likelihood,
+        seen: tuple[Seen, ...],
+        samples_inside: bool,
     ) -> None:
         """Mark each tensor that can have learned from `seen`, or from the batches noted so far.
 
@@ -147,6 +152,7 @@ class Provenance:
             sites: The names of its random weights.
             likelihood: The model's likelihood.
             seen: The examples of the training, if they are known.
+            samples_inside: Whether its `forward` samples or fetches values that shape the outputs.
         """
         if self._visits.counts:
             seen = (*seen, self._visits.seen())
@@ -161,6 +167,8 @@ class Provenance:
         ]
         # A tensor that was trained beside a pretrained one may have learned what that one knew.
         marks.note_training(net, [*sites, *trainable, *changed_buffers], (*seen, *self.seen))
+        if samples_inside and not sites:  # No tensor of the network holds what it has learned.
+            marks.add_marks(net, {marks.ATTRIBUTES: seen})
         if not is_plain(likelihood):
             marks.note_training(likelihood, all_tensors(likelihood), seen)
 
