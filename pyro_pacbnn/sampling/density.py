@@ -8,20 +8,36 @@ from typing import Any
 
 import pyro.distributions as dist
 import torch
+from pyro import poutine
 from pyro.infer import autoguide
 from pyro.poutine import Trace
 from torch import Tensor
 from torch.distributions import TransformedDistribution
 
+from pyro_pacbnn._private_names import Handler, TraceSite
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.distributions import moved, parts_of
+from pyro_pacbnn.model.distributions import (
+    element_support,
+    elementwise,
+    moved,
+    parts_of,
+    tensors_in,
+)
+from pyro_pacbnn.model.guides import Guide
 from pyro_pacbnn.model.priors.latents import latent_sites, weighted_site
 from pyro_pacbnn.model.priors.program import tensor_defaults
 
 _CPU = torch.device("cpu")
 _WITHOUT_DENSITY = (dist.Delta, dist.MaskedDistribution, dist.ImproperUniform, dist.Unit)
+# Their supports are continuous, and yet single values have a probability.
+_WITH_ATOMS = (
+    dist.ZeroInflatedDistribution,
+    dist.Empirical,
+    dist.RelaxedBernoulliStraightThrough,
+    dist.RelaxedOneHotCategoricalStraightThrough,
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +64,7 @@ def scored_draws(bnn: BNN, count: int, seed: int, *purpose: str | int) -> Iterat
     for index in range(count):
         with seeded(seed, *purpose, index):
             with tensor_defaults(_CPU, torch.float64):
-                guide_trace = guide.trace()
+                guide_trace = guide.trace() if marginals else _unchanged_trace(guide)
             if not marginals:
                 _require_density(bnn, guide_trace)
             values = {name: guide_trace.nodes[name]["value"].double() for name in bnn.latents}
@@ -71,6 +87,28 @@ def scored_draws(bnn: BNN, count: int, seed: int, *purpose: str | int) -> Iterat
         yield ScoredDraw(math.fsum(log_q.values()) - math.fsum(log_p.values()), by_site, weights)
 
 
+class _Copies(Handler):
+    """Keeps the tensors of each site's distribution, beside copies of them as it drew."""
+
+    def __init__(self) -> None:
+        self.pairs: list[tuple[Tensor, Tensor]] = []
+
+    def on_sample(self, site: TraceSite) -> None:
+        self.pairs += [(tensor, tensor.clone()) for tensor in tensors_in(site["fn"])]
+
+
+def _unchanged_trace(guide: Guide) -> Trace:
+    """A trace whose distributions are still the ones that drew its values."""
+    with poutine.block(), poutine.trace() as tracer, _Copies() as copies:
+        guide()
+    if not all(torch.allclose(now, then, 0, 0, equal_nan=True) for now, then in copies.pairs):
+        raise CertificateError(
+            "the guide changes a distribution's tensor in place after drawing from it, so its "
+            "density is lost. Write `a = a * b`, and not `a *= b`"
+        )
+    return tracer.trace
+
+
 def _lacks_density(distribution: object) -> bool:
     """Whether it has no normalised density, or wraps a part that has none."""
     for part in parts_of(distribution):
@@ -83,6 +121,22 @@ def _lacks_density(distribution: object) -> bool:
         ):
             return True
     return False
+
+
+def _is_singular(distribution: Any, support: Any) -> bool:
+    """Whether it has mass where a prior on `support` has none: on points, a simplex or a sphere.
+
+    Its `log_prob` is then of another measure than the prior's, and their difference means nothing.
+    """
+    distribution = elementwise(distribution)
+    if isinstance(distribution, _WITH_ATOMS):
+        return True
+    own = element_support(distribution)
+    if own.is_discrete or (own.event_dim and type(own) is not type(support)):
+        return True
+    inner = ("base_dist", "component_distribution", "component0", "component1")
+    parts = [getattr(distribution, name, None) for name in inner]
+    return any(_is_singular(part, support) for part in parts if part is not None)
 
 
 def _log_density(name: str, distribution: dist.Distribution, value: Tensor) -> float:
@@ -127,6 +181,13 @@ def _require_density(bnn: BNN, trace: Trace) -> None:
     sites = latent_sites(trace)
     auxiliary = [name for name in sites if name not in bnn.latents]
     points = [name for name, site in sites.items() if _lacks_density(site["fn"])]
+    for name, site in sites.items():
+        support = bnn.latents[name].support if name in bnn.latents else None
+        if name not in points and _is_singular(site["fn"], support):
+            raise CertificateError(
+                f"the guide puts {name!r} on single values or on a surface, where its prior has no "
+                "mass, so the KL is infinite. Give it a density on the prior's own support"
+            )
     if not auxiliary and not points:
         return
     free = sum(bnn.latents[name].free_shape.numel() for name in points if name in bnn.latents)

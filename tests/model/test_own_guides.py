@@ -1,5 +1,7 @@
 """A guide is judged by what it does: only independent Gaussians get their KL read off."""
 
+import random
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -82,7 +84,31 @@ def there_and_back(loc, scale):
     return dist.TransformedDistribution(dist.Normal(-2 * loc - 1.5, 2 * scale), maps)
 
 
+def random_first_values(*_):
+    pyro.param("spare", 0.1 * torch.randn(3) + torch.rand_like(torch.ones(3)))
+    each_site(dist.Normal)()
+
+
+def changed_afterwards(distribution):
+    def guide(*_):
+        loc, scale = map(cut, parameters())
+        for name in loc:
+            own = scale[name].detach().clone()
+            pyro.sample(name, distribution(loc[name], own).to_event())
+            own *= 10
+
+    return guide
+
+
+class WiderInTraining(AsModule):
+    def forward(self, *_):
+        each_site(lambda loc, scale: dist.Normal(loc, scale + self.training))()
+
+
 FACTORISED = {
+    "random first values": lambda: random_first_values,
+    "a scale that changes after its site": lambda: changed_afterwards(dist.Normal),
+    "wider in training": WiderInTraining,
     "plain": lambda: each_site(dist.Normal),
     "plates": lambda: in_plates,
     "module": AsModule,
@@ -137,6 +163,10 @@ OTHERS = {
     "relu in place": from_noise(lambda m, s, z: nn.functional.relu(m + s * z, inplace=True)),
     "torch's noise": each_site(lambda loc, scale: dist.Normal(loc + 0 * torch.randn(()), scale)),
     "numpy's noise": each_site(lambda loc, scale: dist.Normal(loc + np.random.rand(), scale)),
+    "Python's rare noise": each_site(lambda m, s: dist.Normal(m + (random.random() < 1e-9), s)),
+    "numpy's rare noise": each_site(lambda m, s: dist.Normal(m + (np.random.rand() < 1e-9), s)),
+    "torch's rare noise": each_site(lambda m, s: dist.Normal(m + bool(torch.rand(()) < 1e-9), s)),
+    "noise as a factor": from_noise(lambda m, s, noise: m + s * noise * torch.rand(15)),
     "hidden site": each_site(hidden_draw),
     "factor": with_factor,
     "scaled": poutine.scale(each_site(dist.Normal), 0.1),
@@ -165,6 +195,46 @@ def test_no_other_guide_passes_for_them(name):
     assert bnn.variational.normals() is None
     with pytest.raises(pb.CertificateError):
         pb.certify(bnn, blobs(20))
+
+
+def signs(loc, _):
+    return dist.TransformedDistribution(dist.Bernoulli(logits=loc), tf.AffineTransform(-1.0, 2.0))
+
+
+SINGULAR = {
+    "bits": lambda loc, _: dist.Bernoulli(logits=loc),
+    "signs": signs,
+    "spike and slab": lambda m, s: dist.ZeroInflatedDistribution(dist.Normal(m, s), gate=s),
+    "straight through": lambda m, s: dist.RelaxedBernoulliStraightThrough(s.mean(), logits=m),
+    "simplex": lambda _, scale: dist.Dirichlet(10 * scale),
+    "sphere": lambda loc, _: dist.ProjectedNormal(loc),
+}
+
+
+@pytest.mark.parametrize("name", SINGULAR)
+def test_a_guide_on_points_or_a_surface_has_no_density_under_a_gaussian_prior(name):
+    bnn = model(lambda: each_site(SINGULAR[name]))
+    for predictor in ("draw", "ensemble"):
+        with pytest.raises(pb.CertificateError, match="KL is infinite"):
+            pb.certify(bnn, blobs(20), predictor=predictor)
+
+
+def test_a_simplex_or_a_mixture_keeps_its_density_where_the_prior_has_one():
+    def mixture(loc, scale):
+        parts = dist.Normal(loc[..., None].expand(*loc.shape, 2), scale[..., None])
+        return dist.MixtureSameFamily(dist.Categorical(torch.ones(*loc.shape, 2)), parts)
+
+    def flat(site):
+        return dist.Dirichlet(torch.ones(site.shape))
+
+    same = model(lambda: each_site(lambda loc, _: dist.Dirichlet(torch.ones_like(loc))), flat)
+    assert pb.kl(same, draws=2).value == pytest.approx(0, abs=1e-6)
+    assert pb.kl(model(lambda: each_site(mixture)), draws=2).value > 0
+
+
+def test_a_density_that_is_changed_after_its_draw_is_refused():
+    with pytest.raises(pb.CertificateError, match="in place"):
+        pb.certify(model(lambda: changed_afterwards(dist.Laplace)), blobs(20), predictor="draw")
 
 
 def test_a_conditioned_site_is_no_latent():

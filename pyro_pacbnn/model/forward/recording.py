@@ -252,13 +252,13 @@ def record(net: nn.Module, learned: Mapping[str, Tensor], x: Tensor) -> Recordin
         with torch.inference_mode(False), torch.enable_grad(), seeded(0, "recording"):
             # With gradients, so that a hook on them is seen.
             copies = {name: t.detach().clone().requires_grad_() for name, t in learned.items()}
-            before = _random_state(x.device)
+            before = random_state(x.device)
             recorder = _Recorder(net, copies, x.device.type)
             positional, named = arguments(net, x.clone())
             with recorder, recorder.tripwire:
                 outputs = functional_call(net, copies, positional, named, tie_weights=False)
                 with_rows(outputs, x).contiguous()  # A last call, whose result is the outputs.
-            is_noisy = _random_state(x.device) != before
+            is_noisy = random_state(x.device) != before
     except Exception:  # The plain run that follows will raise whatever is the network's own.
         return None
     ends_in_outputs = bool(recorder.calls) and recorder.calls[-1][0] is Tensor.contiguous
@@ -269,7 +269,7 @@ def record(net: nn.Module, learned: Mapping[str, Tensor], x: Tensor) -> Recordin
     return Recording(tuple(recorder.calls), tuple(recorder.features), len(x))
 
 
-def _random_state(device: torch.device) -> tuple[object, ...]:
+def random_state(device: torch.device) -> tuple[object, ...]:
     """The state of the global generators of torch, Python and numpy."""
     words, *rest = np.random.get_state()[1:]  # type: ignore[index]
     return generator_state(device), random.getstate(), words.tobytes(), *rest

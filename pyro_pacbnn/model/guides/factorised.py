@@ -15,8 +15,8 @@ from pyro.poutine.util import prune_subsample_sites, site_is_subsample
 from torch import Tensor
 
 from pyro_pacbnn._private_names import Handler, TraceSite
-from pyro_pacbnn._random import generator_state
 from pyro_pacbnn.model.distributions import elementwise, is_family, tensors_in
+from pyro_pacbnn.model.forward.recording import random_state
 from pyro_pacbnn.model.guides import Normals
 from pyro_pacbnn.model.priors.dependency_tracking import Follower
 from pyro_pacbnn.model.priors.latents import Latent, weighted_site
@@ -29,6 +29,13 @@ _REARRANGEMENTS = frozenset(
         *("__getitem__", "narrow", "split", "chunk", "unbind"),
     ]
 )
+# Pyro's usual first values for a parameter, which are drawn and thrown away on every later call.
+_FIRST_VALUES: dict[object, Callable[..., Tensor]] = {
+    torch.randn: torch.ones,
+    torch.rand: torch.ones,
+    torch.randn_like: torch.ones_like,
+    torch.rand_like: torch.ones_like,
+}
 
 
 @dataclass(frozen=True)
@@ -93,10 +100,16 @@ class _LawFollower(Follower):
         self.sources += loc.numel()
         value = loc.detach().clone(memory_format=torch.contiguous_format)
         self.marked[id(value)] = value
-        self.laws[id(value)] = _Gaussians(source.view(loc.shape), loc, scale)
+        # Copies, since the guide may go on to change either in place.
+        self.laws[id(value)] = _Gaussians(source.view(loc.shape), loc.clone(), scale.clone())
         return value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _FIRST_VALUES and not {"generator", "out"} & set(kwargs or ()):
+            # Marked and without a law, so that it harms nothing unless a site reads it.
+            unknown = _FIRST_VALUES[func](*args, **(kwargs or {}))
+            self.marked[id(unknown)] = unknown
+            return unknown
         read = tensors_in([args, list((kwargs or {}).values())])
         marked = [tensor for tensor in read if id(tensor) in self.marked]
         result = super().__torch_function__(func, types, args, kwargs)
@@ -183,7 +196,7 @@ def read_normals(
 def _laws(
     guide: Callable[[], object], latents: Mapping[str, Latent], device: torch.device
 ) -> dict[str, _Gaussians] | None:
-    before = generator_state(device)
+    before = random_state(device)
     try:
         with (
             poutine.block(),
@@ -196,7 +209,7 @@ def _laws(
     except _NotFactorisedError:
         return None
     # With randomness outside its sites, a guide is a mixture of Gaussians.
-    has_drawn = generator_state(device) != before
+    has_drawn = random_state(device) != before
     trace = prune_subsample_sites(tracer.trace)
     if has_drawn or follower.escaped or weighted_site(trace):
         return None

@@ -120,7 +120,7 @@ class PyroGuide(Guide, private.FollowsMoves):
                 "the guide function must build its modules anew each time it is called"
             )
         twin.load_state_dict(self.state_dict())
-        return twin
+        return twin.train(self.training)
 
     def forward(self, *_: object, **__: object) -> Any:
         if isinstance(self.inner, nn.Module) and not isinstance(self.inner, PyroModule):
