@@ -91,9 +91,13 @@ class BNN(ModelParts):
         x = pack_inputs(x)
         y = None if y is None else torch.as_tensor(y)
         self.set_up(x)
+        inputs = self.place(x)
+        if torch.is_grad_enabled() and not isinstance(inputs, Recording):
+            # This copies the network once, and Pyro then unlinks the parameters that SVI has seen.
+            self.recomputes(inputs)
         weights = self.program()
         self._announce_parameters()
-        observation = self.observe(weights, self.place(x), None if y is None else self.place(y))
+        observation = self.observe(weights, inputs, None if y is None else self.place(y))
         for name, site in observation.sites.items():
             if is_deterministic(site):
                 pyro.deterministic(name, site["value"])

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 import pyro.distributions as dist
 import torch
 from pyro.distributions.torch_distribution import ExpandedDistribution
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Distribution, Transform, constraints
 from torch.distributions.utils import broadcast_all
 
@@ -146,6 +146,13 @@ def moved(thing: Any, device: torch.device, dtype: torch.dtype) -> Any:
 def copy_of(distribution: Thing) -> Thing:
     """A copy with the same tensors, which does not share what either caches later."""
     return _map_tensors(distribution, lambda tensor: tensor)
+
+
+def with_parameters_read(distribution: Thing) -> Thing:
+    """Some classes keep a parameter as it was passed. This has a view of each in its place."""
+    if not any(isinstance(tensor, nn.Parameter) for tensor in tensors_in(distribution)):
+        return distribution
+    return _map_tensors(distribution, lambda tensor: tensor.view_as(tensor))
 
 
 def _map_tensors(thing: Any, function: Callable[[Tensor], Tensor]) -> Any:

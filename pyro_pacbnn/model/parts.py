@@ -255,8 +255,9 @@ class ModelParts(nn.Module):
         self.likelihood = findings.likelihood
         self.observer = findings.observer
         self.provenance.note_set_up(self.likelihood)
+        if self.observer is not None or self.program.learned_names:
+            self.input_form = input_form  # To see later whether a prediction reads a fitted value.
         if self.observer is not None:
-            self.input_form = input_form
             fingerprint = record.fingerprint(self.program, self.latents)
             self.provenance.note_new_parts(self.outside_the_guide(), fingerprint)
             self.provenance.note_fitted_on(marks.seen_by(self.likelihood, findings.read_tensors))

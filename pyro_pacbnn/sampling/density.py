@@ -27,6 +27,7 @@ from pyro_pacbnn.model.distributions import (
 )
 from pyro_pacbnn.model.guides import Guide
 from pyro_pacbnn.model.priors.latents import latent_sites, weighted_site
+from pyro_pacbnn.model.priors.learned import rounding
 from pyro_pacbnn.model.priors.program import tensor_defaults
 
 _CPU = torch.device("cpu")
@@ -71,10 +72,12 @@ def scored_draws(bnn: BNN, count: int, seed: int, *purpose: str | int) -> Iterat
             placed = {name: bnn.place(value) for name, value in values.items()}
             prior_trace, weights = bnn.program.trace(placed)
         require_normalised_prior(bnn, prior_trace)
-        log_p = {
-            name: _log_density(name, site["fn"], values[name])
-            for name, site in latent_sites(prior_trace).items()
-        }
+        # A transform that is a module reads its parameters only now.
+        with rounding(bnn.program.learned_parameters().values()):
+            log_p = {
+                name: _log_density(name, site["fn"], values[name])
+                for name, site in latent_sites(prior_trace).items()
+            }
         log_q = {
             name: _log_density(name, marginal, values[name]) for name, marginal in marginals.items()
         }

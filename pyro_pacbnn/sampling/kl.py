@@ -19,7 +19,11 @@ from pyro_pacbnn.model.guides import GaussianPart
 from pyro_pacbnn.model.priors.latents import probe_values
 from pyro_pacbnn.sampling.density import scored_draws
 from pyro_pacbnn.sampling.elementwise_kl import elementwise_kl
-from pyro_pacbnn.sampling.point_estimates import fitted_tensors, point_estimates
+from pyro_pacbnn.sampling.point_estimates import (
+    fitted_tensors,
+    point_estimates,
+    prior_learns_unpaid,
+)
 
 Kind: TypeAlias = Literal["exact", "upper-bound", "monte-carlo"]
 
@@ -36,7 +40,8 @@ class KL:
             `"monte-carlo"`, a sample mean, which is not.
         by_site: Each latent's share. Empty if the guide does not factorise.
         prior_price: What a certificate adds to `value` for a prior that learns: 11.1 nats for each
-            of its learned numbers.
+            of its learned numbers. It is infinite if the prior can learn, or has changed, in any
+            other way. `value` is then the KL to the prior as it is now, and bounds nothing.
         point_estimates: The values that were fitted without a prior, and so make `value` infinite.
     """
 
@@ -64,7 +69,8 @@ def kl(bnn: BNN, *, draws: int = 100, seed: int = 0) -> KL:
     Frozen layers and a fitted noise scale have no share in it.
     """
     require_count("draws", draws)
-    found = replace(_of_the_latents(bnn, draws, seed), prior_price=bnn.program.price)
+    found = _of_the_latents(bnn, draws, seed)
+    found = replace(found, prior_price=math.inf if prior_learns_unpaid(bnn) else bnn.program.price)
     if points := point_estimates(bnn, _fitted_in_the_posterior(bnn)):
         return replace(found, value=math.inf, kind="exact", point_estimates=tuple(points))
     return found

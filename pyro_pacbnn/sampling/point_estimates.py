@@ -1,15 +1,19 @@
 """The values outside the guide that were fitted, and whether a prediction reads them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 import torch
+from pyro.poutine import Trace
 from torch import Tensor
 
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.model.distributions import tensors_in
 from pyro_pacbnn.model.dry_run import made_up_inputs
 from pyro_pacbnn.model.forward.modes import evaluating
+from pyro_pacbnn.model.priors.latents import latent_sites, probe_values
+from pyro_pacbnn.model.priors.learned import forgetting
 from pyro_pacbnn.model.provenance import record
 from pyro_pacbnn.model.pyro_models.discovery import reaches
 from pyro_pacbnn.sampling.draws import weight_draws
@@ -63,3 +67,22 @@ def is_read(bnn: BNN, tensors: Iterable[Tensor | None], batches: Iterable[Tensor
 
     with evaluating(bnn), torch.no_grad(), seeded(0, "reach"):
         return any(reaches(watched, partial(readable, x)) for x in batches)
+
+
+def unpaid_trace(bnn: BNN, probe: Mapping[str, Tensor]) -> tuple[Trace, bool]:
+    """The prior's trace with its paid numbers held fixed, and whether it still has gradients."""
+    paid = forgetting(bnn.program.learned_parameters().values())
+    with seeded(0, "prior check"), torch.enable_grad(), paid:
+        trace, weights = bnn.program.trace(probe)
+    distributions = [site["fn"] for site in latent_sites(trace).values()]
+    return trace, any(t.requires_grad for t in tensors_in([distributions, [*weights.values()]]))
+
+
+def prior_learns_unpaid(bnn: BNN) -> bool:
+    """Whether the prior can learn, or has changed, by anything but its paid numbers."""
+    before = bnn.provenance.fingerprint
+    if not before or bnn.dtype not in (torch.float32, torch.float64):
+        return False  # There is nothing to compare, or a cast has changed every number.
+    probe = probe_values(bnn.latents, bnn.program.anchor)
+    now = record.fingerprint(bnn.program, bnn.latents, 1, probe)
+    return bool(record.changed_marks(before, now)) or unpaid_trace(bnn, probe)[1]

@@ -210,8 +210,46 @@ def test_a_tensor_that_learns_outside_pyro_is_refused():
     centre = nn.Parameter(torch.zeros(3, 4))
     bnn = pb.BNN(layer(), lambda site: dist.Normal(centre, positive("scale")))
     refused("learnable", bnn)
-    centre.requires_grad_(False).add_(0.5)
+    assert pb.kl(bnn).prior_price == math.inf
+    centre.requires_grad_(False)
+    assert pb.kl(bnn).prior_price == NATS
+    centre.add_(0.5)
     refused("has changed since", bnn)
+    assert pb.kl(bnn).prior_price == math.inf
+
+
+def one_step(bnn):
+    with seeded(0):
+        SVI(bnn.model, bnn.guide, pyro.optim.Adam({"lr": 0.03}), Trace_ELBO()).step(*DATA)
+    return bnn
+
+
+def test_stock_svi_trains_a_plain_parameter_of_a_prior():
+    bnn = one_step(pb.BNN(Module(lambda module: module.plain)))
+    assert bnn.learned_prior()["plain"] == pytest.approx(0.67, abs=1e-3)
+
+
+def test_a_learned_value_that_the_network_reads_shows_after_stock_svi():
+    bnn = one_step(pb.BNN(Module(lambda module: module.scale, reads_it=True)))
+    assert pb.kl(bnn).value == math.inf
+
+
+def test_a_parameter_that_a_distribution_keeps_as_it_is_is_rounded_and_paid_for():
+    class LowRank(PyroModule):
+        def __init__(self):
+            super().__init__()
+            self.factor = nn.Parameter(torch.full((4, 1), 0.7))
+
+        def forward(self, site):
+            return dist.LowRankMultivariateNormal(torch.zeros(4), self.factor, torch.ones(4))
+
+    bnn = pb.BNN(layer(), LowRank())
+    (q,) = bnn.posterior().values()
+    factor = torch.full((4, 1), 0.7).half().double()
+    p = dist.MultivariateNormal(torch.zeros(4).double(), torch.eye(4) + factor @ factor.T)
+    q = dist.MultivariateNormal(q.loc.double(), scale_tril=q.scale.double().diag_embed())
+    expected = float(kl_divergence(q, p).sum()) + 4 * NATS
+    assert pb.certify(bnn, DATA, passes=1).kl == pytest.approx(expected, rel=1e-9)
 
 
 def test_a_learned_value_that_the_network_reads_is_a_point_estimate():
@@ -259,3 +297,21 @@ def test_a_model_of_format_4_keeps_its_unrounded_prior_and_gets_no_certificate(t
     (log_scale,) = bnn.program.parameters()
     assert torch.equal(old.network().weight, log_scale.exp() * bnn.posterior()["weight__z"].loc)
     refused("learnable", old)
+
+
+def test_a_flow_is_read_rounded_in_the_priors_density():
+    class Flow(PyroModule):
+        def __init__(self):
+            super().__init__()
+            self.spline = dist.transforms.Spline(4, count_bins=2)
+
+        def forward(self, site):
+            base = dist.Normal(torch.zeros(4), 1.0).to_event(1)
+            return dist.TransformedDistribution(base, [self.spline])
+
+    with seeded(0):
+        bnn = pb.BNN(layer(), Flow())
+    before = pb.kl(bnn, draws=1).value
+    for parameter in bnn.program.parameters():
+        parameter.data = parameter.data.half().float()
+    assert pb.kl(bnn, draws=1).value == before

@@ -12,18 +12,22 @@ from pyro_pacbnn._random import seeded
 from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.distributions import tensors_in
 from pyro_pacbnn.model.dry_run import require_bnn
 from pyro_pacbnn.model.forward.modes import evaluating
-from pyro_pacbnn.model.priors.latents import latent_sites, probe_values
-from pyro_pacbnn.model.priors.learned import forgetting, overflows
+from pyro_pacbnn.model.priors.latents import probe_values
+from pyro_pacbnn.model.priors.learned import overflows
 from pyro_pacbnn.model.priors.patterns import some_names
 from pyro_pacbnn.model.provenance import record
 from pyro_pacbnn.model.tensors import alike, all_tensors
 from pyro_pacbnn.predictors.network import tensor_digest
 from pyro_pacbnn.sampling.density import require_normalised_prior
 from pyro_pacbnn.sampling.draws import weight_draws
-from pyro_pacbnn.sampling.point_estimates import fitted_tensors, is_read, point_estimates
+from pyro_pacbnn.sampling.point_estimates import (
+    fitted_tensors,
+    is_read,
+    point_estimates,
+    unpaid_trace,
+)
 
 _OUTSIDE_ITS_DOMAIN = (
     "the prior is not a distribution at all values of its learned parameters. Give each one the "
@@ -87,11 +91,8 @@ def _check_learned_numbers(bnn: BNN) -> None:
 def _check_prior_is_fixed(bnn: BNN) -> None:
     """Refuse a prior that learns unpaid, that is random outside Pyro, or that has changed."""
     probe = probe_values(bnn.latents, bnn.program.anchor)
-    paid = forgetting(bnn.program.learned_parameters().values())
-    with seeded(0, "prior check"), torch.enable_grad(), paid:
-        trace, weights = bnn.program.trace(probe)
-    distributions = [site["fn"] for site in latent_sites(trace).values()]
-    if any(tensor.requires_grad for tensor in tensors_in([distributions, [*weights.values()]])):
+    trace, can_learn = unpaid_trace(bnn, probe)
+    if can_learn:
         raise CertificateError(
             "the prior is learnable in a way that no certificate pays for: it reads a tensor that "
             "requires gradients. Ask for that with pyro.param inside the prior's function, or "

@@ -14,7 +14,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 
 from pyro_pacbnn._private_names import Handler, TraceSite, buffer_slots, sample_slots
-from pyro_pacbnn.model.distributions import as_one_event, moved
+from pyro_pacbnn.model.distributions import as_one_event, moved, with_parameters_read
 from pyro_pacbnn.model.initialisation import fan_ins, fresh_copy
 from pyro_pacbnn.model.local_params import ParamShelf, keep_params_local, module_local_params
 from pyro_pacbnn.model.priors import learned
@@ -260,6 +260,7 @@ class _NormaliseSites(Handler):
         elif isinstance(site["fn"], torch.distributions.Distribution):
             if _only_records_its_value(site):
                 site["fn"] = dist.MaskedDistribution(site["fn"], False)  # As a deterministic one.
+            site["fn"] = with_parameters_read(site["fn"])  # Only here are they read rounded.
             site["fn"] = as_one_event(moved(site["fn"], self.device, self.dtype))
             site["cond_indep_stack"] = ()
 

@@ -52,7 +52,7 @@ def estimate_kl(bnn: BNN, seed: int) -> tuple[float, list[str]]:
             'Use a prior with the "mean-field" guide, or another guide with a density.'
         )
     caveats = ["The KL is a sample mean."] if divergence.kind == "monte-carlo" else []
-    if price := divergence.prior_price:
+    if price := bnn.program.price:  # The audit below names any learning that is not paid for.
         caveats.append(f"The prior was learned, and the KL includes {price:,.1f} nats for that.")
     try:
         audit.check_model(bnn)
