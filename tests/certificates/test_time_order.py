@@ -167,3 +167,16 @@ def test_what_cannot_honour_the_time_refuses_it():
         pb.BNNClassifier(time="at", options={"method": "pac-bayes"}).fit(x, y)
     with pytest.raises(pb.DataError, match="every row needs a time"):
         pb.BNNClassifier(time="at").fit(x.assign(at=x["at"].shift()), y)
+
+
+@pytest.mark.parametrize("years", [3, 5])
+def test_a_coarse_time_does_not_hide_subjects(years):
+    rng = np.random.default_rng(0)
+    patient = np.repeat(np.arange(100), 10)
+    x = pd.DataFrame(rng.normal(size=(100, 10))[patient] + 0.1 * rng.normal(size=(1000, 10)))
+    x = x.add_prefix("x").assign(mrn=patient, year=2018 + patient * years // 100)
+    y = rng.integers(2, size=100)[patient]
+    model = pb.CertifiedClassifier(LogisticRegression(), time="year")
+    with pytest.raises(pb.RelatedRowsError, match="add group='mrn'"):
+        model.fit(x, y)
+    assert model.set_params(group="mrn").fit(x, y).certificate_.bound > 0.5

@@ -31,7 +31,9 @@ def rows_to_check(split: Split) -> np.ndarray:
         rows = split.subjects.one_row_each(rows, seed=0)
     if split.timeline is None:
         return rows.numpy()
-    return rows.numpy()[split.timeline.times.values[rows.numpy()].argsort(kind="stable")]
+    # Tied rows are counted in random order, so standing together in the data must not excuse them.
+    shuffled = np.random.default_rng(0).permutation(rows.numpy())
+    return shuffled[split.timeline.times.values[shuffled].argsort(kind="stable")]
 
 
 def require_unrelated_rows(split: Split, task: str, unused: Collection[str] = ()) -> None:
