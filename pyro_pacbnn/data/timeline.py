@@ -24,6 +24,7 @@ ROW_ORDER = "row-order"  # In place of a column, for rows that come in the order
 
 _TRIAL_SHARE = 0.2
 _FEWEST_ROWS = 10
+_YEARS = range(1900, 2100)
 _MONTH_QUARTER_OR_WEEK = r"\d{4}(?:-\d\d|-?q\d|-?w\d\d)"
 
 
@@ -57,6 +58,7 @@ class Times:
             if cells.doubt:
                 raise DataError(cells.doubt)
             values = cells.numbers
+            _refuse_dates_as_numbers(cells)
         else:
             values = read_days(cells, date_order)[0]
         if np.isnan(values).any():
@@ -145,6 +147,37 @@ class Timeline:
         if values[later[0]] == values[ordered[0]] or (first_share and not len(training)):
             raise DataError(_no_past(times.name, subjects is not None))
         return cls(times, first_share, training, trial, later)
+
+
+def _refuse_dates_as_numbers(cells: Cells) -> None:
+    """12.2023, 31122023 and 2023.9 are larger numbers than the dates that follow them."""
+    numbers = np.unique(cells.numbers[np.isfinite(cells.numbers)])
+
+    def split(digits: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+        return np.divmod(digits.round(6), size)
+
+    def ends_in_a_year(digits: np.ndarray, starts: range) -> bool:
+        start, year = split(digits, 10_000)
+        return bool(np.isin(year, _YEARS).all() and np.isin(start, starts).all() and np.ptp(start))
+
+    if not len(numbers):
+        return
+    year, month = split(100 * numbers, 100)
+    has_unpadded_months = (
+        np.isin(year, _YEARS).all()
+        and np.isin(month, [11, 12, *range(10, 100, 10)]).all()
+        and np.isin(month, [11, 12]).any()
+        and month.max() > 12
+    )
+    if (
+        has_unpadded_months
+        or ends_in_a_year(10_000 * numbers, range(1, 13))
+        or ends_in_a_year(numbers, range(101, 3132))
+    ):
+        raise DataError(
+            f"{cells.cite(cells.filled)}. These look like dates, and as numbers they are out of "
+            "order. Write them as 2024-01-31, or months as 2024-01."
+        )
 
 
 def _no_past(name: str, has_subjects: bool) -> str:

@@ -180,3 +180,26 @@ def test_a_coarse_time_does_not_hide_subjects(years):
     with pytest.raises(pb.RelatedRowsError, match="add group='mrn'"):
         model.fit(x, y)
     assert model.set_params(group="mrn").fit(x, y).certificate_.bound > 0.5
+
+
+MONTHS = pd.Series(pd.date_range("2019", periods=48, freq="MS"))
+
+
+@pytest.mark.parametrize("as_read", [str, float])
+@pytest.mark.parametrize("notation", ["{0:%m.%Y}", "{0:%d%m%Y}", "{0:%m%d%Y}", "{0:%Y}.{0.month}"])
+def test_dates_that_would_sort_wrongly_as_numbers_are_refused(notation, as_read):
+    with pytest.raises(pb.DataError, match="as numbers they are out of order"):
+        Times.of(MONTHS.map(notation.format).map(as_read), None, 48)
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        *(MONTHS.dt.strftime(notation) for notation in ("%Y%m%d", "%Y%m", "%Y.%m", "%y.%m")),
+        2019 + np.arange(48) / 10,
+        1900 + np.arange(48),
+        1.7e9 + 3600 * np.arange(48),
+    ],
+)
+def test_numbers_that_follow_the_time_are_kept(times):
+    assert (np.diff(Times.of(times, None, 48).values) > 0).all()
