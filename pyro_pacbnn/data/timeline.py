@@ -1,5 +1,6 @@
 """Rows in time order: the past trains a model, and a later period is counted."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from pyro_pacbnn.tables.read.cells import Cells
 from pyro_pacbnn.tables.read.dates import read_days
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.typed import frame_table
-from pyro_pacbnn.vocabulary import setting
+from pyro_pacbnn.vocabulary import Vocabulary, setting, speaking
 from pyro_pacbnn.wording import shown
 
 ROW_ORDER = "row-order"  # In place of a column, for rows that come in the order of their time.
@@ -87,11 +88,23 @@ class Times:
             raise DataError(f"time needs one entry for each of the {rows:,} rows")
         column = pd.Series(time.cpu().numpy() if isinstance(time, Tensor) else time)
         frame = column.to_frame(str(column.name or "time"))
-        return cls.of_cells(frame_table(frame, ReadOptions()).columns[0])
+        with speaking(_WithoutReadingOptions()):
+            return cls.of_cells(frame_table(frame, ReadOptions()).columns[0])
 
     def of_rows(self, rows: Tensor) -> "Times":
         at = rows.numpy()
         return Times(self.name, self.values[at], lambda row: self.text(int(at[row])))
+
+
+class _WithoutReadingOptions(Vocabulary):
+    """`certify` and the estimators of any model have none, so pandas must settle a doubt."""
+
+    def given(self, setting: str, value: object) -> str:
+        if setting == "date_order":
+            return f"pd.to_datetime(times, dayfirst={value == 'dmy'})"
+        if setting == "decimal":
+            return f"numbers from pd.read_csv(..., decimal={value!r})"
+        return super().given(setting, value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,17 +195,19 @@ def _refuse_dates_as_numbers(cells: Cells) -> None:
 
 def _no_past(name: str, has_subjects: bool) -> str:
     if not has_subjects:
-        return f"Most rows have the earliest time in {shown(name)}, so no later period is left."
+        return (
+            f"So many rows have the earliest time in {shown(name)} that the counted period would "
+            "begin among them. Give a finer time, such as the day in place of the year."
+        )
     return (
         f"{setting('time')} with {setting('group')} counts the subjects who first appear in a "
         "later period, and these are all there from the start. For new subjects in the same "
-        f"period, give {setting('group')} alone."
+        f"period, give {setting('group')} alone. For these same subjects later on, give "
+        f"{setting('time')} and {setting('independent', True)}."
     )
 
 
 def _without_zeros(text: str) -> str:
     """A stored time is written out to the nanosecond."""
-    whole, _, fraction = text.partition(".")
-    if ":" not in whole or fraction.strip("0"):
-        return text
-    return whole.removesuffix(" 00:00:00")
+    short = re.sub(r"(?<=:\d\d)\.0+(?!\d)", "", text)
+    return short.removesuffix(" 00:00:00")

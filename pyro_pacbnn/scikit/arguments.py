@@ -20,6 +20,8 @@ class Arguments(Vocabulary):
             return _ESTIMATOR_FOR[str(value)]
         if setting == "group" and str(value).isdecimal():  # An array's column has no name.
             return f"groups=X[:, {value}] in fit"
+        if setting == "time" and str(value).isdecimal():
+            return f"time='at', with X as a DataFrame in which column {value} is named 'at'"
         if setting == "group" and isinstance(value, Placeholder):
             return f"group={value} (a search does not pass its groups on to fit)"
         return super().given(_RENAMED.get(setting, setting), value)

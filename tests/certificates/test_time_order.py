@@ -203,3 +203,18 @@ def test_dates_that_would_sort_wrongly_as_numbers_are_refused(notation, as_read)
 )
 def test_numbers_that_follow_the_time_are_kept(times):
     assert (np.diff(Times.of(times, None, 48).values) > 0).all()
+
+
+def test_advice_on_times_names_what_the_caller_has():
+    with pytest.raises(pb.DataError, match=r"pd.to_datetime\(times, dayfirst=True\)"):
+        Times.of(MONTHS.dt.strftime("%d/%m/%Y"), None, 48)
+    x = np.column_stack([process(0.9975, 1000, seed) for seed in range(6)])
+    y = x[:, 0] > np.median(x[:, 0])
+    x[:, 0] = 1.7e9 + 3600 * np.arange(1000)
+    with pytest.raises(pb.RelatedRowsError, match="a DataFrame in which column 0 is named"):
+        pb.CertifiedClassifier(LogisticRegression()).fit(x, y)
+
+
+def test_a_time_with_a_zone_is_stated_without_its_zeros():
+    times = Times.of(MONTHS.dt.tz_localize("Europe/Berlin"), None, 48)
+    assert times.text(0) == "2019-01-01 00:00:00+0100"
