@@ -218,3 +218,14 @@ def test_advice_on_times_names_what_the_caller_has():
 def test_a_time_with_a_zone_is_stated_without_its_zeros():
     times = Times.of(MONTHS.dt.tz_localize("Europe/Berlin"), None, 48)
     assert times.text(0) == "2019-01-01 00:00:00+0100"
+
+
+@pytest.mark.parametrize("as_written", [pd.Series, lambda at: at.dt.strftime("%d.%m.%Y")])
+def test_a_file_with_the_newest_row_first_is_not_in_row_order(as_written):
+    x, y = log(0.0, 500)
+    x = x.assign(at=as_written(x["at"]))
+    assert pb.certify(sign, (x, y), held_out=True, time="row-order").periods
+    with pytest.raises(pb.CertificateError, match="column 'at' run backwards"):
+        pb.certify(sign, (x[::-1], y[::-1]), held_out=True, time="row-order")
+    with pytest.raises(pb.CertificateError, match="Give time='at' instead"):
+        pb.BNNClassifier(time="row-order", drop="at").fit(x[::-1], y[::-1])

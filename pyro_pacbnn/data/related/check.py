@@ -12,7 +12,7 @@ from pyro_pacbnn.data.related.clumps import Clumps
 from pyro_pacbnn.data.related.evidence import Evidence
 from pyro_pacbnn.data.related.sample import Sample
 from pyro_pacbnn.data.timeline import ROW_ORDER
-from pyro_pacbnn.errors import RelatedRowsError
+from pyro_pacbnn.errors import CertificateError, RelatedRowsError
 from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import Placeholder, shown
 
@@ -37,6 +37,12 @@ class Finding:
 
 def require_unrelated(sample: Sample, *, is_in_time_order: bool = False) -> None:
     """Raise `RelatedRowsError` at the first relation that is found."""
+    if is_in_time_order and (column := order.dates_running_backwards(sample)):
+        raise CertificateError(
+            f"The dates in column {shown(column.name)} run backwards in the order that "
+            f"{setting('time')} gives, so the earliest rows would be counted as the latest. Give "
+            f"{setting('time', column.name)} instead."
+        )
     for finding in findings(sample, is_in_time_order=is_in_time_order):
         raise RelatedRowsError(
             f"The rows are related, so a certificate that counts them would be false. "

@@ -12,6 +12,7 @@ from pyro_pacbnn.data.related.sample import Sample
 
 WINDOW = 0.1  # Rows within this share of all the rows are relatives.
 _COLUMNS_TRIED = 3
+_SHARE_BACKWARDS = 0.9
 _FAR = 0.02
 _LEAST_SHARE_NEARER = 0.7
 _LEAST_RISE_BY_THE_PREVIOUS = 0.25
@@ -28,6 +29,18 @@ def time_columns(sample: Sample) -> Iterator[tuple[Column, Evidence]]:
         order = sample.shuffled[column.values[sample.shuffled].argsort(kind="stable")]
         if evidence := _in_this_order(sample, order):
             yield column, evidence
+
+
+def dates_running_backwards(sample: Sample) -> Column | None:
+    """A column that shows a declared order to start with the newest row, as many exports do."""
+    for column in sample.columns:
+        if column.kind == "dates" and len(column.levels) > 1:
+            dates = column.values[~np.isnan(column.values)]
+            half = len(dates) // 2
+            falls = np.sign(dates[:half] - dates[-half:])
+            if half >= FEWEST_GROUPS and falls.mean() > _SHARE_BACKWARDS:
+                return column
+    return None
 
 
 def file_order(sample: Sample) -> Evidence | None:
