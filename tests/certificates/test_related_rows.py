@@ -252,3 +252,10 @@ def test_every_entry_point_counts_the_same_subjects():
     assert pb.certify(guess, (x, y), groups=ids, held_out=True).n == 60
     for model in (pb.CertifiedClassifier(LogisticRegression()), pb.BNNClassifier(epochs=1)):
         assert model.set_params(fraction=0.5).fit(x, y, groups=ids).certificate_.n == 30
+
+
+def test_a_row_number_in_an_array_does_not_tell_copies_apart():
+    x, y = TWICE
+    data = np.column_stack([np.arange(len(y)), x]), y
+    model = pb.CertifiedClassifier(KNeighborsClassifier(), distinct=True, fraction=0.5).fit(*data)
+    assert model.certificate_.n == 150 and pb.verify(model.certificate_, model, data)

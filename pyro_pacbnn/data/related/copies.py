@@ -19,6 +19,15 @@ def keys_of_user_rows(x: Any, y: np.ndarray) -> np.ndarray:
             for _, column in x.items()
         ]
         x = x.loc[:, is_compared] if any(is_compared) else x
+    elif isinstance(x, np.ndarray) and x.ndim == 2 and x.dtype.kind in "iuf":
+        # Few columns span as many numbers as there are rows, so a wide array is quick.
+        suspects = np.flatnonzero(x.max(0) - x.min(0).astype(float) >= len(x) - 1)
+        numbering = [
+            at
+            for at in suspects
+            if _is_a_row_number(columns_of_series(pd.Series(x[:, at])), len(x))
+        ]
+        x = np.delete(x, numbering, 1) if 0 < len(numbering) < x.shape[1] else x
     keys = user_examples(x, y).keys
     assert keys is not None
     return keys.numpy()
