@@ -89,7 +89,9 @@ class TableInputs:
             hint = table.suggestion(absent[0])
         else:
             spare = [name for name in table.names if name not in names]
-            hint = nearest(absent[0], spare) or "Empty cells will do, if need be."
+            hint = nearest(absent[0], spare) or (
+                "Empty cells will do for a prediction, but may leave its row unanswered."
+            )
         holder = "file" if is_offered("header") else "table"
         raise DataError(
             f"The {holder} lacks {counted(len(absent), 'column')} that the model needs: "
