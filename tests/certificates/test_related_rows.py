@@ -86,6 +86,17 @@ def test_a_column_that_only_spells_out_the_class_is_no_subject():
     assert relation(x.assign(code=[f"c{label}" for label in y]), y) is None
 
 
+def test_many_ids_that_share_nothing_but_their_label_are_subjects():
+    rng = np.random.default_rng(0)
+    patient = rng.permutation(np.repeat(np.arange(100), 6))
+    x = pd.DataFrame(rng.normal(size=(600, 3))).assign(mrn=[f"P{number}" for number in patient])
+    y = rng.integers(2, size=100)[patient]
+    assert relation(x, y) == relation(x.assign(mrn=patient), y) == "column"
+    assert relation(x, y ^ (rng.random(600) < 0.1)) is None  # A category that predicts well.
+    assert relation(x, rng.normal(size=100)[patient]) is None  # A product and its price.
+    assert relation(x.assign(mrn=patient), patient > 50) is None  # An age and its threshold.
+
+
 def test_texts_and_sparse_rows_are_read_too():
     rng = np.random.default_rng(0)
     words = rng.integers(500, size=(100, 12))

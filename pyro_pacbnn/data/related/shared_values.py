@@ -14,6 +14,8 @@ _COLUMNS_TRIED = 3
 _SHARE_OF_CHANCE = 0.85
 _SHARE_RECOGNISED = 0.8
 _FEWEST_PAIRS = 16
+_MORE_THAN_CATEGORIES = 60  # More than the states of the US, or the weeks of a year.
+_SHARE_IF_SETTLED = 0.1
 _GROUPS_IN_A_CLASS = 4
 _LEAST_RISE_OF_ALL = 0.03  # Equal values leave less doubt than near ones do.
 
@@ -119,24 +121,28 @@ def _is_like_an_id(
 ) -> bool:
     """Whether its rows are alike in other inputs, and the next value up says little about them.
 
-    A category that just predicts well fails the first test, and a quantity the second.
+    A category that just predicts well fails the first test, and a quantity the second. Very many
+    values that each settle the class are spared the first: a model would learn them by heart.
     """
     has_relatives = _has_relatives(sample, codes)
     if np.mean(has_relatives | (np.bincount(codes)[codes] == 1)) < 0.5:
         return False  # Most rows have one of a few values, such as 0.
     rows = sample.shuffled[has_relatives[sample.shuffled]]
     mates = _mates(sample, codes)[rows]
+    by_chance = sample.wrong(rows, np.roll(rows, 1)).mean()
+    by_mates = sample.wrong(rows, mates).mean()
+    settles_the_class = sample.labels is not None and by_mates < _SHARE_IF_SETTLED * by_chance
+    is_a_list_of_answers = settles_the_class and len(column.levels) >= _MORE_THAN_CATEGORIES
     with_the_same_target = _mates(sample, _target_bins(sample))[rows]
     nearer = neighbours.share_nearer(rows, mates, with_the_same_target)
-    if nearer < 0.5 + STANDARD_ERRORS * 0.5 / np.sqrt(len(rows)):
+    if not is_a_list_of_answers and nearer < 0.5 + STANDARD_ERRORS * 0.5 / np.sqrt(len(rows)):
         return False
     if column.kind == "codes":
         return True
     order = sample.shuffled[column.values[sample.shuffled].argsort(kind="stable")]
     above = np.searchsorted(column.values[order], column.values[rows], side="right")
     by_the_next = sample.wrong(rows, order[above % len(order)]).mean()
-    by_chance = sample.wrong(rows, np.roll(rows, 1)).mean()
-    return bool(2 * by_the_next > sample.wrong(rows, mates).mean() + by_chance)
+    return bool(2 * by_the_next > by_mates + by_chance)
 
 
 def _are_all_there_is_to_learn(sample: Sample, rows: np.ndarray, nearest: Nearest) -> bool:
