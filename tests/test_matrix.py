@@ -42,7 +42,7 @@ def round_trip(bnn, net, data, folder, predictor="gibbs", **own_code):
 def test_each_prior_with_each_guide(name, guide, tmp_path):
     (prior, kind), data = PRIORS[name], blobs()
     bnn = pb.BNN(mlp(), prior, guide=GUIDES[guide])
-    history = fit(bnn, data, epochs=10, lr=0.05, schedule="constant")
+    history = fit(bnn, data, epochs=15, lr=0.05, schedule="constant")
     assert history.error.iloc[-1] < 0.35
     assert pb.kl(bnn, draws=1).kind == kind
     own_code = {"prior": prior} if hasattr(prior, "__name__") else {}

@@ -1,6 +1,7 @@
 """The quantity that a certificate of one fixed model bounds, measured on other examples."""
 
 import torch
+from torch import Tensor
 
 from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.certificates.claims.thresholds import ScoredRows
@@ -11,14 +12,16 @@ from pyro_pacbnn.model.likelihoods.classification import is_labelled
 from pyro_pacbnn.predictors.base import Predictor, Scores
 
 
-def scored(predictor: Predictor, examples: Examples) -> ScoredRows:
-    """The scores and the targets of those examples that have a target."""
+def scored(
+    predictor: Predictor, examples: Examples, is_declined: Tensor | None = None
+) -> ScoredRows:
+    """The scores and targets of the examples that have one. `is_declined` is as in a `Split`."""
     parts = []
     targets = []
     for x, y in examples.batches(predictor.batch_size):
         parts.append(predictor(x))
         targets.append(y.cpu())
-    scores = Scores.joined(parts)
+    scores = Scores.joined(parts).declining(is_declined)
     y = predictor.likelihood.targets(scores.outputs, torch.cat(targets))
     kept = is_labelled(predictor.likelihood, y)
     return ScoredRows(scores.of_rows(kept), y[kept])

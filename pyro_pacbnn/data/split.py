@@ -235,6 +235,15 @@ class Split:
     def _keys(self) -> Tensor:
         return self.hashes if self.subjects is None else self.subjects.tagged(self.hashes)
 
+    def labelled(self, rows: Tensor) -> Tensor:
+        """Those of these rows that have a label which is not ignored."""
+        return rows if self.ignore_label is None else rows[self._is_labelled[rows]]
+
+    @cached_property
+    def _is_labelled(self) -> Tensor:
+        targets = (y.cpu().reshape(len(y), -1) for _, y in self.examples.batches(512))
+        return torch.cat([(y != self.ignore_label).any(1) for y in targets])
+
     @cached_property
     def _tie_breaker(self) -> Tensor:
         """Equal rows may belong to different groups, so their places must not order them."""
@@ -248,10 +257,8 @@ class Split:
         if self.timeline is not None and not len(reference):
             reference = self._in_key_order(self.timeline.trial_rows)
         if self.ignore_label is not None:
-            targets = (y.cpu().reshape(len(y), -1) for _, y in self.examples.batches(512))
-            is_labelled = torch.cat([(y != self.ignore_label).any(1) for y in targets])
-            counted = counted[is_labelled[counted]]
-            reference = reference[is_labelled[reference]]
+            counted = self.labelled(counted)
+            reference = self.labelled(reference)
             if not len(counted):
                 raise UnusableDataError("every label of the bound's examples is the ignored one")
         if self.subjects is not None:

@@ -61,6 +61,7 @@ class Measurements:
         *,
         draws: int,
         seed: int,
+        is_declined: Tensor | None = None,
     ) -> "Measurements":
         examples = as_examples(matched(bnn, test))
         prediction, y = predict_labelled(bnn, examples, draws=draws, seed=seed)
@@ -73,7 +74,7 @@ class Measurements:
         if certificate is not None:
             risk = _certified_risk(bnn, certificate, examples, prediction, y, scores)
         is_rate = certificate is not None and certificate.is_rate
-        decisions = None if certificate is None else _decisions(certificate, examples)
+        decisions = None if certificate is None else _decisions(certificate, examples, is_declined)
         return cls(bnn, examples, prediction, y, threshold, scores, risk, is_rate, decisions)
 
     @property
@@ -126,14 +127,16 @@ class Measurements:
         )
 
 
-def _decisions(certificate: Certificate, examples: Examples) -> pd.DataFrame | None:
+def _decisions(
+    certificate: Certificate, examples: Examples, is_declined: Tensor | None
+) -> pd.DataFrame | None:
     """What the certified rule does with each example, where one can be right or wrong."""
     rule = certificate.rule
     if rule is None or certificate.function is None or certificate.several_targets:
         return None
     if not (rule.offsets or rule.tolerance):
         return None
-    rows = scored(certificate.function.predictor, examples)
+    rows = scored(certificate.function.predictor, examples, is_declined)
     decided = rows.under(rule, "answer")
     sure = rule.chance_right(rows.scores)
     columns = {"wrong": decided.wrong, "answered": decided.answered, "sure": sure}

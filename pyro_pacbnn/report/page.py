@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jinja2
 import pandas as pd
+from torch import Tensor
 
 from pyro_pacbnn import __version__
 from pyro_pacbnn._files import write_text
@@ -30,6 +31,7 @@ def write_report(
     history: pd.DataFrame | None = None,
     test: Data | None = None,
     is_counted: bool = False,
+    is_declined: Tensor | None = None,
     class_names: Sequence[str] | None = None,
     target_name: str | None = None,
     image_shape: Sequence[int] | None = None,
@@ -49,6 +51,7 @@ def write_report(
         history: From `fit`.
         test: Examples that neither the prior nor the posterior has seen.
         is_counted: Whether those are the examples that the certificate counts.
+        is_declined: Which of them go unanswered for a gap, which their encoding hides.
         class_names: A name for each class.
         target_name: What is predicted.
         image_shape: To show inputs as images where they are not [N, C, H, W] already.
@@ -59,7 +62,9 @@ def write_report(
     """
     measured = None
     if test is not None:
-        measured = Measurements.of(bnn, test, certificate, threshold, draws=draws, seed=seed)
+        measured = Measurements.of(
+            bnn, test, certificate, threshold, draws=draws, seed=seed, is_declined=is_declined
+        )
     fitted = bnn.prior if isinstance(bnn.prior, FittedPrior) else None
     layers = diagnostics.layers(bnn, draws=draws, seed=seed)
     figures = {

@@ -83,8 +83,11 @@ def write_reports(
         remarks.append(f"The paper's estimate does not apply here: {error}")
     test = _unseen_examples(inputs, model.settings)
     shown = exported = None
+    is_declined = _unseen_declined(inputs)
     if test is not None and _with_known_label(test[1]).any():
-        shown = _sample(test, min(max(passes // _DRAWS, 200), 10_000), seed)
+        rows = _sample_rows(len(test[1]), min(max(passes // _DRAWS, 200), 10_000), seed)
+        shown = take(test, rows)
+        is_declined = None if is_declined is None else is_declined[rows]
         if len(shown[1]) < len(test[1]):
             remarks.append(f"The report uses {len(shown[1]):,} of {len(test[1]):,} test examples.")
         known = take(test, _with_known_label(test[1]))
@@ -100,6 +103,7 @@ def write_reports(
         history=history,
         test=shown,
         is_counted=inputs.test is None,
+        is_declined=is_declined,
         class_names=class_names,
         target_name=model.encoder.target,
         image_shape=(8, 8) if is_the_digits(plan) else None,
@@ -159,10 +163,11 @@ def _test_figures(job: Job, model: CertifiedModel) -> dict[str, Any] | None:
             figures[row.predictor][row.metric] = row.value if math.isfinite(row.value) else None
     certificate = model.proven[None]
     if certificate.function is not None:
-        rows = scored(certificate.function.predictor, as_examples(test))
+        rows = scored(
+            certificate.function.predictor, as_examples(test), _unseen_declined(job.inputs)
+        )
         if certificate.rule is not None:
-            scores = rows.scores.declining(_unseen_declined(job.inputs))
-            figures["answered"] = float(certificate.rule.answered(scores).double().mean())
+            figures["answered"] = float(certificate.rule.answered(rows.scores).double().mean())
         return figures | {"risk": fixed_model_risk(certificate, rows)}
     if model.encoder.classes:
         return figures | {"risk": figures["gibbs"]["error"]}

@@ -107,13 +107,14 @@ def measured_steps(
         first = effects.squared(0)
         second = effects.squared(1)
         # Where each element moves one number, the signs of a probe change nothing.
-        is_exact = all(torch.allclose(*pair, atol=0) for pair in zip(first, second, strict=True))
+        pairs = zip(first, second, strict=True)
+        is_exact = bool(torch.stack([torch.isclose(*pair, atol=0).all() for pair in pairs]).all())
         probes = [first, second]
         if not is_exact:
             probes += [effects.squared(index) for index in range(2, _PROBES)]
         totals = [None] * len(parameters) if is_exact else effects.summed()
     count = sum(latent.free_shape.numel() for latent in guide.latents.values())
-    longest = max(1.0, *(float(step.unit.max()) for step in steps.values()))
+    longest = torch.stack([step.unit.max() for step in steps.values()]).max().clamp_min(1.0)
     units = []
     for parameter, total, *found in zip(parameters, totals, *probes, strict=True):
         squares = torch.stack(found).mean(0)
@@ -124,7 +125,7 @@ def measured_steps(
         unit = torch.fmin(unit, parameter.detach().abs().clamp_min(longest))
         is_live = squares > 0
         # The steps of elements that move the same latent add up, like those of a random walk.
-        crowding = math.sqrt(max(1.0, int(is_live.sum()) / count))
+        crowding = (is_live.sum() / count).clamp_min(1.0).sqrt()
         units.append(torch.where(is_live, unit, PLAIN_UNIT) / crowding)
     return units
 

@@ -13,6 +13,7 @@ from tests.support import blobs, fit, mlp
 
 READS = {"item", "tolist", "numpy", "cpu", "__float__", "__int__", "__bool__", "nonzero", "equal"}
 STEPS = 50
+RARELY = 0.2  # Every 32 steps, the figures are read and the step sizes are measured.
 
 
 class Reads(TorchFunctionMode):
@@ -52,29 +53,31 @@ BRIER = pb.losses.Bounded(lambda outputs, y: outputs.softmax(1)[:, 0], 0, 1)
     ],
 )
 def test_a_classifiers_step(model, options):
-    assert 0 < reads_for_each_step(pb.BNN(mlp(), **model), blobs(2 * STEPS), "cpu", **options) < 0.1
+    assert (
+        0 < reads_for_each_step(pb.BNN(mlp(), **model), blobs(2 * STEPS), "cpu", **options) < RARELY
+    )
 
 
 @pytest.mark.parametrize("loss", [None, pb.losses.ClippedSquaredError(-50, 50)])
 def test_a_regressions_step(loss):
     bnn = pb.BNN(mlp(2, outputs=1), likelihood=pb.likelihoods.Gaussian("learned"))
     options = {"objective": "certificate", "loss": loss}
-    assert reads_for_each_step(bnn, support.line(2 * STEPS), "cpu", **options) < 0.1
+    assert reads_for_each_step(bnn, support.line(2 * STEPS), "cpu", **options) < RARELY
 
 
 def test_a_pyro_models_step():
-    assert reads_for_each_step(pb.BNN(support.Tutorial()), support.line(2 * STEPS), "cpu") < 0.1
+    assert reads_for_each_step(pb.BNN(support.Tutorial()), support.line(2 * STEPS), "cpu") < RARELY
 
 
 def test_a_step_with_muon_and_one_over_a_frozen_body():
     data = torch.rand(2 * STEPS, 1, 4, 4), torch.arange(2 * STEPS) % 2
     net = nn.Sequential(nn.Conv2d(1, 4, 3), nn.Flatten(), nn.Linear(16, 2))
-    assert reads_for_each_step(pb.BNN(net, None), data, "cpu", optimizer="muon") < 0.1
+    assert reads_for_each_step(pb.BNN(net, None), data, "cpu", optimizer="muon") < RARELY
     net[0].requires_grad_(False)
-    assert reads_for_each_step(pb.BNN(net), data, "cpu") < 0.1
+    assert reads_for_each_step(pb.BNN(net), data, "cpu") < RARELY
 
 
 def test_a_loaders_batches_are_checked_before_they_move():
     with pretend_gpu() as device:
         loader = DataLoader(TensorDataset(*blobs(2 * STEPS)), 2)
-        assert reads_for_each_step(pb.BNN(mlp()), loader, device) < 0.1
+        assert reads_for_each_step(pb.BNN(mlp()), loader, device) < RARELY

@@ -26,7 +26,7 @@ def without_copies(split: Split, times: Times | None = None) -> Split:
 
 def rows_to_check(split: Split) -> np.ndarray:
     """Those of both parts, in the order of the data or of their time. A subject gives one."""
-    rows = torch.cat([split.first_rows, split.held_rows]).sort().values
+    rows = split.labelled(torch.cat([split.first_rows, split.held_rows]).sort().values)
     if split.subjects is not None:
         rows = split.subjects.one_row_each(rows, seed=0)
     if split.timeline is None:
