@@ -23,6 +23,8 @@ _FAR = 20.0  # A scale is far from 1 beyond this factor.
 _NEAR_A_CONSTANT = 0.97
 _FALL_THAT_MATTERS = 0.02
 _FALL_IN_SHARE = 0.04
+_HEAVY_KL = 0.2  # In nats for each example.
+_MUCH_UNEXPLAINED = 1 / 3
 
 
 class Adviser:
@@ -70,11 +72,18 @@ class Adviser:
         if self._is_like_a_constant(last):
             lighter = ""
             if self.bnn.sites:
-                lighter = "; lower kl_weight or widen the prior, if the KL outweighs the data"
+                step = 'pass kl_weight="auto"' if self.has_whole_kl else "lower kl_weight"
+                lighter = f"; {step} or widen the prior, if the KL outweighs the data"
             _warn(
                 "on its own training data the model is little or no better than a constant answer. "
                 f"Train for more epochs{lighter}; or check that the inputs "
                 f"say anything about the targets{hint}"
+            )
+        elif self._is_held_back(last):
+            _warn(
+                f"the KL, at {last['kl'] / self.n:.2g} nats an example, seems to hold the fit "
+                'back. For a more accurate model pass kl_weight="auto", which tempers the '
+                f"posterior as far as validation rows support, or train for more epochs{hint}"
             )
         elif _fall(losses) * self._unexplained(last) > _FALL_THAT_MATTERS:
             _warn(f"the loss was still falling when training ended. Train for more epochs{hint}")
@@ -120,20 +129,33 @@ class Adviser:
         spread = float(self.targets.double().var(0, correction=0).mean())
         return last["rmse"] ** 2 / spread if spread else 0.0
 
+    def _is_held_back(self, last: Mapping[str, float]) -> bool:
+        """On noisy data much stays unexplained too, but there the KL ends small."""
+        if not self.has_whole_kl or last["kl"] < _HEAVY_KL * self.n:
+            return False
+        if "rmse" in last:
+            return self._unexplained(last) > _MUCH_UNEXPLAINED
+        return last["nll"] > _MUCH_UNEXPLAINED * self._constant_scores()[1]
+
     def _is_like_a_constant(self, last: Mapping[str, float]) -> bool:
-        reader = self.bnn.output_likelihood
-        if not isinstance(reader, Classification):
+        if not isinstance(self.bnn.output_likelihood, Classification):
             return self._unexplained(last) >= _NEAR_A_CONSTANT**2
+        error, entropy = self._constant_scores()
+        # A model of a rare class may never predict it, and still know much about it.
+        return (
+            last["error"] >= _NEAR_A_CONSTANT * error > 0
+            and last["nll"] >= _NEAR_A_CONSTANT * entropy
+        )
+
+    def _constant_scores(self) -> tuple[float, float]:
+        """The error and the NLL of the best constant classifier."""
+        reader = self.bnn.output_likelihood
         labels, known = reader.known(self.targets.reshape(len(self.targets), -1).cpu())
         counts = torch.zeros(int(labels.max()) + 1, labels.shape[1])
         counts.scatter_add_(0, labels, torch.ones(labels.shape) if known is None else known.float())
         error = 1 - counts.amax(0).sum() / counts.sum()
         entropy = -counts.xlogy(counts / counts.sum(0).clamp_min(1)).sum() / len(labels)
-        # A model of a rare class may never predict it, and still know much about it.
-        return bool(
-            last["error"] >= _NEAR_A_CONSTANT * error > 0
-            and last["nll"] >= _NEAR_A_CONSTANT * entropy
-        )
+        return float(error), float(entropy)
 
 
 def _fall(losses: Sequence[float]) -> float:

@@ -1,6 +1,7 @@
 """The minibatches of an epoch, on the model's device."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
@@ -29,6 +30,21 @@ from pyro_pacbnn.training.batching import Batching, Portion
 Augmentation = Callable[[Any], Any]
 
 
+@dataclass(frozen=True)
+class Stage:
+    """One part of a longer run.
+
+    Attributes:
+        rows: The rows of the data that it trains on.
+        n: The number of examples that they stand for.
+        format: That of the run's first checkpoint, whose defaults all its stages keep.
+    """
+
+    rows: Tensor
+    n: int
+    format: int
+
+
 class Feed:
     """Tensors move to the device once. A DataLoader keeps its own batches, sampler and workers.
 
@@ -46,18 +62,22 @@ class Feed:
         batch_size: int,
         augment: Augmentation | None,
         for_bound: bool,
-        rows: Tensor | None = None,
+        stage: Stage | None = None,
     ) -> None:
         self.bnn = bnn
         self.augment = augment
         self.team = Team()
         self.portion = Portion(batch_size)
-        everything = as_examples(matched(bnn, data))
-        self.examples = everything if rows is None else everything.subset(rows)
-        self.n = len(self.examples)
-        if (for_bound or is_update(bnn)) and (split := bnn.provenance.split):
+        self.examples = everything = as_examples(matched(bnn, data))
+        self.n = len(everything)
+        # A posterior that serves as the prior has had its part once already.
+        is_update = isinstance(bnn.prior, FittedPrior) and bnn.prior.is_posterior
+        if (for_bound or is_update) and (split := bnn.provenance.split):
             self.examples = _bound_part(split, everything)
             self.n = split.n
+        elif stage and len(stage.rows) < len(everything):
+            self.examples = everything.subset(stage.rows)
+            self.n = stage.n
         is_indexed = isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
         keeps_loader = is_indexed and self.examples is everything
         self.loader: Any = data if keeps_loader and not everything.in_memory else None
@@ -140,11 +160,6 @@ class Feed:
         if not getattr(bnn.output_likelihood, "skipped_labels", ()):
             require_in_support(trial.distribution, targets)
         return bnn.place(x), bnn.place(y)  # The user's model gets them as the user gave them.
-
-
-def is_update(bnn: BNN) -> bool:
-    """Whether its prior is a posterior, which has had its part of the data once already."""
-    return isinstance(bnn.prior, FittedPrior) and bnn.prior.is_posterior
 
 
 def _bound_part(split: SplitRecord, examples: Examples) -> Examples:

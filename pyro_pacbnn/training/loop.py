@@ -9,7 +9,6 @@ from typing import Any
 import pandas as pd
 import torch
 from pyro.optim import PyroOptim
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyro_pacbnn._processes import Team, own_gpu
@@ -39,7 +38,7 @@ from pyro_pacbnn.training.checkpoints import (
 )
 from pyro_pacbnn.training.defaults import choose_pace
 from pyro_pacbnn.training.epochs import Trainer
-from pyro_pacbnn.training.feeding import Feed
+from pyro_pacbnn.training.feeding import Feed, Stage
 from pyro_pacbnn.training.marking import remembering
 from pyro_pacbnn.training.objectives import CertificateObjective, Objective
 from pyro_pacbnn.training.optimisers import (
@@ -52,22 +51,16 @@ from pyro_pacbnn.training.step_choice import build_step
 _STEPS_BETWEEN_CHECKPOINTS = 50
 
 
-def train(
-    bnn: BNN, data: Data, options: Options, rows: Tensor | None = None, format_: int = FORMAT
-) -> pd.DataFrame:
-    """`fit` at one weight of the KL.
-
-    A stage of a longer run trains on some `rows` of the data, with the defaults of the `format_`
-    that the run began with.
-    """
+def train(bnn: BNN, data: Data, options: Options, stage: Stage | None = None) -> pd.DataFrame:
+    """`fit` at one weight of the KL."""
     options.require_unused_checkpoint()
     bnn.to(choose_device(options.device)).eval()
     for_bound = options.objective == "certificate"
     settings = options.settings()
     patience = options.patience
-    origin = Origin.of(options.checkpoint, format_)
+    origin = Origin.of(options.checkpoint, stage.format if stage else FORMAT)
     with seeded(options.seed, "set-up"), under_prior_of(origin.format, bnn):
-        feed = Feed(bnn, data, options.batch_size, options.augment, for_bound, rows)
+        feed = Feed(bnn, data, options.batch_size, options.augment, for_bound, stage)
         team = Team.joined(lambda: _team_identity(bnn, feed, data, settings))
         team = _started_as_the_first(bnn, team, feed)
         feed.team = team

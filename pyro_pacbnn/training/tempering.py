@@ -12,7 +12,7 @@ from pyro.optim import PyroLRScheduler
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from pyro_pacbnn._random import derive_seed, seeded
+from pyro_pacbnn._random import derive_seed, generator, seeded
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.data.split import split_indices
@@ -27,6 +27,7 @@ from pyro_pacbnn.sampling.frozen import FrozenFeatures
 from pyro_pacbnn.storage.migrations import training_defaults
 from pyro_pacbnn.training.checkpoints import Origin, restore, snapshot
 from pyro_pacbnn.training.defaults import default_epochs
+from pyro_pacbnn.training.feeding import Stage
 from pyro_pacbnn.training.loop import choose_device, train
 from pyro_pacbnn.training.options import Options
 
@@ -37,8 +38,8 @@ _FEWEST_SUBJECTS = 5
 _VALIDATION_SHARE = 0.2
 _MOST_VALIDATION_ROWS = 2000
 _FIRST_STAGE = 1 / 2
-_LATER_STAGE = 1 / 6
-_BUDGET = 1.3
+_LATER_STAGE = 1 / 10
+_BUDGET = 1.3  # The last stage takes the rest of it, since that is where accuracy is won.
 _DRAWS = 20
 _CLEARLY_WORSE = 0.05  # In nats. A smaller rise may be the luck of one stage.
 _LOG_NOISE_SHIFTS = torch.linspace(-1, 4, 51).tolist()
@@ -55,22 +56,24 @@ def train_in_stages(bnn: BNN, data: Data, options: Options, groups: Any) -> pd.D
     _require_a_choice(bnn, options)
     if isinstance(data, DataLoader) and data.batch_size:
         options = replace(options, batch_size=data.batch_size)
+    everything = torch.arange(len(examples))
     if options.validation is not None:
         held = as_examples(matched(bnn, options.validation))
         require_targets_fit(bnn, *held.take(slice(8)))
-        kept = None
+        kept = everything
     elif parts := _held_and_kept(examples, data, groups, options.seed):
         held = examples.subset(parts[0])
         kept = parts[1]
     else:
         return train(bnn, data, options).assign(stage=1, kl_weight=options.kl_weight)
 
-    length = options.epochs or default_epochs(bnn, math.ceil(len(examples) / options.batch_size))
-    share = 1.0 if kept is None else len(kept) / len(examples)
+    steps = math.ceil(len(examples) / options.batch_size)
+    length = options.epochs or default_epochs(bnn, steps)
     stages = _Stages(bnn, data, options, Origin.of(options.checkpoint).format)
-    plan = _Plan.of(length, share, stages.format)
+    trial_steps = math.ceil(len(kept) / options.batch_size)
+    *trials, last = _stage_epochs(length, trial_steps / steps, stages.format)
     least = math.inf
-    for kl_weight, epochs in zip(KL_WEIGHTS, plan.trials, strict=False):
+    for kl_weight, epochs in zip(KL_WEIGHTS, trials, strict=True):
         with warnings.catch_warnings(action="ignore", category=TrainingWarning):
             history = stages.train(kl_weight, epochs, kept)
         if len(stages.histories) == 1:
@@ -84,7 +87,7 @@ def train_in_stages(bnn: BNN, data: Data, options: Options, groups: Any) -> pd.D
             break
     kl_weight, log_noise, state = best
     restore(bnn, state)
-    stages.train(kl_weight, plan.last, None)
+    stages.train(kl_weight, last, everything)
     if log_noise is not None:
         restore(bnn, {"likelihood.log_scale": log_noise})
     return pd.concat(stages.histories, ignore_index=True)
@@ -125,22 +128,14 @@ def _held_and_kept(
     return split_indices(len(examples), share, seed, codes)
 
 
-@dataclass(frozen=True)
-class _Plan:
-    """The epochs of each stage that tries a weight, and of the last one."""
-
-    trials: list[int]
-    last: int
-
-    @classmethod
-    def of(cls, length: int, share: float, checkpoint_format: int) -> "_Plan":
-        """`share` is that of the rows on which the trials train."""
-        if old := training_defaults(checkpoint_format).stage_shares:
-            first, later = (math.ceil(length * part) for part in old)
-            return cls([first, *[later] * (len(KL_WEIGHTS) - 1)], later)
-        first, later = (max(1, round(length * part)) for part in (_FIRST_STAGE, _LATER_STAGE))
-        trials = [first, *[later] * (len(KL_WEIGHTS) - 1)]
-        return cls(trials, max(1, math.floor(_BUDGET * length - share * sum(trials))))
+def _stage_epochs(length: int, share: float, checkpoint_format: int) -> list[float]:
+    """One for each weight, and one for the last stage. A trial's epoch has `share` of the steps."""
+    if old := training_defaults(checkpoint_format).stage_shares:
+        return [math.ceil(length * part) for part in (old[0], *[old[1]] * len(KL_WEIGHTS))]
+    parts = (_FIRST_STAGE, *[_LATER_STAGE] * (len(KL_WEIGHTS) - 1))
+    trials = [math.floor(length * part) or length * part for part in parts]
+    rest = _BUDGET * length - share * sum(trials)
+    return [*trials, math.floor(rest) or rest]
 
 
 @dataclass
@@ -157,8 +152,16 @@ class _Stages:
         for index in range(len(KL_WEIGHTS) + 1):
             replace(self.options, checkpoint=self._checkpoint(index)).require_unused_checkpoint()
 
-    def train(self, kl_weight: float, epochs: int, rows: Tensor | None) -> pd.DataFrame:
+    def train(self, kl_weight: float, epochs: float, rows: Tensor) -> pd.DataFrame:
+        """Under one epoch, it trains on that share of the rows, which stand for them all."""
         index = len(self.histories)
+        seed = derive_seed(self.options.seed, "stage", index)
+        stage = Stage(rows, len(rows), self.format)
+        if epochs < 1:
+            size = self.options.batch_size
+            order = torch.randperm(len(rows), generator=generator(seed, "rows"))
+            batches = max(1, math.floor(epochs * len(rows) / size))
+            stage = replace(stage, rows=rows[order[: batches * size]])
         before = sum(map(len, self.histories))
         labels = {"stage": index + 1, "kl_weight": kl_weight}
         callback = self.options.callback
@@ -169,15 +172,15 @@ class _Stages:
 
         options = replace(
             self.options,
-            epochs=epochs,
+            epochs=math.ceil(epochs),
             kl_weight=kl_weight,
             warmup=0 if index else self.options.warmup or 0,  # The light start is the warm-up.
             validation=None,
             callback=relay,
             checkpoint=self._checkpoint(index),
-            seed=derive_seed(self.options.seed, "stage", index),
+            seed=seed,
         )
-        history = train(self.bnn, self.data, options, rows, self.format).assign(**labels)
+        history = train(self.bnn, self.data, options, stage).assign(**labels)
         history["epoch"] += before
         self.histories.append(history)
         return history

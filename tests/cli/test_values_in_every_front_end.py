@@ -1,6 +1,7 @@
 """The command, the estimators and `pacbnn certify` read values alike, and certify what they do."""
 
 import io
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -161,10 +162,11 @@ def test_certify_compares_durations_in_one_unit(pacbnn, frame):
     assert certificate.decide(pd.read_parquet("t.parquet")).prediction.tolist() == guess.tolist()
 
 
-def test_the_summary_counts_new_gaps_as_unanswered(pacbnn, frame):
+def test_the_summary_and_the_report_count_new_gaps_as_unanswered(pacbnn, frame):
     frame.loc[counted_rows()[:30], "age"] = np.nan
     frame.to_csv("t.csv", index=False)
-    pacbnn(f"run t.csv {RUN} --fraction 0.5")
+    pacbnn(f"run t.csv {RUN.replace('--no-reports', '')} --fraction 0.5")
     answered = pb.load_run("run").decide(frame).answered[counted_rows()]
+    assert f"answers {answered.sum()} of" in Path("run/report.html").read_text()
     summary = pd.read_json("run/summary.json", typ="series")
     assert summary["test"]["answered"] == pytest.approx(answered.mean())

@@ -82,6 +82,14 @@ def test_a_model_that_learned_nothing_says_so():
     assert "constant" in said(fit, pb.BNN(mlp(2, 8, 1), tight, LEARNED), line(), epochs=50)
 
 
+def test_a_fit_that_the_kl_holds_back_names_the_option_that_frees_it():
+    def advice(**options):
+        return said(fit, pb.BNN(mlp(), pb.priors.Gaussian(0.25)), blobs(30), epochs=150, **options)
+
+    assert 'hold the fit back. For a more accurate model pass kl_weight="auto"' in advice()
+    assert not advice(kl_weight=0.01)
+
+
 def test_a_rare_class_that_is_never_predicted_is_not_nothing():
     x = torch.randn(4000, 4)
     y = (torch.rand(4000) < 0.2 * (x[:, 0] > 0.5)).long()

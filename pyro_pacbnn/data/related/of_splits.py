@@ -39,6 +39,8 @@ def rows_to_check(split: Split) -> np.ndarray:
 def require_unrelated_rows(split: Split, task: str, unused: Collection[str] = ()) -> None:
     """`unused` names the columns of its table that are no inputs."""
     rows = rows_to_check(split)
+    if not len(rows):
+        return  # None has a label, which the count will refuse.
     is_regression = task == "regression"
     pair = _user_pair(split)
 
