@@ -74,6 +74,7 @@ class TrainingDefaults:
     Attributes:
         prior_scale: The scale of the default Gaussian prior, if it is not the present default.
         epochs: The default number of epochs, if it is the same for all networks and data.
+        most_epochs: The cap on the default number, if it is not the present one.
         paces_posteriors: Whether a posterior that is trained from scratch gets a longer run, a
             warm-up of the KL and a higher rate.
         measures_steps: Whether the guide's step sizes are measured as it trains, or set once by
@@ -84,6 +85,7 @@ class TrainingDefaults:
 
     prior_scale: float | None = None
     epochs: int | None = None
+    most_epochs: int | None = None
     paces_posteriors: bool = True
     measures_steps: bool = True
     stage_shares: tuple[float, float] | None = None
@@ -96,7 +98,7 @@ def training_defaults(checkpoint_format: int) -> TrainingDefaults:
             prior_scale=0.1, epochs=20, paces_posteriors=False, measures_steps=False
         )
     if checkpoint_format == 2:
-        return TrainingDefaults(measures_steps=False, stage_shares=(1 / 2, 1 / 6))
+        return TrainingDefaults(most_epochs=1000, measures_steps=False, stage_shares=(1 / 2, 1 / 6))
     return TrainingDefaults()
 
 

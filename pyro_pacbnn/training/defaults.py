@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.overrides import is_overridden
 from pyro_pacbnn.storage.migrations import training_defaults
-from pyro_pacbnn.training.checkpoints import Origin
+from pyro_pacbnn.training.checkpoints import FORMAT, Origin
 from pyro_pacbnn.training.options import Options
 
 _MOST_STEPS = 6000
 _FEWEST_STEPS = 1500
 _SMALL_NETWORK = 20_000
-_MOST_EPOCHS = 1000
+_MOST_EPOCHS = 2000
 _FEWEST_EPOCHS = 20
 _ELBO_RATE = 0.05
 
@@ -26,12 +26,15 @@ class Pace:
     rate: float | None
 
 
-def default_epochs(bnn: BNN, steps_in_epoch: int, is_long: bool = True) -> int:
+def default_epochs(
+    bnn: BNN, steps_in_epoch: int, is_long: bool = True, checkpoint_format: int = FORMAT
+) -> int:
     """A small posterior needs many steps, and they are cheap. A large one learns in fewer."""
     weights = sum(parameter.numel() for parameter in bnn.net.parameters())
     long_steps = _MOST_STEPS * min(1.0, math.sqrt(_SMALL_NETWORK / weights))
     steps = max(_FEWEST_STEPS, long_steps if is_long else 0)
-    return min(max(round(steps / steps_in_epoch), _FEWEST_EPOCHS), _MOST_EPOCHS)
+    most = training_defaults(checkpoint_format).most_epochs or _MOST_EPOCHS
+    return min(max(round(steps / steps_in_epoch), _FEWEST_EPOCHS), most)
 
 
 def choose_pace(bnn: BNN, steps_in_epoch: int, options: Options, origin: Origin) -> Pace:
@@ -43,7 +46,8 @@ def choose_pace(bnn: BNN, steps_in_epoch: int, options: Options, origin: Origin)
     # Around trained weights the means barely move, and long steps would only add KL.
     must_travel = not bnn.centred_on("pretrained")
     is_long = is_posterior and must_travel
-    epochs = options.epochs or defaults.epochs or default_epochs(bnn, steps_in_epoch, is_long)
+    epochs = options.epochs or defaults.epochs
+    epochs = epochs or default_epochs(bnn, steps_in_epoch, is_long, origin.format)
     warmup = origin.warmup if options.warmup is None else options.warmup
     # At full weight from the start, the KL switches units off before they have learned.
     if warmup is None and is_long and not (bnn.provenance.is_trained or is_overridden(bnn)):

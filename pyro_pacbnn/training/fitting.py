@@ -54,7 +54,7 @@ def fit(
     Args:
         bnn: The model. It ends on `device`, in evaluation mode.
         data: A pair of tensors or arrays, a `Dataset` or a `DataLoader`.
-        epochs: Passes over the data. By default 20 to 1,000: enough for 1,500 steps, or for up to
+        epochs: Passes over the data. By default 20 to 2,000: enough for 1,500 steps, or for up to
             6,000 where a small posterior is trained from scratch.
         batch_size: Examples in a step. A `DataLoader` keeps its own.
         objective: `"elbo"` minimises the mean NLL plus KL / n. `"bayes-by-backprop"` is the same

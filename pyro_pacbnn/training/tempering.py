@@ -68,8 +68,8 @@ def train_in_stages(bnn: BNN, data: Data, options: Options, groups: Any) -> pd.D
         return train(bnn, data, options).assign(stage=1, kl_weight=options.kl_weight)
 
     steps = math.ceil(len(examples) / options.batch_size)
-    length = options.epochs or default_epochs(bnn, steps)
     stages = _Stages(bnn, data, options, Origin.of(options.checkpoint).format)
+    length = options.epochs or default_epochs(bnn, steps, checkpoint_format=stages.format)
     trial_steps = math.ceil(len(kept) / options.batch_size)
     *trials, last = _stage_epochs(length, trial_steps / steps, stages.format)
     least = math.inf

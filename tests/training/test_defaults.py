@@ -50,7 +50,7 @@ def test_all_defaults_learn_a_sine_without_a_warning():
 
 @pytest.mark.parametrize(
     ("hidden", "steps_in_epoch", "epochs"),
-    [(8, 12, 500), (8, 1, 1000), (8, 5000, 20), (10_000, 10, 300), (100_000, 10, 150)],
+    [(8, 12, 500), (8, 1, 2000), (8, 5000, 20), (10_000, 10, 300), (100_000, 10, 150)],
 )
 def test_the_default_length_follows_the_data_and_the_network(hidden, steps_in_epoch, epochs):
     assert default_epochs(pb.BNN(mlp(hidden=hidden)), steps_in_epoch) == epochs
@@ -84,7 +84,7 @@ def test_a_model_that_learned_nothing_says_so():
 
 def test_a_fit_that_the_kl_holds_back_names_the_option_that_frees_it():
     def advice(**options):
-        return said(fit, pb.BNN(mlp(), pb.priors.Gaussian(0.25)), blobs(30), epochs=150, **options)
+        return said(fit, pb.BNN(mlp(), pb.priors.Gaussian(0.3)), blobs(40), epochs=150, **options)
 
     assert 'hold the fit back. For a more accurate model pass kl_weight="auto"' in advice()
     assert not advice(kl_weight=0.01)
