@@ -79,8 +79,7 @@ class TrainingDefaults:
             warm-up of the KL and a higher rate.
         measures_steps: Whether the guide's step sizes are measured as it trains, or set once by
             its parameters' names.
-        stage_shares: Where the KL's weight is chosen, the shares of the length that the first stage
-            and each later one take, rounded up, if the stages do not have the present lengths.
+        budgets_stages: Whether the stages that choose the KL's weight are cut to a total length.
     """
 
     prior_scale: float | None = None
@@ -88,7 +87,7 @@ class TrainingDefaults:
     most_epochs: int | None = None
     paces_posteriors: bool = True
     measures_steps: bool = True
-    stage_shares: tuple[float, float] | None = None
+    budgets_stages: bool = True
 
 
 def training_defaults(checkpoint_format: int) -> TrainingDefaults:
@@ -98,7 +97,7 @@ def training_defaults(checkpoint_format: int) -> TrainingDefaults:
             prior_scale=0.1, epochs=20, paces_posteriors=False, measures_steps=False
         )
     if checkpoint_format == 2:
-        return TrainingDefaults(most_epochs=1000, measures_steps=False, stage_shares=(1 / 2, 1 / 6))
+        return TrainingDefaults(most_epochs=1000, measures_steps=False, budgets_stages=False)
     return TrainingDefaults()
 
 

@@ -38,8 +38,10 @@ _FEWEST_SUBJECTS = 5
 _VALIDATION_SHARE = 0.2
 _MOST_VALIDATION_ROWS = 2000
 _FIRST_STAGE = 1 / 2
-_LATER_STAGE = 1 / 10
-_BUDGET = 1.3  # The last stage takes the rest of it, since that is where accuracy is won.
+_LATER_STAGE = 1 / 6
+_BRIEF_STAGE = 1 / 10
+_LONG_RUN = 60  # In epochs.
+_BUDGET = 1.3
 _DRAWS = 20
 _CLEARLY_WORSE = 0.05  # In nats. A smaller rise may be the luck of one stage.
 _LOG_NOISE_SHIFTS = torch.linspace(-1, 4, 51).tolist()
@@ -130,9 +132,15 @@ def _held_and_kept(
 
 def _stage_epochs(length: int, share: float, checkpoint_format: int) -> list[float]:
     """One for each weight, and one for the last stage. A trial's epoch has `share` of the steps."""
-    if old := training_defaults(checkpoint_format).stage_shares:
-        return [math.ceil(length * part) for part in (old[0], *[old[1]] * len(KL_WEIGHTS))]
-    parts = (_FIRST_STAGE, *[_LATER_STAGE] * (len(KL_WEIGHTS) - 1))
+    first = math.ceil(length * _FIRST_STAGE)
+    later = math.ceil(length * _LATER_STAGE)
+    trials: list[float] = [first, *[later] * (len(KL_WEIGHTS) - 1)]
+    if not training_defaults(checkpoint_format).budgets_stages:
+        return [*trials, later]
+    if length >= _LONG_RUN:
+        return [*trials, min(later, math.floor(_BUDGET * length - share * sum(trials)))]
+    # A short run is still learning, so it keeps its trials brief and finishes with all the rest.
+    parts = (_FIRST_STAGE, *[_BRIEF_STAGE] * (len(KL_WEIGHTS) - 1))
     trials = [math.floor(length * part) or length * part for part in parts]
     rest = _BUDGET * length - share * sum(trials)
     return [*trials, math.floor(rest) or rest]

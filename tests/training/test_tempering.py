@@ -57,7 +57,7 @@ def test_the_weight_is_light_where_the_kl_holds_the_fit_back_and_heavy_on_noise(
 
 
 @pytest.mark.parametrize("has_validation", [False, True])
-@pytest.mark.parametrize("epochs", [1, 2, 3, 7, 12])
+@pytest.mark.parametrize("epochs", [1, 2, 3, 12, 61])
 def test_it_takes_at_most_the_stated_share_of_steps(epochs, has_validation):
     steps = []
     options = {"epochs": epochs, "batch_size": 10, "augment": lambda x: steps.append(0) or x}
