@@ -50,6 +50,7 @@ def train_slides(*, prior: str | OwnPrior, data: Data, epochs: int, scratch: Pat
         bnn,
         load(data).train,
         epochs=epochs,
+        warmup=0,
         estimator="weights" if prior == "plain" else "flipout",
         optimizer="adam",
         lr=1e-3,
@@ -103,7 +104,7 @@ def bands(*, epochs: int, seed: int) -> Result:
         seed=seed,
     )
     options: dict[str, Any] = {"optimizer": "adam", "lr": 0.03, "seed": seed, "progress": False}
-    pb.fit(bnn, (x[:200], y[:200]), epochs=epochs, batch_size=200, **options)
+    pb.fit(bnn, (x[:200], y[:200]), epochs=epochs, warmup=0, batch_size=200, **options)
     grid = torch.linspace(-2.5, 2.5, 101)
     held_out, drawn = (pb.predict(bnn, at, draws=100, seed=seed) for at in (x[200:], grid[:, None]))
     low, high = held_out.interval(0.9)

@@ -36,6 +36,7 @@ def train(
         bnn,
         splits.train,
         epochs=epochs,
+        warmup=0,
         batch_size=BATCH_SIZE,
         kl_weight=kl_weight,
         optimizer="adam",

@@ -45,8 +45,7 @@ def default_fit(*, name: str, gain: float | None, epochs: int | None, seed: int)
     likelihood = pb.likelihoods.Gaussian("learned") if train[1].is_floating_point() else None
     prior = pb.priors.Gaussian(gain, fan_in=True) if gain else DEFAULT_PRIOR
     bnn, began = pb.BNN(net, prior, likelihood), time.process_time()
-    warmup = epochs and epochs / 2
-    pb.fit(bnn, train, epochs=epochs, warmup=warmup, seed=seed, progress=False)
+    pb.fit(bnn, train, epochs=epochs, seed=seed, progress=False)
     seconds, table = time.process_time() - began, pb.evaluate(bnn, test, seed=seed)
     scores = table[table["predictor"] == "average"].set_index("metric")["value"]
     return {**scores, "seconds": seconds}

@@ -51,7 +51,15 @@ def _posterior(kind: str, data: tuple[Tensor, Tensor], offset: float, seed: int)
     bnn = pb.BNN(net, pb.priors.Gaussian(SIGMA), init_scale=start)
     if kind == "trained":
         pb.fit(
-            bnn, data, epochs=4, batch_size=100, lr=0.05, device="cpu", seed=seed, progress=False
+            bnn,
+            data,
+            epochs=4,
+            warmup=0,
+            batch_size=100,
+            lr=0.05,
+            device="cpu",
+            seed=seed,
+            progress=False,
         )
     return bnn
 

@@ -241,6 +241,7 @@ class Split:
 
     @cached_property
     def _is_labelled(self) -> Tensor:
+        assert self.ignore_label is not None
         targets = (y.cpu().reshape(len(y), -1) for _, y in self.examples.batches(512))
         return torch.cat([(y != self.ignore_label).any(1) for y in targets])
 

@@ -119,15 +119,13 @@ def _held_and_kept(
     examples: Examples, data: Data, groups: Any, seed: int
 ) -> tuple[Tensor, Tensor] | None:
     """The validation rows and the rest, or None if there are too few to choose by."""
-    subjects = subjects_of(groups, data, len(examples))
-    codes = subjects.codes if subjects else None
-    if codes is None and len(examples.rows.unique()) < len(examples):
-        codes = examples.rows  # A sampler that repeats a row must not put it on both sides.
-    count = len(examples) if codes is None else len(codes.unique())
+    if groups is None and len(examples.rows.unique()) < len(examples):
+        groups = examples.rows  # A sampler that repeats a row must not put it on both sides.
+    count = len(subjects_of(groups, data, len(examples)) or examples)
     if len(examples) < _FEWEST_EXAMPLES or count < _FEWEST_SUBJECTS:
         return None
     share = max(min(_VALIDATION_SHARE, _MOST_VALIDATION_ROWS / len(examples)), 1 / count)
-    return split_indices(len(examples), share, seed, codes)
+    return split_indices(len(examples), share, seed, groups)
 
 
 def _stage_epochs(length: int, share: float, checkpoint_format: int) -> list[float]:

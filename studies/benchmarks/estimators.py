@@ -41,7 +41,13 @@ def gradient_variances(bnn: pb.BNN, batch: tuple[Tensor, Tensor], estimator: str
         return recorders[0]
 
     pb.fit(
-        copy.deepcopy(bnn), batch, epochs=200, estimator=estimator, optimizer=record, progress=False
+        copy.deepcopy(bnn),
+        batch,
+        epochs=200,
+        warmup=0,
+        estimator=estimator,
+        optimizer=record,
+        progress=False,
     )
     return recorders[0].variances()
 
@@ -51,7 +57,9 @@ def estimator_race(rounds: int) -> Iterator[Row]:
     assert data is not None
     models = {name: pb.BNN(PROBLEMS["784-300-10"].build()) for name in ESTIMATORS}
     histories = {
-        name: pb.fit(bnn, data, epochs=EPOCHS, estimator=name, schedule="constant", progress=False)
+        name: pb.fit(
+            bnn, data, epochs=EPOCHS, warmup=0, estimator=name, schedule="constant", progress=False
+        )
         for name, bnn in models.items()
     }
     goal = max(history.loss.min() for history in histories.values())

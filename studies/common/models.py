@@ -70,7 +70,8 @@ def train(*, model: Model, scratch: Path) -> Result:
 
 def _optimisation(model: Model, bnn: pb.BNN) -> dict[str, Any]:
     if not model.converged:
-        return {"estimator": "weights", "optimizer": "sgd", "lr": model.lr, "schedule": "constant"}
+        sgd = {"optimizer": "sgd", "lr": model.lr, "schedule": "constant", "warmup": 0}
+        return {"estimator": "weights", **sgd}
     if model.sigma is None:
         return {"optimizer": "adam", "lr": BASELINE_RATE}
     # A whitened step is a share of the prior's scale, which is too long under a vague prior.

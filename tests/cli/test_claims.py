@@ -127,7 +127,7 @@ def test_subjects_are_split_tested_and_counted_whole(pacbnn, visits, path):
     assert "patient" not in str(read("runs/visits/encoder.json")["inputs"]["columns"])
     assert "new subject" in pacbnn("verify runs/visits").stdout
     if not path:
-        assert "--group patient" in pacbnn.error(f"{run} --overwrite --merge-labels")
+        assert "The rows are related" in pacbnn.error(f"{run} --overwrite --merge-labels")
 
 
 def test_an_updated_ensemble_pays_and_shares_its_network_with_the_nll(pacbnn):

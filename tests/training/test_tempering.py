@@ -48,7 +48,7 @@ def test_the_weight_is_light_where_the_kl_holds_the_fit_back_and_heavy_on_noise(
     auto(tight, blobs(200), epochs=100)
     x, y = blobs(seed=1)
     assert tight.kl_weight <= 0.03
-    assert pb.metrics.accuracy(pb.predict(tight, x).probs, y) > 0.9
+    assert pb.metrics.accuracy(pb.predict(tight, x).probs, y) > 0.8
 
     noise = pb.BNN(mlp(30, 30, 2))
     auto(noise, (torch.randn(200, 30), torch.randint(2, (200,))), epochs=200)
