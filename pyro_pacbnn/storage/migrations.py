@@ -79,7 +79,8 @@ class TrainingDefaults:
             warm-up of the KL and a higher rate.
         measures_steps: Whether the guide's step sizes are measured as it trains, or set once by
             its parameters' names.
-        budgets_stages: Whether the stages that choose the KL's weight are cut to a total length.
+        has_simple_stages: Whether the stages that choose the KL's weight have no limit on their
+            total length, and stop at any clear rise of the validation NLL.
     """
 
     prior_scale: float | None = None
@@ -87,7 +88,7 @@ class TrainingDefaults:
     most_epochs: int | None = None
     paces_posteriors: bool = True
     measures_steps: bool = True
-    budgets_stages: bool = True
+    has_simple_stages: bool = False
 
 
 def training_defaults(checkpoint_format: int) -> TrainingDefaults:
@@ -97,7 +98,7 @@ def training_defaults(checkpoint_format: int) -> TrainingDefaults:
             prior_scale=0.1, epochs=20, paces_posteriors=False, measures_steps=False
         )
     if checkpoint_format == 2:
-        return TrainingDefaults(most_epochs=1000, measures_steps=False, budgets_stages=False)
+        return TrainingDefaults(most_epochs=1000, measures_steps=False, has_simple_stages=True)
     return TrainingDefaults()
 
 

@@ -73,7 +73,8 @@ def train_in_stages(bnn: BNN, data: Data, options: Options, groups: Any) -> pd.D
     stages = _Stages(bnn, data, options, Origin.of(options.checkpoint).format)
     length = options.epochs or default_epochs(bnn, steps, checkpoint_format=stages.format)
     trial_steps = math.ceil(len(kept) / options.batch_size)
-    *trials, last = _stage_epochs(length, trial_steps / steps, stages.format)
+    is_simple = training_defaults(stages.format).has_simple_stages
+    *trials, last = _stage_epochs(length, trial_steps / steps, is_simple)
     least = math.inf
     for kl_weight, epochs in zip(KL_WEIGHTS, trials, strict=True):
         with warnings.catch_warnings(action="ignore", category=TrainingWarning):
@@ -82,10 +83,12 @@ def train_in_stages(bnn: BNN, data: Data, options: Options, groups: Any) -> pd.D
             bnn.note_training((Seen.of(held),))  # From here on they steer the weights.
         nll, log_noise = _validated(bnn, held, options.seed)
         history.loc[history.index[-1], "validation_nll"] = nll
+        # While a stage overfits, a rise is luck, and a heavier KL may still do far better.
+        underfits = is_simple or history["nll"].iloc[-1] > least
         if len(stages.histories) == 1 or nll < least:
             least = nll
             best = (kl_weight, log_noise, snapshot(bnn))
-        elif nll > least + _CLEARLY_WORSE:
+        elif underfits and nll > least + _CLEARLY_WORSE:
             break
     kl_weight, log_noise, state = best
     restore(bnn, state)
@@ -128,12 +131,12 @@ def _held_and_kept(
     return split_indices(len(examples), share, seed, groups)
 
 
-def _stage_epochs(length: int, share: float, checkpoint_format: int) -> list[float]:
+def _stage_epochs(length: int, share: float, is_simple: bool) -> list[float]:
     """One for each weight, and one for the last stage. A trial's epoch has `share` of the steps."""
     first = math.ceil(length * _FIRST_STAGE)
     later = math.ceil(length * _LATER_STAGE)
     trials: list[float] = [first, *[later] * (len(KL_WEIGHTS) - 1)]
-    if not training_defaults(checkpoint_format).budgets_stages:
+    if is_simple:
         return [*trials, later]
     if length >= _LONG_RUN:
         return [*trials, min(later, math.floor(_BUDGET * length - share * sum(trials)))]
