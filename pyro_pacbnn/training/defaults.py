@@ -15,15 +15,24 @@ _SMALL_NETWORK = 20_000
 _MOST_EPOCHS = 2000
 _FEWEST_EPOCHS = 20
 _ELBO_RATE = 0.05
+_SPREAD_INTERVAL = 4
+_WORTH_RESTING = 100_000  # Random weights.
 
 
 @dataclass(frozen=True)
 class Pace:
-    """The length of training, the KL's ramp in epochs, and a rate if not the optimiser's own."""
+    """How long and how fast a run trains.
+
+    Attributes:
+        warmup: The KL's ramp, in epochs.
+        rate: The learning rate, if it is not the optimiser's own.
+        spread_interval: The guide's spreads move on one step in this many.
+    """
 
     epochs: int
     warmup: float
     rate: float | None
+    spread_interval: int
 
 
 def default_epochs(
@@ -60,4 +69,8 @@ def choose_pace(bnn: BNN, steps_in_epoch: int, options: Options, origin: Origin)
             rate = min(rate, _ELBO_RATE)  # Longer steps of a logarithm's spread soon overflow.
     elif must_travel and is_posterior and optimizer == "auto":
         rate = _ELBO_RATE
-    return Pace(epochs, warmup or 0, rate)
+    # The spreads' gradient costs a third of a large step on a CPU, and changes slowly.
+    is_large = sum(shape.numel() for shape in bnn.sites.values()) >= _WORTH_RESTING
+    is_automatic = defaults.measures_steps and optimizer == "auto" and options.lr is None
+    rests = is_long and is_automatic and is_large and bnn.device.type == "cpu"
+    return Pace(epochs, warmup or 0, rate, _SPREAD_INTERVAL if rests else 1)

@@ -115,6 +115,9 @@ class Trainer:
         self._count = 0
         epochs = self.pace.epochs
         warmup = self.pace.warmup
+        interval = self.pace.spread_interval if step.can_rest else 1
+        # Spreads that rest make up for it with longer steps.
+        stride = feed.steps / math.ceil(feed.steps / interval)
         step.start_epoch()
         for number, (x, targets) in enumerate(feed):
             is_early = index * feed.steps + number in _EARLY_READINGS
@@ -122,7 +125,8 @@ class Trainer:
                 self._read()
             elapsed = index + number / feed.steps
             rate = SCHEDULES[self.schedule](elapsed / epochs)
-            self.optimiser.scale_rates(rate)
+            step.rests = number % interval > 0
+            self.optimiser.scale_rates(rate, 0.0 if step.rests else stride)
             goal.done = elapsed / epochs
             goal.ramp = min(1.0, elapsed / warmup) if warmup else 1.0
             svi.step(x, targets)

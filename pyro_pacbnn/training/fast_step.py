@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.sampling.noise import fill_with_noise
-from pyro_pacbnn.training.flat_guides import FlatGuide, Flats
+from pyro_pacbnn.training.flat_guides import FlatFactorised, FlatGuide, Flats
 from pyro_pacbnn.training.kl_terms import Factor, Plan, ProgramTerm, build_penalties
 from pyro_pacbnn.training.objectives import Objective
 from pyro_pacbnn.training.steps import Program, Step
@@ -17,7 +17,8 @@ class FastStep(Step):
     """Autograd sees only the network, and the prior's small latents.
 
     The draw, the chain rule through it and the KL's gradient are a few operations in place on
-    flat vectors.
+    flat vectors. While the spreads rest, a step skips their gradient and reuses their values, and
+    those of a prior's sampled scales.
     """
 
     # The KL's value only sets the reported loss and the certificate's weight, and moves slowly.
@@ -36,6 +37,8 @@ class FastStep(Step):
         self.guide = guide
         self.flats = guide.flats
         self.steps = 0
+        self.can_rest = not isinstance(guide, FlatFactorised)
+        self.has_old_spreads = True
         ends = accumulate((z.free_shape.numel() for z in bnn.latents.values()), initial=0)
         spans = dict(zip(bnn.latents, pairwise(ends), strict=True))
         self.parts = {
@@ -65,9 +68,10 @@ class FastStep(Step):
 
     def start_epoch(self) -> None:
         self.steps = 0
+        self.has_old_spreads = True
 
     def __call__(self, model: Program, guide: Program, x: Tensor, targets: Tensor) -> Tensor:
-        measures_kl = self.steps % self.KL_INTERVAL == 0
+        measures_kl = self.steps % self.KL_INTERVAL == 0 and not self.rests
         self.steps += 1
         data_term = self.write_gradients(x, targets, measures_kl)
         return torch.add(data_term, self.kl, alpha=self.objective.kl_factor(self.kl))
@@ -80,8 +84,10 @@ class FastStep(Step):
         """Leave the whole objective's gradient on the parameters, and return its data term."""
         self._draw()
         leaves = {n: _leaf(p.loc if n in self.kinds else p.weights) for n, p in self.parts.items()}
-        spreads = {name: _leaf(spread) for name, spread in self.spreads.items()}
-        weights, kl_term = self.program.run(leaves) if self.program else (leaves, None)
+        spreads = {n: s if self.rests else _leaf(s) for n, s in self.spreads.items()}
+        weights, kl_term = leaves, None
+        if self.program and not (self.rests and self.program.only_sets_scales):
+            weights, kl_term = self.program.run(leaves)
         if measures_kl:
             self.kl = self._kl_value()
         data_term = self.data_term(weights, spreads, x, targets)
@@ -99,9 +105,15 @@ class FastStep(Step):
     @torch.no_grad()
     def _draw(self) -> None:
         """Fill the flat vectors with this step's scales, noise and weights."""
-        self.guide.read()
+        self.guide.read_means()
+        if self.has_old_spreads:
+            self._read_spreads()
+        self.has_old_spreads = not self.rests
         for span in self.drawn:
             torch.add(span.loc, fill_with_noise(span.offset).mul_(span.scale), out=span.weights)
+
+    def _read_spreads(self) -> None:
+        self.guide.read_scales()
         if self.is_local:
             for name, variance in self.spreads.items():
                 torch.square(self.parts[name].scale, out=variance)
@@ -111,11 +123,20 @@ class FastStep(Step):
         self, leaves: dict[str, Tensor], spreads: dict[str, Tensor], factor: Factor
     ) -> None:
         """Carry the network's gradients back to the means and log-scales, and add the KL's."""
+        for name, part in self.parts.items():
+            part.loc_grad.copy_(_gradient(leaves[name]))
+        if not self.rests:
+            self._carry_to_the_scales(spreads, factor)
+        for penalty in self.penalties.values():
+            penalty.add_gradients(factor, to_scales=not self.rests)
+        self.guide.write_gradients(to_scales=not self.rests)
+
+    def _carry_to_the_scales(self, spreads: dict[str, Tensor], factor: Factor) -> None:
         entropy_grad = (
             -factor if isinstance(factor, Tensor) else self.flats.loc.new_full((), -factor)
         )
         for name, part in self.parts.items():
-            gradient = part.loc_grad.copy_(_gradient(leaves[name]))
+            gradient = part.loc_grad
             # The offset's derivative by the log-scale is itself, and the variance's twice itself.
             through = part.offset
             times = 2 if self.is_local and name in spreads else 1
@@ -123,9 +144,6 @@ class FastStep(Step):
                 through = spreads[name]
                 gradient = _gradient(through)
             torch.addcmul(entropy_grad, gradient, through, value=times, out=part.log_scale_grad)
-        for penalty in self.penalties.values():
-            penalty.add_gradients(factor)
-        self.guide.write_gradients()
 
 
 def _leaf(view: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """A factorised Gaussian guide as flat vectors, whichever way it keeps its parameters."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -44,15 +44,19 @@ class FlatMeanField:
         self.guide = guide
         self.flats = Flats.around(guide.loc.data)
 
-    def read(self) -> None:
+    def read_means(self) -> None:
+        """They share the guide's memory."""
+
+    def read_scales(self) -> None:
         _exp(self.guide.log_scale, out=self.flats.scale)
 
     def log_scales(self) -> Tensor:
         return self.guide.log_scale.data
 
-    def write_gradients(self) -> None:
+    def write_gradients(self, to_scales: bool) -> None:
         self.guide.loc.grad = self.flats.loc_grad
-        self.guide.log_scale.grad = self.flats.log_scale_grad
+        if to_scales:
+            self.guide.log_scale.grad = self.flats.log_scale_grad
 
 
 class FlatAutoNormal:
@@ -66,8 +70,10 @@ class FlatAutoNormal:
         self.free, self.growth, self.sum = (torch.empty_like(self.flats.loc) for _ in range(3))
         self.sizes = [loc.numel() for loc in self.locs]
 
-    def read(self) -> None:
+    def read_means(self) -> None:
         torch.cat([loc.flatten() for loc in self.locs], out=self.flats.loc)
+
+    def read_scales(self) -> None:
         torch.cat([free.flatten() for free in self.frees], out=self.free)
         _exp(torch.clamp_max(self.free, 40, out=self.growth), out=self.growth)
         # log(s) less what rounding added to s = 1 + e. `log1p` takes up to six times as long.
@@ -79,14 +85,17 @@ class FlatAutoNormal:
     def log_scales(self) -> Tensor:
         return self.flats.scale.log()
 
-    def write_gradients(self) -> None:
+    def write_gradients(self, to_scales: bool) -> None:
         flats = self.flats
-        # With e = exp(u), the derivative of log softplus(u) is e / ((1 + e) softplus(u)).
-        below = self.sum.mul_(flats.scale)
-        free_grad = flats.log_scale_grad.mul_(self.growth).div_(below)
-        for parameters, flat in ((self.locs, flats.loc_grad), (self.frees, free_grad)):
-            for parameter, part in zip(parameters, flat.split(self.sizes), strict=True):
-                parameter.grad = part.view_as(parameter)
+        self._deal_out(flats.loc_grad, self.locs)
+        if to_scales:
+            # With e = exp(u), the derivative of log softplus(u) is e / ((1 + e) softplus(u)).
+            below = self.sum.mul_(flats.scale)
+            self._deal_out(flats.log_scale_grad.mul_(self.growth).div_(below), self.frees)
+
+    def _deal_out(self, gradient: Tensor, parameters: Sequence[Tensor]) -> None:
+        for parameter, part in zip(parameters, gradient.split(self.sizes), strict=True):
+            parameter.grad = part.view_as(parameter)
 
 
 class FlatFactorised:
@@ -105,15 +114,18 @@ class FlatFactorised:
         locs, scales = zip(*normals.values(), strict=True)
         return _joined(locs), _joined(scales).log()
 
-    def read(self) -> None:
+    def read_means(self) -> None:
         self.loc, self.log_scale = self._vectors()
         self.flats.loc.copy_(self.loc)
+
+    def read_scales(self) -> None:
         _exp(self.log_scale, out=self.flats.scale)
 
     def log_scales(self) -> Tensor:
         return self.log_scale.detach()
 
-    def write_gradients(self) -> None:
+    def write_gradients(self, to_scales: bool) -> None:
+        assert to_scales, "one parameter may set both means and scales"
         for parameter in self.parameters:
             parameter.grad = None
         pairs = ((self.loc, self.flats.loc_grad), (self.log_scale, self.flats.log_scale_grad))

@@ -44,15 +44,17 @@ class GaussianPenalty:
         scale = self.flats.scale
         return shift.dot(shift) + scale.dot(scale)
 
-    def add_gradients(self, factor: Factor) -> None:
+    def add_gradients(self, factor: Factor, to_scales: bool) -> None:
         f = self.flats
         pull = factor / self.prior_scale**2
         if isinstance(pull, Tensor):  # A sampled scale stays on the device too.
             f.loc_grad.addcmul_(self._shift(), pull)
-            f.log_scale_grad.addcmul_(torch.mul(f.scale, pull, out=self._spare), f.scale)
+            if to_scales:
+                f.log_scale_grad.addcmul_(torch.mul(f.scale, pull, out=self._spare), f.scale)
             return
         f.loc_grad.add_(self._shift(), alpha=pull)
-        f.log_scale_grad.addcmul_(f.scale, f.scale, value=pull)
+        if to_scales:
+            f.log_scale_grad.addcmul_(f.scale, f.scale, value=pull)
 
     @cached_property
     def _spare(self) -> Tensor:
@@ -80,11 +82,12 @@ class ElementwisePenalty:
         squares = (f.loc - self.centre).square_().addcmul_(f.scale, f.scale)
         return 0.5 * squares.mul_(self.precision).sum(dtype=torch.float64) + self.constant
 
-    def add_gradients(self, factor: Factor) -> None:
+    def add_gradients(self, factor: Factor, to_scales: bool) -> None:
         f = self.flats
         precision, number = _with_plain_number(self.precision, factor)
         f.loc_grad.addcmul_(f.loc - self.centre, precision, value=number)
-        f.log_scale_grad.addcmul_(f.scale.square(), precision, value=number)
+        if to_scales:
+            f.log_scale_grad.addcmul_(f.scale.square(), precision, value=number)
 
 
 class MixturePenalty:
@@ -109,7 +112,7 @@ class MixturePenalty:
         wide = 0.5 * self.precision * f.weights.dot(f.weights).double()
         return wide - narrow_gain - len(f.loc) * (self.log_wide_peak + 0.5)
 
-    def add_gradients(self, factor: Factor) -> None:
+    def add_gradients(self, factor: Factor, to_scales: bool) -> None:
         f = self.flats
         narrow_share = self._narrow_log_odds().sigmoid_()
         if self.extra_precision:
@@ -119,7 +122,8 @@ class MixturePenalty:
         pull, number = _with_plain_number(pull, factor)
         number *= self.extra_precision or self.precision
         f.loc_grad.add_(pull, alpha=number)
-        f.log_scale_grad.addcmul_(pull, f.offset, value=number)
+        if to_scales:
+            f.log_scale_grad.addcmul_(pull, f.offset, value=number)
 
     def _narrow_log_odds(self) -> Tensor:
         w = self.flats.weights
@@ -204,6 +208,9 @@ class ProgramTerm:
         self.sampled = [name for name in bnn.latents if name not in plan.fixed | plan.conditional]
         self.transforms = {n: z.transform(bnn.program.anchor) for n, z in bnn.latents.items()}
         self.sampled_kl = bnn.program.anchor
+        # Each weight is a real latent, and the others reach the loss only through the KL.
+        is_direct = all(name in bnn.latents and bnn.latents[name].is_real for name in bnn.sites)
+        self.only_sets_scales = is_direct and bnn.observer is None
         sizes = [len(penalty.flats.loc) for penalty in self.conditional.values()]
         self.sizes = bnn.program.anchor.new_tensor(sizes)
 

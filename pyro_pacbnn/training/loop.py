@@ -73,7 +73,13 @@ def train(bnn: BNN, data: Data, options: Options, stage: Stage | None = None) ->
             settings["optimizer"] = optimiser.settings()
         else:
             optimiser = Optimiser(
-                bnn, options.optimizer, options.lr, options.weight_decay, pace.rate, origin.format
+                bnn,
+                options.optimizer,
+                options.lr,
+                options.weight_decay,
+                pace.rate,
+                origin.format,
+                pace.spread_interval,
             )
         store = None
         done = Progress()

@@ -13,7 +13,14 @@ from torch.nn import functional
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.storage.migrations import training_defaults
 from pyro_pacbnn.training.muon import Muon
-from pyro_pacbnn.training.whitening import Betas, Piece, Whitening, pieces_by_name, trainable
+from pyro_pacbnn.training.whitening import (
+    SPREAD_BETAS,
+    Betas,
+    Piece,
+    Whitening,
+    pieces_by_name,
+    trainable,
+)
 
 OptimiserFactory: TypeAlias = Callable[[list[Tensor]], torch.optim.Optimizer]
 
@@ -54,6 +61,7 @@ class Optimiser(PyroOptim):
         weight_decay: float,
         default_lr: float | None = None,
         checkpoint_format: int = 3,
+        spread_interval: int = 1,
     ) -> None:
         self.bnn = bnn
         self.parameters = list(trainable(bnn).values())
@@ -62,6 +70,8 @@ class Optimiser(PyroOptim):
         self.kind = "adam" if kind == "auto" and lr is not None else kind
         self.weight_decay = weight_decay
         self.steps = 0
+        self.spreads_rest = False
+        self.measuring_interval = _STEPS_BETWEEN_MEASUREMENTS * spread_interval
         self.whitening: Whitening | None = None
         # For a piece whose elements need other steps than its unit, the factor of each.
         self.stretches: dict[int, Tensor] = {}
@@ -116,26 +126,34 @@ class Optimiser(PyroOptim):
         """Whether it is known to leave each parameter in its memory. A user's class may not."""
         return type(self.inner).__module__.startswith(("torch.optim.", "pyro_pacbnn."))
 
-    def scale_rates(self, factor: float) -> None:
-        """Set each learning rate to this share of its peak."""
+    def scale_rates(self, factor: float, of_spreads: float = 1.0) -> None:
+        """Set each learning rate to this share of its peak.
+
+        Those of the guide's spreads get a further factor. At 0 they skip the step.
+        """
+        self.spreads_rest = of_spreads == 0
         for group, peak in zip(self.inner.param_groups, self.peak_rates, strict=True):
-            group["lr"] = peak * factor
+            is_spread = group.get("betas") == SPREAD_BETAS
+            group["lr"] = peak * factor * (of_spreads if is_spread else 1.0)
 
     def __call__(self, params: Iterable[Tensor], *args: object, **kwargs: object) -> None:
         for piece, tensor in zip(self.pieces, self.tensors, strict=True):
             if piece.span is not None:
                 whole = piece.parameter.grad
                 tensor.grad = None if whole is None else piece.of(whole)
-        if self.whitening and self.steps % _STEPS_BETWEEN_MEASUREMENTS == 0:
+            if self.spreads_rest and piece.betas == SPREAD_BETAS:
+                tensor.grad = None
+        if self.whitening and self.steps % self.measuring_interval == 0:
             self._measure(self.whitening)
-        before = {index: self.tensors[index].data.clone() for index in self.stretches}
+        stretched = (index for index in self.stretches if self.tensors[index].grad is not None)
+        before = {index: self.tensors[index].data.clone() for index in stretched}
         if self.works_in_place:
             self.inner.step()
         else:
             self._step_back_into_place()
-        for index, stretch in self.stretches.items():
+        for index, start in before.items():
             after = self.tensors[index].data
-            torch.lerp(before[index], after, stretch, out=after)
+            torch.lerp(start, after, self.stretches[index], out=after)
         self.clear_gradients()
         self.steps += 1
         if self.steps % _FLUSH_INTERVAL == 0:

@@ -61,7 +61,7 @@ class PyroOptimiser(Optimiser):
         }
         return json.loads(json.dumps(settings, default=_described))
 
-    def scale_rates(self, factor: float) -> None:
+    def scale_rates(self, factor: float, of_spreads: float = 1.0) -> None:
         """The object sets its own rates."""
 
     def __call__(self, params: Iterable[Tensor], *args: object, **kwargs: object) -> None:

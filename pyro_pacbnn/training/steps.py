@@ -39,9 +39,13 @@ class Step:
         kl: The KL at a recent step. It may be a one-draw estimate.
         seen: The last step's run of the model.
         is_mixed: Whether the network runs in bfloat16.
+        can_rest: Whether it can leave out the gradient of the guide's spreads.
+        rests: Whether the next call does so.
     """
 
     is_mixed = False
+    can_rest = False
+    rests = False
 
     def __init__(self, bnn: BNN, objective: Objective, estimator: str, x: Tensor) -> None:
         self.bnn = bnn

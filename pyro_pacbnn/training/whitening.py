@@ -29,7 +29,7 @@ Betas: TypeAlias = tuple[float, float]
 _NOISE_BETAS = (0.5, 0.7)
 # The gradient of a spread falls with its square, so one that Adam divided by its first gradients
 # would stop far short of a narrow posterior.
-_SPREAD_BETAS = (0.9, 0.97)
+SPREAD_BETAS = (0.9, 0.97)
 
 
 class Piece(NamedTuple):
@@ -77,7 +77,7 @@ class Whitening:
         if self.is_automatic:
             spreads = set(map(id, spread_parameters(self.bnn.variational, self.in_guide)))
             pieces = [
-                piece._replace(betas=_SPREAD_BETAS) if id(piece.parameter) in spreads else piece
+                piece._replace(betas=SPREAD_BETAS) if id(piece.parameter) in spreads else piece
                 for piece in pieces
             ]
         return _with_noise_betas(self.bnn, pieces)
