@@ -23,6 +23,10 @@ SOURCE = {(r["data"], r["method"], float(r["rate"])): r for r in published("tabl
 # SGD hardly moves the posterior's scales, so only a wide start gives a KL like the paper's.
 WIDE = ("mnist", "wide-bnn", 0.1)
 SOURCE[WIDE] = {}
+# Ours too. Its rate is the gain of the default prior.
+TEMPERED = ("tempered-bnn", 3.0)
+SOURCE |= {(name, *TEMPERED): {} for name in NETS}
+TABLE3.append(TEMPERED)
 
 
 def stages(preset: Preset) -> dict[tuple[str, str, float], int]:
@@ -33,8 +37,13 @@ def stages(preset: Preset) -> dict[tuple[str, str, float], int]:
     return {
         label: stage
         for label in SOURCE
-        if label != WIDE and (stage := (main if label[1:] in TABLE3 else others).get(label[0]))
-    } | ({} if preset.is_converged else {WIDE: 2})
+        if is_in_arm(preset, label[1])
+        and (stage := (main if label[1:] in TABLE3 or label == WIDE else others).get(label[0]))
+    }
+
+
+def is_in_arm(preset: Preset, method: str) -> bool:
+    return method != ("wide-bnn" if preset.is_converged else "tempered-bnn")
 
 
 def cells(preset: Preset) -> dict[Any, Cell]:
@@ -49,14 +58,17 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
     table3: list[dict[str, Any]] = []
     table7: list[dict[str, Any]] = []
     bounds = []
-    shown = {label: row for label, row in SOURCE.items() if label != WIDE or WIDE in stages(preset)}
+    shown = {label: row for label, row in SOURCE.items() if is_in_arm(preset, label[1])}
     for label, source in shown.items():
         start = dict(zip(("data", "method", "rate"), label, strict=True))
         columns = [*FIT_COLUMNS, "gen. acc. %", "ECE", "MCE"]
         row = start | measured(results.get((*label, "score")), columns, source)
         (table3 if label[1:] in TABLE3 else table7).append(row)
         if label[1].endswith("bnn"):
-            bounds.append(start | protocol.bound_columns(results, label, source))
+            weight = results.get((*label, "score"), {}).get("KL weight", 1.0)
+            bounds.append(
+                start | {"KL weight": weight} | protocol.bound_columns(results, label, source)
+            )
     notes = [
         "The rate is a baseline's dropout rate, or the scale of a BNN's prior. ECE and MCE are of "
         "the top label on the test set, in 15 equal bins.",
@@ -69,6 +81,11 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
         "gives to MC dropout.",
         *protocol.baseline_notes(preset),
     ]
+    if preset.is_converged:
+        notes.append(
+            'The tempered BNN is ours: `fit(kl_weight="auto")` with the same epochs and batches, '
+            "and all else at its default. Its rate is the gain of the default prior."
+        )
     yield Table("table3", "Table 3", table3, notes)
     yield Plot("calibration", "Figure 2b: calibration of Table 3's models", _calibration(results))
     misprint = "The paper's 35.1 for CIFAR-10 is a misprint: its accuracies differ by 3.0."
@@ -107,7 +124,7 @@ def _calibration(results: Mapping[Any, Result]) -> Any:
         for offset, model in enumerate(TABLE3):
             scores = [results.get((name, *model, "score"), {}) for name in NETS]
             heights = [score.get(metric, float("nan")) for score in scores]
-            ax.bar([i + 0.25 * (offset - 1) for i in range(3)], heights, 0.25, label=model[0])
+            ax.bar([i + 0.2 * (offset - 1.5) for i in range(3)], heights, 0.2, label=model[0])
         ax.set_xticks(range(3), list(NETS))
         ax.set(ylabel=f"{metric} (lower is better)", xlim=(-0.5, 2.5))
     axes[0].legend()

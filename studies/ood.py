@@ -19,6 +19,7 @@ SOURCE = {
     (r["data"], r["other"], r["method"], float(r["rate"])): r for r in published("tables4and8")
 }
 SOURCE |= {("mnist", other, "wide-bnn", 0.1): {} for other in ("fashion-mnist", "notmnist")}
+SOURCE |= {(*label[:2], *classification.TEMPERED): {} for label in SOURCE}
 COLUMNS = [f"{split} {m}" for split in ("train", "test") for m in ("loss", "acc. %", "entropy")]
 BINS = 20
 
@@ -74,7 +75,7 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
     table4: list[dict[str, Any]] = []
     table8: list[dict[str, Any]] = []
     for label, source in SOURCE.items():
-        if label[2] == "wide-bnn" and preset.is_converged:
+        if not classification.is_in_arm(preset, label[2]):
             continue
         row = dict(zip(("trained on", "shown", "method", "rate"), label, strict=True))
         row |= measured(results.get(label), [*COLUMNS, "familiar entropy", "AUROC"], source)

@@ -61,6 +61,8 @@ def score(*, model: Model, trained: Result, effort: Effort, mc_dropout: bool = F
         "objective": trained["history"]["objective"][-1],
         "objective by epoch": trained["history"]["objective"],
     }
+    if model.tempered:
+        result["KL weight"] = trained["history"]["kl_weight"][-1]
     if regression:
         return result
     accuracy = {split: 100 * value[split, "average", "accuracy"] for split in ("train", "test")}

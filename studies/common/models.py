@@ -26,6 +26,7 @@ class Model:
         prior: The user's own, in place of that Gaussian.
         initial_scale: The posterior's scale before training, as a share of `sigma`.
         converged: Train with Adam on a one-cycle schedule, in place of the paper's SGD.
+        tempered: Take the library's default prior and training, with `kl_weight="auto"`.
     """
 
     data: Data
@@ -41,6 +42,7 @@ class Model:
     weight_decay: float = 0.0
     batch_size: int = 128
     converged: bool = False
+    tempered: bool = False
 
     @property
     def seed(self) -> int:
@@ -56,7 +58,7 @@ def train(*, model: Model, scratch: Path) -> Result:
         data,
         epochs=model.epochs,
         batch_size=model.batch_size,
-        kl_weight=model.kl_weight,
+        kl_weight="auto" if model.tempered else model.kl_weight,
         weight_decay=model.weight_decay,
         checkpoint=checkpoint,
         resume=checkpoint is not None,
@@ -64,11 +66,15 @@ def train(*, model: Model, scratch: Path) -> Result:
         progress=False,
         **_optimisation(model, bnn),
     )
-    history["objective"] = history["nll"] + model.kl_weight * history["kl"] / len(data[1])
+    kl_weight = history.get("kl_weight", model.kl_weight)
+    history["objective"] = history["nll"] + kl_weight * history["kl"] / len(data[1])
+    history = history.drop(columns="validation_nll", errors="ignore")  # It has gaps.
     return {"state": packed(bnn), "history": history.to_dict("list")}
 
 
 def _optimisation(model: Model, bnn: pb.BNN) -> dict[str, Any]:
+    if model.tempered:
+        return {}
     if not model.converged:
         sgd = {"optimizer": "sgd", "lr": model.lr, "schedule": "constant", "warmup": 0}
         return {"estimator": "weights", **sgd}
@@ -108,6 +114,8 @@ def on_best_device(bnn: pb.BNN) -> pb.BNN:
 def build(model: Model) -> pb.BNN:
     if model.sigma is None:
         return pb.baselines.maximum_likelihood(_network(model))
+    if model.tempered:
+        return pb.BNN(_network(model), seed=model.seed)
     # With a variance of 1/2 the NLL is the squared error, up to a constant.
     squared_error = pb.likelihoods.Gaussian(math.sqrt(0.5))
     return pb.BNN(

@@ -47,6 +47,8 @@ def table5_model(preset: Preset, name: str, method: str, rate: float) -> Model:
     model = _in_arm(preset, model, TABLE5_EPOCHS[name])
     if method == "bnn":
         return _under_prior(preset, model, rate)
+    if method == "tempered-bnn":
+        return replace(model, tempered=True)
     if method == "wide-bnn":
         return replace(model, sigma=rate, initial_scale=0.9)
     decay = 0.0 if name == "mnist-binary" else 1e-5

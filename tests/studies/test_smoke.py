@@ -66,7 +66,8 @@ def test_full_presets_plan_cells_that_depend_on_the_seed(name, preset):
 )
 def test_paper_preset_scores_every_published_row(study, table):
     scores = {label[:-1] for label in study.cells(Preset("paper")) if label[-1] == "score"}
-    assert len(scores - {classification.WIDE}) == len(published(table))
+    ours = {label for label in scores if {"wide-bnn", "tempered-bnn"} & {*label}}
+    assert len(scores - ours) == len(published(table))
 
 
 def test_studies_share_their_trained_models():
