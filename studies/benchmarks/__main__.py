@@ -9,10 +9,12 @@ from studies.benchmarks.estimators import estimator_race
 from studies.benchmarks.inference import ensemble_costs, full_certificate, inference_costs
 from studies.benchmarks.memory import memory_growth
 from studies.benchmarks.problems import DEVICE
+from studies.benchmarks.race import time_to_an_elbo
 from studies.benchmarks.training import final_elbos, precision_times, step_times
 
 PARTS = {
     "training": step_times,
+    "race": time_to_an_elbo,
     "inference": inference_costs,
     "certificate": full_certificate,
     "ensemble": ensemble_costs,

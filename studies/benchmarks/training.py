@@ -22,6 +22,7 @@ from studies.benchmarks.problems import DEVICE, PROBLEMS, Problem, Row, images, 
 Step = Callable[[Tensor, Tensor], object]
 T = TypeVar("T")
 
+PRIOR_SCALE = 0.1
 # Enough that every CUDA graph is captured in the epoch that warms up.
 GPU_STEPS = 100
 # Large enough that a GPU is busy with its matrix products.
@@ -52,34 +53,46 @@ def torch_step(net: nn.Module, penalty: Callable[[], Tensor] | None = None) -> S
     return step
 
 
-def stock_pyro_step(net: nn.Module, n: int) -> Step:
+def as_pyro_model(net: nn.Module, n: int) -> Step:
     to_pyro_module_(net)
     for layer in net.modules():
         for name, weight in list(layer.named_parameters(recurse=False)):
-            setattr(layer, name, PyroSample(dist.Normal(torch.zeros_like(weight), 0.1).to_event()))
+            prior = dist.Normal(torch.zeros_like(weight), PRIOR_SCALE)
+            setattr(layer, name, PyroSample(prior.to_event()))
 
     def model(x: Tensor, y: Tensor) -> None:
         logits = net(x)
         with pyro.plate("data", n, subsample=y):
             pyro.sample("obs", dist.Categorical(logits=logits), obs=y)
 
+    return model
+
+
+def stock_pyro_step(net: nn.Module, n: int) -> Step:
+    model = as_pyro_model(net, n)
     pyro.clear_param_store()
     return SVI(model, AutoNormal(model, init_scale=0.01), pyro.optim.Adam({}), Trace_ELBO()).step
 
 
-def bayesian_torch_step(net: nn.Module, n: int) -> Step:
-    from bayesian_torch.models.dnn_to_bnn import dnn_to_bnn, get_kl_loss
+def as_bayesian_torch(net: nn.Module) -> nn.Module:
+    from bayesian_torch.models.dnn_to_bnn import dnn_to_bnn
 
     settings = {
         "prior_mu": 0.0,
-        "prior_sigma": 0.1,
+        "prior_sigma": PRIOR_SCALE,
         "posterior_mu_init": 0.0,
         "posterior_rho_init": -4.6,
         "type": "Reparameterization",
         "moped_enable": False,
     }
     dnn_to_bnn(net, settings)
-    return torch_step(net.to(DEVICE), lambda: get_kl_loss(net) / n)
+    return net.to(DEVICE)
+
+
+def bayesian_torch_step(net: nn.Module, n: int) -> Step:
+    from bayesian_torch.models.dnn_to_bnn import get_kl_loss
+
+    return torch_step(as_bayesian_torch(net), lambda: get_kl_loss(net) / n)
 
 
 def time_step(
