@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pandas as pd
+import pyro
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -295,3 +296,55 @@ def test_a_saved_certificate_of_format_5_opens_whole_and_decides(name):
 def test_the_model_beside_a_certificate_of_format_5_verifies():
     bnn = pb.load(FORMAT_5 / "ensemble", mlp())
     assert "thresholds match" in pb.verify(certificate_in(FORMAT_5 / "ensemble"), bnn, DATA)[-1]
+
+
+FORMAT_6 = Path(__file__).parent / "format6"
+
+
+@pytest.fixture
+def format6(pacbnn, tmp_path):
+    shutil.copytree(FORMAT_6, tmp_path, dirs_exist_ok=True)
+
+
+def test_a_run_in_time_order_of_format_6_verifies_and_declines_a_new_gap(pacbnn, format6):
+    assert "the risk of each period matches" in " ".join(pacbnn("verify run").stdout.split())
+    certificate = certificate_in(Path("run"))
+    assert (certificate.time, certificate.distinct, len(certificate.periods)) == ("at", True, 5)
+    pacbnn("predict run new.csv --out now.csv")
+    now = pd.read_csv("now.csv")
+    pd.testing.assert_frame_equal(now, pd.read_csv("run.csv"), atol=1e-4)
+    assert not now.answered[3] and set(now.prediction) == {"+", "-"}
+
+
+def test_an_unfinished_run_of_format_6_ends_where_the_unbroken_one_did(pacbnn, format6):
+    rows = "--target state --time at --distinct --merge-labels --claim recall:+"
+    options = "--net mlp:4 --epochs 40 --lr 0.05 --no-reports --out unfinished-run --resume"
+    assert "Resuming" in pacbnn(f"run log.csv {rows} {options}").stdout
+    resumed, unbroken = (pd.read_csv(f"{name}/history.csv") for name in ("unfinished-run", "run"))
+    assert resumed.loss.to_numpy() == pytest.approx(unbroken.loss.to_numpy(), abs=1e-3)
+
+
+def test_other_models_certificates_of_format_6_open_whole(pacbnn, format6):
+    pacbnn("verify scores")
+    assert certificate_in(Path("scores")).independent
+    certificate = pb.load_certificate("estimator")
+    assert certificate.to_dict() == certificate_in(Path("estimator")).to_dict()
+    assert certificate.time == "at" and "rows are independent" in certificate.statement
+
+
+@pytest.mark.parametrize(("name", "numbers"), [("learned", 4), ("horseshoe", 0)])
+def test_a_gibbs_certificate_of_format_6_verifies(name, numbers):
+    bnn, certificate = pb.load(FORMAT_6 / name, mlp()), certificate_in(FORMAT_6 / name)
+    assert bnn.kl_weight == 0.3
+    assert certificate.kl == pytest.approx(pb.kl(bnn).value + numbers * 16 * math.log(2))
+    assert "the data" in pb.verify(certificate, bnn, DATA)[-1]
+
+
+@pytest.mark.parametrize("name", ["measured", "pyro-optim"])
+def test_a_checkpoint_of_format_6_ends_where_the_unbroken_run_did(name, tmp_path):
+    optimizer = "auto" if name == "measured" else pyro.optim.ClippedAdam({"lr": 0.02})
+    bnn = pb.BNN(mlp(), guide="auto-normal")
+    path = shutil.copy(FORMAT_6 / f"{name}.safetensors", tmp_path)
+    fit(bnn, DATA, epochs=6, batch_size=16, optimizer=optimizer, checkpoint=path, resume=True)
+    expected = load_file(FORMAT_6 / "finished-means.safetensors")[name]
+    torch.testing.assert_close(bnn.posterior()["0.weight"].mean, expected, atol=1e-4, rtol=0)
