@@ -27,6 +27,8 @@ from pyro_pacbnn.paper.logistic_certificate import LogisticCertificate as Logist
 from pyro_pacbnn.paper.logistic_certificate import certify_logistic as certify_logistic
 from pyro_pacbnn.report import diagnostics as diagnostics
 from pyro_pacbnn.report import plots as plots
+from pyro_pacbnn.report.comparison.table import Comparison as Comparison
+from pyro_pacbnn.report.comparison.table import compare as compare
 from pyro_pacbnn.report.export import to_arviz as to_arviz
 from pyro_pacbnn.runs.stored import load_run as load_run
 from pyro_pacbnn.sampling.kl import KL as KL

@@ -5,6 +5,7 @@ STUDIES = (
     "settings",
     "depth",
     "prior-scale",
+    "priors",
     "binary",
     "classification",
     "ood",

@@ -6,6 +6,7 @@ from typing import Any
 
 from pyro_pacbnn.certificates.claims.rates import ClaimSpec
 from pyro_pacbnn.certificates.losses import Loss, Tolerance
+from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.predictors.familiarity import MOST_ROWS
@@ -37,7 +38,7 @@ class Request:
         if needs_tolerance or lists_groups or reads_novelty:
             split = split.changed(needs_reference=True)
         if needs_tolerance:
-            return replace(self, loss=_default_tolerance(split)), split
+            return replace(self, loss=default_tolerance(split.reference)), split
         return replace(self, loss="zero-one" if self.loss is None else self.loss), split
 
 
@@ -69,8 +70,8 @@ def as_classes(classes: Any) -> tuple[Any, ...]:
     return names
 
 
-def _default_tolerance(split: Split) -> Tolerance:
+def default_tolerance(uncounted: Examples) -> Tolerance:
     """Half the spread of the targets, to two digits."""
-    targets = split.reference.take(slice(MOST_ROWS))[1]
+    targets = uncounted.take(slice(MOST_ROWS))[1]
     spread = targets.double().std(0, correction=0).max()
     return Tolerance(float(f"{spread / 2:.2g}") or 1.0)

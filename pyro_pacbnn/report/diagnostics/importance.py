@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -125,7 +126,7 @@ def guide_k(bnn: BNN, train: Data, *, draws: int = DRAWS, seed: int = 0) -> Guid
 
     `train` must be all the training data. It costs a pass over them for each draw.
     """
-    return _checked_guide(bnn, train, draw_count(bnn, draws, None, DRAWS), seed)[0]
+    return WeighedDraws.of(bnn, train, draw_count(bnn, draws, None, DRAWS), seed).guide_check()
 
 
 @in_full_precision()
@@ -152,10 +153,11 @@ def loo(
     samples = samples_of(samples)
     count = draw_count(bnn, draws, samples, DRAWS)
     if samples is None:
-        guide, log_likelihood = _checked_guide(bnn, train, count, seed)
-    else:
-        guide = None
-        log_likelihood = _log_likelihood(bnn, train, count, samples, seed)
+        return WeighedDraws.of(bnn, train, count, seed).leave_one_out()
+    return _leave_one_out(_log_likelihood(bnn, train, count, samples, seed), None)
+
+
+def _leave_one_out(log_likelihood: np.ndarray, guide: GuideCheck | None) -> LeaveOneOut:
     limit = _limit(len(log_likelihood))
     scores = np.empty(log_likelihood.shape[1])
     shapes = np.empty_like(scores)
@@ -173,26 +175,42 @@ def _limit(draws: int) -> float:
     return min(0.7, 1 - 1 / math.log10(draws))
 
 
-def _checked_guide(bnn: BNN, train: Data, count: int, seed: int) -> tuple[GuideCheck, np.ndarray]:
-    """The guide's check, and the log-likelihoods of the draws that it used."""
-    prepare(bnn, as_examples(matched(bnn, train)).take(slice(8))[0])
-    limit = _limit(count)
-    log_ratios = np.empty(count)
+@dataclass(frozen=True, eq=False)
+class WeighedDraws:
+    """Draws z from the guide, scored on the training data.
 
-    def networks() -> Iterator[Values]:
-        for index, draw in enumerate(scored_draws(bnn, count, seed, "diagnostics")):
-            log_ratios[index] = draw.log_ratio
-            yield draw.weights
+    Attributes:
+        log_likelihood: log p(y_i | x_i, z), as [draws, examples].
+        log_weights: log p(data, z) - log q(z), or None if the guide or the prior has no density.
+    """
 
-    if bnn.latents:
-        try:
-            log_likelihood = _known(bnn, *run_labelled(bnn, train, networks, seed=seed))
-        except CertificateError:
-            pass  # No density: the draws can still be scored, though not checked.
-        else:
-            k = pareto_k(log_likelihood.sum(1) - log_ratios)
-            return GuideCheck(k, limit, count), log_likelihood
-    return GuideCheck(math.nan, limit, count), _log_likelihood(bnn, train, count, None, seed)
+    log_likelihood: np.ndarray
+    log_weights: np.ndarray | None
+
+    @classmethod
+    def of(cls, bnn: BNN, train: Data, count: int, seed: int) -> "WeighedDraws":
+        prepare(bnn, as_examples(matched(bnn, train)).take(slice(8))[0])
+        _limit(count)  # Before the work, it refuses too few draws.
+        log_ratios = np.empty(count)
+
+        def networks() -> Iterator[Values]:
+            for index, draw in enumerate(scored_draws(bnn, count, seed, "diagnostics")):
+                log_ratios[index] = draw.log_ratio
+                yield draw.weights
+
+        if bnn.latents:
+            with suppress(CertificateError):  # Without a density the draws can still be scored.
+                log_likelihood = _known(bnn, *run_labelled(bnn, train, networks, seed=seed))
+                return cls(log_likelihood, log_likelihood.sum(1) - log_ratios)
+        return cls(_log_likelihood(bnn, train, count, None, seed), None)
+
+    def guide_check(self) -> GuideCheck:
+        count = len(self.log_likelihood)
+        k = math.nan if self.log_weights is None else pareto_k(self.log_weights)
+        return GuideCheck(k, _limit(count), count)
+
+    def leave_one_out(self) -> LeaveOneOut:
+        return _leave_one_out(self.log_likelihood, self.guide_check())
 
 
 def _log_likelihood(

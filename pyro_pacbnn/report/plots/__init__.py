@@ -5,6 +5,7 @@ None changes matplotlib's settings, and names from the user's data are always dr
 
 from pyro_pacbnn.report.plots._bounds import bound_curve, certificate_parts, training_curves
 from pyro_pacbnn.report.plots._claims import claims
+from pyro_pacbnn.report.plots._comparison import comparison
 from pyro_pacbnn.report.plots.classification import (
     declined_examples,
     entropy,
@@ -22,6 +23,7 @@ __all__ = [
     "bound_curve",
     "certificate_parts",
     "claims",
+    "comparison",
     "declined_examples",
     "entropy",
     "interval_coverage",

@@ -1,0 +1,1 @@
+"""`compare`: several priors, guides or models, side by side."""
