@@ -129,6 +129,10 @@ class FastStep(Step):
             self._carry_to_the_scales(spreads, factor)
         for penalty in self.penalties.values():
             penalty.add_gradients(factor, to_scales=not self.rests)
+        if self.rests and self.program and self.program.only_sets_scales:
+            # The weights' pull on these was skipped, so their own prior's must not act alone.
+            for name in self.parts.keys() - self.program.bnn.sites.keys():
+                self.parts[name].loc_grad.zero_()
         self.guide.write_gradients(to_scales=not self.rests)
 
     def _carry_to_the_scales(self, spreads: dict[str, Tensor], factor: Factor) -> None:

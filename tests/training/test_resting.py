@@ -85,3 +85,15 @@ def test_a_run_resumes_to_the_same_end(guide, tmp_path):
         fit(broken, blobs(), callback=stop, **options)
     fit(resumed, blobs(), **options)
     assert same_state(state_of(resumed), state_of(whole))
+
+
+@pytest.mark.parametrize("guide", GUIDES)
+def test_a_resting_step_does_not_pull_a_sampled_scale_towards_its_own_prior(guide):
+    x, y = blobs()
+    bnn = pb.BNN(mlp(), support.layer_scale, guide=guide)
+    fit(bnn, (x, y), epochs=3)  # Away from the centre of that prior, where it does not pull.
+    step = step_choice.build_step(bnn, Objective(bnn.likelihood, 120, 1.0), "local", x)
+    scales = [part for name, part in step.parts.items() if "scale" in name]
+    for step.rests in (False, True):
+        step(bnn.model, bnn.guide, x, y)
+        assert {bool(part.loc_grad) for part in scales} == {not step.rests}
