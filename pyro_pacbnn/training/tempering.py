@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from pyro_pacbnn._random import derive_seed, generator, seeded
 from pyro_pacbnn.data.examples import Data, Examples, as_examples
+from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.data.split import split_indices
 from pyro_pacbnn.data.subjects import subjects_of
@@ -56,6 +57,7 @@ def train_in_stages(bnn: BNN, data: Data, options: Options, groups: Any) -> pd.D
     bnn.to(choose_device(options.device)).eval()
     require_targets_fit(bnn, *examples.take(slice(8)))  # A model finds its own latents here.
     _require_a_choice(bnn, options)
+    bnn.columns = bnn.columns or column_names(data)  # The validation rows are matched by them.
     if isinstance(data, DataLoader) and data.batch_size:
         options = replace(options, batch_size=data.batch_size)
     everything = torch.arange(len(examples))
@@ -122,9 +124,9 @@ def _held_and_kept(
     examples: Examples, data: Data, groups: Any, seed: int
 ) -> tuple[Tensor, Tensor] | None:
     """The validation rows and the rest, or None if there are too few to choose by."""
-    if groups is None and len(examples.rows.unique()) < len(examples):
+    count = len(subjects_of(groups, data, len(examples)) or examples.rows.unique())
+    if groups is None and count < len(examples):
         groups = examples.rows  # A sampler that repeats a row must not put it on both sides.
-    count = len(subjects_of(groups, data, len(examples)) or examples)
     if len(examples) < _FEWEST_EXAMPLES or count < _FEWEST_SUBJECTS:
         return None
     share = max(min(_VALIDATION_SHARE, _MOST_VALIDATION_ROWS / len(examples)), 1 / count)

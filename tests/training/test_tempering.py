@@ -4,7 +4,7 @@ import pandas as pd
 import pyro
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import pyro_pacbnn as pb
 from pyro_pacbnn.training import tempering
@@ -171,3 +171,12 @@ def test_where_there_is_nothing_to_choose_it_says_why(prior, options, message):
     bnn = pb.BNN(mlp()) if prior == "default" else pb.BNN(mlp(), prior)
     with pytest.raises(ValueError, match=message):
         auto(bnn, blobs(), **options)
+
+
+def test_a_sampler_that_repeats_rows_holds_each_on_one_side():
+    sampler = WeightedRandomSampler(torch.ones(120), 120)
+    loader = DataLoader(TensorDataset(*blobs()), 40, sampler=sampler)
+    examples = tempering.as_examples(loader)
+    held, kept = (examples.rows[p] for p in tempering._held_and_kept(examples, loader, None, 0))
+    assert len(held) and not torch.isin(held, kept).any()
+    assert auto(pb.BNN(mlp()), loader, epochs=2)["stage"].max() > 1
