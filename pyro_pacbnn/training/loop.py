@@ -81,6 +81,11 @@ def train(bnn: BNN, data: Data, options: Options, stage: Stage | None = None) ->
                 origin.format,
                 pace.spread_interval,
             )
+        seen = tuple(dict.fromkeys(team.gathered(feed.seen)))
+        # Early stopping lets the validation examples choose the weights, and so may a scheduler.
+        is_steered = isinstance(optimiser, PyroOptimiser) and optimiser.reads_validation
+        if held_out and (patience or is_steered):
+            seen += (Seen.of(held_out),)
         store = None
         done = Progress()
         if options.checkpoint is not None:
@@ -88,14 +93,13 @@ def train(bnn: BNN, data: Data, options: Options, stage: Stage | None = None) ->
             settings |= {"epochs": pace.epochs, "warmup": pace.warmup}
             settings |= {"loss": loss if isinstance(loss, str) else loss and loss.settings()}
             settings |= _identity(bnn, feed, data)
+            # A model that resumed from other rows would have learned from them unrecorded.
+            marks = (sample.target_order or sample.rows for sample in seen)
+            settings["set of examples"] = sorted({hashlib.sha256(m).hexdigest() for m in marks})
             store = Checkpoint(
                 options.checkpoint, origin.format, settings, bnn, optimiser, goal, team
             )
             done = (store.read() if options.resume else None) or done
-        seen = tuple(dict.fromkeys(team.gathered(feed.seen)))
-        # Early stopping lets the validation examples choose the weights.
-        if held_out and patience:
-            seen += (Seen.of(held_out),)
         adviser = Adviser(bnn, feed, options)
     adviser.before()
 

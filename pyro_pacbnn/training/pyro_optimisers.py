@@ -83,6 +83,12 @@ class PyroOptimiser(Optimiser):
         elif isinstance(self.optim, PyroLRScheduler) and not self._has_scheduler(_STEPPED_BY_BATCH):
             self._for_this_model().step()
 
+    @property
+    def reads_validation(self) -> bool:
+        """Whether the validation NLL sets its rates."""
+        kind = getattr(self.optim, "pt_scheduler_constructor", None)
+        return isinstance(kind, type) and issubclass(kind, lr_scheduler.ReduceLROnPlateau)
+
     def _has_scheduler(self, kinds: type | tuple[type, ...]) -> bool:
         return isinstance(self.optim.optim_objs[self.parameters[0]], kinds)
 
