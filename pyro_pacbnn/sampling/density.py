@@ -11,8 +11,14 @@ import torch
 from pyro import poutine
 from pyro.infer import autoguide
 from pyro.poutine import Trace
+from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import TransformedDistribution
+from torch.distributions import (
+    AffineTransform,
+    PowerTransform,
+    TransformedDistribution,
+    constraints,
+)
 
 from pyro_pacbnn._private_names import Handler, TraceSite
 from pyro_pacbnn._random import seeded
@@ -91,13 +97,22 @@ def scored_draws(bnn: BNN, count: int, seed: int, *purpose: str | int) -> Iterat
 
 
 class _Copies(Handler):
-    """Keeps the tensors of each site's distribution, beside copies of them as it drew."""
+    """Keeps each site's value and its distribution's tensors, beside copies of them as it drew."""
 
     def __init__(self) -> None:
         self.pairs: list[tuple[Tensor, Tensor]] = []
 
     def on_sample(self, site: TraceSite) -> None:
-        self.pairs += [(tensor, tensor.clone()) for tensor in tensors_in(site["fn"])]
+        if site["is_observed"] or site_is_subsample(site):
+            return
+        if site["value"] is not None:
+            raise CertificateError(
+                f"the guide is given its value of {site['name']!r}, as by poutine.replay, and so "
+                "has no density there. Let it draw the value"
+            )
+        site["value"] = site["fn"](*site["args"], **site["kwargs"])
+        tensors = tensors_in([site["fn"], site["value"]])
+        self.pairs += [(tensor, tensor.clone()) for tensor in tensors]
 
 
 def _unchanged_trace(guide: Guide) -> Trace:
@@ -106,7 +121,7 @@ def _unchanged_trace(guide: Guide) -> Trace:
         guide()
     if not all(torch.allclose(now, then, 0, 0, equal_nan=True) for now, then in copies.pairs):
         raise CertificateError(
-            "the guide changes a distribution's tensor in place after drawing from it, so its "
+            "the guide changes a drawn value, or a tensor of its distribution, in place, so its "
             "density is lost. Write `a = a * b`, and not `a *= b`"
         )
     return tracer.trace
@@ -119,11 +134,19 @@ def _lacks_density(distribution: object) -> bool:
         changes_variables = (
             getattr(type(part), "log_prob", None) is TransformedDistribution.log_prob
         )
-        if isinstance(part, _WITHOUT_DENSITY) or (
-            changes_variables and not all(transform.bijective for transform in part.transforms)
-        ):
+        if isinstance(part, _WITHOUT_DENSITY) or (changes_variables and _folds(part)):
             return True
     return False
+
+
+def _folds(distribution: Any) -> bool:
+    """Whether two values of its base may become one. A power is one to one only above zero."""
+    transforms = distribution.transforms
+    first = next((each for each in transforms if not isinstance(each, AffineTransform)), None)
+    is_power = isinstance(first, PowerTransform)
+    if is_power and element_support(distribution.base_dist) is constraints.real:
+        return True
+    return not all(transform.bijective for transform in transforms)
 
 
 def _is_singular(distribution: Any, support: Any) -> bool:

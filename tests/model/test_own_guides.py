@@ -338,3 +338,54 @@ def test_its_certificate_is_that_of_our_guide_at_the_same_values(tmp_path):
     # Its Delta sites leave out the Jacobian, which the density must not.
     sampled = np.mean([draw.log_ratio for draw in scored_draws(own, 40, 0)])
     assert sampled == pytest.approx(certificate.kl, abs=2)
+
+
+def changing_its_draws(change):
+    def guide(*_):
+        loc, scale = map(cut, parameters())
+        for name in loc:
+            change(pyro.sample(name, dist.Normal(loc[name], scale[name]).to_event()).data)
+
+    return guide
+
+
+MISSCORED = {
+    "shrunk": (changing_its_draws(lambda value: value.mul_(0.01)), "in place"),
+    "clamped": (changing_its_draws(lambda value: value.clamp_(-0.1, 0.1)), "in place"),
+    "squared": (transformed(tf.PowerTransform(torch.tensor(2.0))), "no known density"),
+}
+
+
+@pytest.mark.parametrize("name", MISSCORED)
+def test_a_value_that_its_site_would_score_wrongly_is_refused(name):
+    guide, cause = MISSCORED[name]
+    with pytest.raises(pb.CertificateError, match=cause):
+        pb.kl(model(lambda: guide), draws=1)
+
+
+def test_a_replayed_value_has_no_density():
+    trace = poutine.trace(pyro.sample).get_trace("bias", dist.Normal(torch.zeros(3), 1.0))
+    with pytest.raises(pb.CertificateError, match="given its value"):
+        pb.kl(model(lambda: poutine.replay(each_site(dist.Normal), trace=trace)), draws=1)
+
+
+@pytest.mark.parametrize(
+    "guide",
+    [
+        poutine.seed(each_site(dist.Normal), rng_seed=0),
+        lambda *_: (torch.manual_seed(0), each_site(dist.Normal)()),
+        lambda *_: (each_site(dist.Normal)(), torch.manual_seed(0)),
+    ],
+)
+def test_a_guide_that_seeds_the_generator_is_refused(guide):
+    with pytest.raises(ValueError, match="draws repeat"):
+        model(lambda: guide)
+
+
+def test_the_posterior_is_never_that_of_a_guide_with_other_constants():
+    def with_random_signs():
+        signs = torch.randn(15).sign()
+        return from_noise(lambda loc, scale, noise: signs * loc + scale * noise)
+
+    with pytest.raises(ValueError, match="a copy of the guide"):
+        model(with_random_signs).posterior()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
@@ -13,7 +14,7 @@ from pyro.nn import PyroModule
 from torch import Tensor, nn
 
 from pyro_pacbnn import _private_names as private
-from pyro_pacbnn._random import seeded
+from pyro_pacbnn._random import generator_state, seeded
 from pyro_pacbnn.model.distributions import moved
 from pyro_pacbnn.model.guides import GaussianPart, Guide, GuideFactory, Normals, marginal
 from pyro_pacbnn.model.guides.factorised import read_normals
@@ -27,6 +28,7 @@ from pyro_pacbnn.model.local_params import (
 )
 from pyro_pacbnn.model.priors.latents import Latent, latent_sites
 from pyro_pacbnn.model.priors.program import PriorProgram, Supply
+from pyro_pacbnn.model.tensors import alike
 
 # Autoguides default to this scale, which drowns the signal in a network of any width.
 _PYROS_INIT_SCALE = 0.1
@@ -72,6 +74,7 @@ class PyroGuide(Guide, private.FollowsMoves):
             parameter.data = parameter.data.contiguous()
         self.to(program.anchor.device, program.anchor.dtype)
         self._require_own_parameters(program)
+        self._require_fresh_noise(program.anchor.device)
         self._may_factorise = True
         with seeded(0, "guide set-up"), torch.no_grad():
             self._may_factorise = self.normals() is not None
@@ -92,6 +95,20 @@ class PyroGuide(Guide, private.FollowsMoves):
             raise ValueError(
                 "the guide reads a parameter that training would never see: declare it with "
                 "pyro.param, or make the guide an nn.Module"
+            )
+
+    @torch.no_grad()
+    def _require_fresh_noise(self, device: torch.device) -> None:
+        """Refuse a guide that brings the generator to one state from two different ones."""
+        runs = []
+        for seed in range(2):
+            with seeded(seed, "guide set-up"), poutine.block(), _GeneratorStates(device) as states:
+                self()
+                runs.append({*states.at_sites, generator_state(device)})
+        if runs[0] & runs[1]:
+            raise ValueError(
+                "the guide seeds the random generator, so its draws repeat. Remove poutine.seed or "
+                "manual_seed from it, and pass seed= to fit, predict and certify"
             )
 
     def _set_scales(self, scales: Mapping[str, float | Tensor]) -> None:
@@ -120,7 +137,21 @@ class PyroGuide(Guide, private.FollowsMoves):
                 "the guide function must build its modules anew each time it is called"
             )
         twin.load_state_dict(self.state_dict())
-        return twin.train(self.training)
+        twin.train(self.training)
+        if type(self.inner) is not autoguide.AutoNormal and not self._draws_like(twin):
+            raise ValueError(
+                "a copy of the guide draws other values than the guide. Keep what is random or "
+                "changes in it in a pyro.param, a parameter or a persistent buffer"
+            )
+        return twin
+
+    @torch.no_grad()
+    def _draws_like(self, other: "PyroGuide") -> bool:
+        draws = []
+        for guide in (self, other):
+            with seeded(0, "guide set-up"), pyro.validation_enabled(False):
+                draws.append(guide.trace().nodes)
+        return all(alike(*(draw[name]["value"] for draw in draws)) for name in self.latents)
 
     def forward(self, *_: object, **__: object) -> Any:
         if isinstance(self.inner, nn.Module) and not isinstance(self.inner, PyroModule):
@@ -201,6 +232,15 @@ class PyroGuide(Guide, private.FollowsMoves):
             name: torch.stack([draw[name]["value"] for draw in draws]).sort(0).values[middle]
             for name in self.latents
         }
+
+
+class _GeneratorStates(private.Handler):
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.at_sites: list[bytes] = []
+
+    def on_sample(self, site: private.TraceSite) -> None:
+        self.at_sites.append(generator_state(self.device))
 
 
 def _is_deterministic(site: private.TraceSite) -> bool:
