@@ -90,11 +90,11 @@ def _tensors(bnn: BNN, left_out: backbones.Described, samples: Iterable[Seen]) -
     own = {name: tensor for name, tensor in all_tensors(bnn).items() if name not in kept_elsewhere}
     tensors = with_prefix("model", own)
     if bnn.provenance.split:
-        tensors |= with_prefix("rows", _hash_tensors(bnn.provenance.split))
+        tensors |= with_prefix("rows", hash_tensors(bnn.provenance.split))
     if isinstance(bnn.prior, FittedPrior):
         tensors |= with_prefix("scales", bnn.prior.tensor_scales)
     for index, seen in enumerate(samples):
-        tensors |= with_prefix(f"seen/{index}", _hash_tensors(seen))
+        tensors |= with_prefix(f"seen/{index}", hash_tensors(seen))
     with evaluating(bnn):
         signature = signature_outputs(bnn)
     if signature is not None:
@@ -102,8 +102,13 @@ def _tensors(bnn: BNN, left_out: backbones.Described, samples: Iterable[Seen]) -
     return tensors
 
 
-def _hash_tensors(hashes: SplitRecord | Seen) -> dict[str, Tensor]:
+def hash_tensors(hashes: SplitRecord | Seen) -> dict[str, Tensor]:
     return {part.name: unpacked(getattr(hashes, part.name)) for part in fields(hashes)}
+
+
+def stored_sample(tensors: dict[str, Tensor], index: int) -> Seen:
+    parts = under_prefix(f"seen/{index}", tensors)
+    return Seen(**{name: packed(part) for name, part in parts.items()})
 
 
 def _description(bnn: BNN, left_out: backbones.Described, samples: tuple[Seen, ...]) -> Spec:
@@ -386,8 +391,7 @@ class _StoredModel:
         return {name: self._samples(indices) for name, indices in trained_on.items()}
 
     def _samples(self, indices: Iterable[int]) -> tuple[Seen, ...]:
-        stored = (under_prefix(f"seen/{index}", self.tensors) for index in indices)
-        return tuple(Seen(**{name: packed(part) for name, part in seen.items()}) for seen in stored)
+        return tuple(stored_sample(self.tensors, index) for index in indices)
 
     @torch.no_grad()
     def _assign(

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,14 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn._processes import Team
+from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.errors import StorageError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.priors import Gaussian
-from pyro_pacbnn.model.provenance import record
+from pyro_pacbnn.model.provenance import marks, record
 from pyro_pacbnn.model.tensors import all_tensors
 from pyro_pacbnn.storage.migrations import training_defaults
+from pyro_pacbnn.storage.models import hash_tensors, stored_sample
 from pyro_pacbnn.storage.tensor_files import (
     plain_number,
     read_tensors,
@@ -97,7 +100,11 @@ class Progress:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One file. `settings` describe the run, so that no other run resumes from it."""
+    """One file. `settings` describe the run, so that no other run resumes from it.
+
+    `seen` are the run's own examples. Any others that the model has learned from are stored, so
+    that a new model which resumes knows them too.
+    """
 
     path: Path
     format: int
@@ -106,6 +113,7 @@ class Checkpoint:
     optimiser: Optimiser
     objective: Objective
     team: Team
+    seen: tuple[Seen, ...]
 
     def write(self, progress: Progress) -> None:
         self.team.by_first(lambda: self._write(progress))
@@ -116,7 +124,12 @@ class Checkpoint:
             | with_prefix("optimiser", self.optimiser.get_state())
             | with_prefix("best", progress.best_state)
         )
+        samples = marks.distinct(chain(*marks.marks_on(self.bnn.net).values()))
+        earlier = [sample for sample in samples if sample not in self.seen]
+        for index, sample in enumerate(earlier):
+            tensors |= with_prefix(f"seen/{index}", hash_tensors(sample))
         header = {
+            "earlier_samples": len(earlier),
             "format": self.format,
             "settings": self.settings,
             "history": progress.rows,
@@ -140,6 +153,8 @@ class Checkpoint:
                 "the same arguments, or give this run a checkpoint of its own"
             )
         restore(self.bnn, under_prefix("model", tensors))
+        earlier = range(header.get("earlier_samples", 0))
+        self.bnn.note_training(tuple(stored_sample(tensors, index) for index in earlier))
         self.optimiser.set_state(under_prefix("optimiser", tensors))
         self.objective.running = header["objective"]
         return Progress(header["history"], under_prefix("best", tensors))

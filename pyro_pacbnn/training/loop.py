@@ -97,7 +97,7 @@ def train(bnn: BNN, data: Data, options: Options, stage: Stage | None = None) ->
             marks = (sample.target_order or sample.rows for sample in seen)
             settings["set of examples"] = sorted({hashlib.sha256(m).hexdigest() for m in marks})
             store = Checkpoint(
-                options.checkpoint, origin.format, settings, bnn, optimiser, goal, team
+                options.checkpoint, origin.format, settings, bnn, optimiser, goal, team, seen
             )
             done = (store.read() if options.resume else None) or done
         adviser = Adviser(bnn, feed, options)

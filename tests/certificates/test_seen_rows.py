@@ -131,3 +131,14 @@ def test_a_network_that_samples_all_its_weights_in_forward_remembers_its_rows(tm
         with pytest.raises(pb.CertificateError, match="fitted on these examples"):
             pb.certify(model.network(), data, held_out=True)
         assert pb.certify(model, data, predictor="ensemble").bound <= 1
+
+
+def test_a_checkpoint_carries_the_rows_of_an_earlier_training(tmp_path):
+    earlier, options = blobs(seed=1), {"epochs": 2, "checkpoint": tmp_path / "c", "resume": True}
+    first, resumed = pb.BNN(mlp()), pb.BNN(mlp())
+    fit(first, earlier, epochs=2)
+    fit(first, blobs(), **options)
+    fit(resumed, blobs(), **options)
+    with pytest.raises(pb.CertificateError, match="fitted on these examples"):
+        pb.certify(resumed.network(), earlier, held_out=True)
+    assert pb.certify(resumed.network(), blobs(seed=2), held_out=True).n == 120
