@@ -15,6 +15,7 @@ nav:
   - tables.md
   - pretrained.md
   - priors.md
+  - comparing.md
   - training.md
   - gpu.md
   - bounds.md
