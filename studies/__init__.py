@@ -1,24 +1,12 @@
 """The experiments of the paper and the slides. Run them with `python -m studies`."""
 
-# Each is the module of that name, with "_" for "-".
-STUDIES = (
-    "settings",
-    "depth",
-    "prior-scale",
-    "priors",
-    "binary",
-    "classification",
-    "ood",
-    "abstain",
-    "bayes-by-backprop",
-    "defaults",
-    "uci",
-    "table-settings",
-    "tables",
-    "cnn-settings",
-    "logistic",
-    "coverage",
-    "related-rows",
-    "mapie-comparison",
-    "unfamiliar",
+import re
+from pathlib import Path
+
+# A study is a file here that defines `cells`, with "-" for "_" in its name. The files are read
+# and not imported, so that `nox -l` needs no torch.
+STUDIES = tuple(
+    file.stem.replace("_", "-")
+    for file in sorted(Path(__file__).parent.glob("*.py"))
+    if re.search(rb"^def cells\(", file.read_bytes(), re.MULTILINE)
 )

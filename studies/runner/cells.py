@@ -7,11 +7,11 @@ import json
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import pyro_pacbnn
+from studies.runner import sources
 
 Result = dict[str, Any]
 
@@ -36,8 +36,9 @@ class Cell:
     @cached_property
     def code(self) -> str:
         """A checksum of the code that can shape the result."""
-        own = Path(inspect.getfile(self.function)).read_bytes()
-        return hashlib.sha256(_shared_code() + own).hexdigest()[:16]
+        own = sources.checksum(Path(inspect.getfile(self.function)).resolve())
+        codes = [own, *(needed.code for needed in self.needs.values())]
+        return hashlib.sha256("".join(codes).encode()).hexdigest()[:16]
 
     @property
     def needs(self) -> dict[str, "Cell"]:
@@ -56,13 +57,6 @@ def cell(function: Callable[..., Result], /, *, stage: int = 0, **settings: Any)
             cell reaches the function as that cell's result.
     """
     return Cell(function, settings, stage)
-
-
-@cache
-def _shared_code() -> bytes:
-    folders = (Path(pyro_pacbnn.__file__).parent, Path(__file__).parents[1])
-    files = (file for folder in folders for file in sorted(folder.rglob("*.py")))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 
 class Cache:

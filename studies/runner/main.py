@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from pyro_pacbnn.errors import UsageError
+from pyro_pacbnn.workflow.user_code import import_object
 from studies import STUDIES
 from studies.runner.cells import Cache, Cell
 from studies.runner.comparison import side_by_side
@@ -24,7 +25,12 @@ HERE = Path(__file__).parents[1]
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m studies", description="Run studies.")
     add = parser.add_argument
-    add("names", nargs="*", metavar="STUDY", help=f"any of {', '.join(STUDIES)}; default: all")
+    add(
+        "names",
+        nargs="*",
+        metavar="STUDY",
+        help=f"FILE.py, or any of {', '.join(STUDIES)}; default: all of those",
+    )
     add("--preset", choices=PRESETS, default="cpu", help="default: cpu")
     add("--seed", type=int, default=0)
     add("--arm", choices=ARMS, default=ARMS[0], help="how the paper's networks are trained")
@@ -33,18 +39,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--cached-only", action="store_true", help="compute nothing; write what is finished")
     add("--keep-stale", action="store_true", help="reuse cells that other code computed")
     add("--cache", type=Path, default=HERE / ".cache", help="default: studies/.cache")
-    add("--out", type=Path, help="default: studies/results/PRESET")
+    add("--out", type=Path, help="default: results/PRESET, in studies/ or beside your FILE.py")
     options = parser.parse_args(arguments)
-    for name in options.names:
-        if name not in STUDIES:
-            parser.error(f"unknown study {name!r}: choose from {', '.join(STUDIES)}")
+    own_files = [Path(name) for name in options.names if name.endswith(".py")]
+    if own_files and options.scheduler:
+        parser.error("a cluster's workers find a study only in studies/: move your file there")
 
     try:
+        chosen = {Path(name).name: _study(name) for name in options.names or STUDIES}
         prior = OwnPrior.read(options.prior) if options.prior else None
     except UsageError as error:
         parser.error(str(error))
     preset = Preset(options.preset, options.seed, options.arm, prior)
-    chosen = {n: import_module(f"studies.{n.replace('-', '_')}") for n in options.names or STUDIES}
     if prior:
         unmoved = [name for name, study in chosen.items() if not _has_prior(study, preset)]
         if unmoved and options.names:
@@ -57,11 +63,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
         chosen,
         preset,
         cache=Cache(options.cache, options.keep_stale),
-        out=options.out or HERE / "results" / preset.folder,
+        out=options.out or (own_files[0].parent if own_files else HERE) / "results" / preset.folder,
         scheduler=options.scheduler,
         cached_only=options.cached_only,
     )
     return 0 if succeeded else 1
+
+
+def _study(name: str) -> ModuleType:
+    if name in STUDIES:
+        return import_module(f"studies.{name.replace('-', '_')}")
+    if not name.endswith(".py"):
+        raise UsageError(f"unknown study {name!r}: pass a FILE.py, or one of {', '.join(STUDIES)}")
+    module = inspect.getmodule(import_object(f"{name}:cells", "the study"))
+    if module is None or not hasattr(module, "report"):
+        raise UsageError(f"the study: {name} defines no 'report'.")
+    return module
 
 
 def _plans(study: ModuleType, preset: Preset) -> dict[Preset, Mapping[Any, Cell]]:
@@ -90,7 +107,7 @@ def run(
     succeeded = not errors
     for name, study in studies.items():
         try:
-            _write(name, study, plans[name], preset, cache, errors, out / name)
+            _write(name, study, plans[name], preset, cache, errors, out / name.removesuffix(".py"))
         except Exception:
             log.exception("%s: the page could not be written; its cells stay cached", name)
             succeeded = False
@@ -128,10 +145,11 @@ def _write(
         [*study.report(each, {label: cache.load(c) for label, c in plan.items() if c in cache})]
         for each, plan in plans.items()
     )
+    session = f"studies -- {name}" if name.endswith(".py") else f'"study({name})" --'
     write_page(
         folder,
-        opening=f"# Study: {name}\n\n{inspect.getdoc(study)}\n\n"
-        f'Written by `nox -s "study({name})" -- {preset.options}`. '
+        opening=f"# Study: {name}\n\n{inspect.getdoc(study) or ''}\n\n"
+        f"Written by `nox -s {session} {preset.options}`. "
         f"The `{preset.name}` preset is {PRESETS[preset.name]}.",
         stamp=f"Preset `{preset.name}`, seed {preset.seed}.",
         parts=[*side_by_side(parts, own[0], preset.prior.name)] if preset.prior else parts,

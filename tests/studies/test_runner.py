@@ -86,7 +86,7 @@ def test_other_code_makes_a_cell_stale(toy, monkeypatch):
     assert read(toy, "calls") == "1 2 3 "
     assert "6 of the 6 cells behind them come from earlier code" in read(toy, "out/toy/README.md")
     run_toy(toy)
-    monkeypatch.setattr("studies.runner.cells._shared_code", lambda: b"another library")
+    monkeypatch.setattr("studies.runner.sources.checksum", lambda file: "another library")
     run_toy(toy)
     assert read(toy, "calls") == "1 2 3 " * 3
     assert "earlier code" not in read(toy, "out/toy/README.md")
@@ -134,4 +134,4 @@ def test_an_empty_cache_does_not_overwrite_results(toy):
 def test_an_unknown_study_lists_the_known_ones(capsys):
     with pytest.raises(SystemExit):
         main(["dept"])
-    assert "unknown study 'dept': choose from settings, depth" in capsys.readouterr().err
+    assert "unknown study 'dept': pass a FILE.py, or one of abstain, " in capsys.readouterr().err
