@@ -58,10 +58,10 @@ def _imported(file: Path) -> frozenset[str]:
             aliases |= bound | {_LIBRARY.name}
     uses = {node for node in nodes if isinstance(node, ast.Name) and node.id in aliases}
     reads = [node for node in nodes if isinstance(node, ast.Attribute) and node.value in uses]
-    # Where the package itself is passed around, as to `getattr`, any name may be read.
-    public = {read.attr for read in reads} if len(reads) == len(uses) else dir(pyro_pacbnn)
-    names |= {f"{_LIBRARY.name}.{name}" for name in public}
+    names |= {f"{_LIBRARY.name}.{read.attr}" for read in reads}
     homes = {} if file.suffix == ".pyi" else _homes()
+    if len(reads) < len(uses):  # The package itself is passed on, so any name may be read.
+        names |= homes.keys()
     return frozenset(homes.get(name, name) for name in names)
 
 
