@@ -37,7 +37,9 @@ class FastStep(Step):
         self.guide = guide
         self.flats = guide.flats
         self.steps = 0
-        self.can_rest = not isinstance(guide, FlatFactorised)
+        # A draw that the batch shares gives so noisy a gradient that longer steps would run away.
+        is_quiet = self.is_local and bnn.sites.keys() <= self.kinds.keys()
+        self.can_rest = is_quiet and not isinstance(guide, FlatFactorised)
         self.has_old_spreads = True
         ends = accumulate((z.free_shape.numel() for z in bnn.latents.values()), initial=0)
         spans = dict(zip(bnn.latents, pairwise(ends), strict=True))
