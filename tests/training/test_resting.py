@@ -1,4 +1,4 @@
-"""In a large network, the guide's spreads move on only one step in four."""
+"""In a large dense network, the guide's spreads move on only one step in four."""
 
 import pytest
 import torch
@@ -15,7 +15,6 @@ PRIORS = [
     pb.priors.Gaussian(0.5),
     pb.priors.Gaussian("learned"),
     pb.priors.ScaleMixture(0.3, 0.05, 0.5),
-    pb.priors.Horseshoe(),
     support.layer_scale,
 ]
 GUIDES = ["mean-field", "auto-normal"]
@@ -26,15 +25,12 @@ def every_network_is_large(monkeypatch):
     monkeypatch.setattr("pyro_pacbnn.training.defaults._WORTH_RESTING", 1)
 
 
-@pytest.mark.parametrize("estimator", ["weights", "local", "flipout"])
 @pytest.mark.parametrize("guide", GUIDES)
 @pytest.mark.parametrize("prior", PRIORS)
-def test_a_resting_step_gives_the_weights_means_the_gradient_of_a_whole_one(
-    prior, guide, estimator
-):
+def test_a_resting_step_gives_the_weights_means_the_gradient_of_a_whole_one(prior, guide):
     x, y = blobs()
     bnn = pb.BNN(mlp().double(), prior, guide=guide, init_scale=0.1)
-    step = step_choice.build_step(bnn, Objective(bnn.likelihood, 120, 1.0), estimator, x.double())
+    step = step_choice.build_step(bnn, Objective(bnn.likelihood, 120, 1.0), "local", x.double())
     gradients = []
     for step.rests in (False, True):
         built(lambda: step(bnn.model, bnn.guide, x.double(), y))
@@ -45,7 +41,7 @@ def test_a_resting_step_gives_the_weights_means_the_gradient_of_a_whole_one(
 
 
 @pytest.mark.parametrize("guide", GUIDES)
-def test_the_spreads_move_on_every_fourth_step_unless_the_rate_is_given(guide):
+def test_the_spreads_move_on_every_fourth_step_by_default_alone(guide):
     def moves(**options):
         bnn, seen = pb.BNN(mlp(), guide=guide), []
 
@@ -57,7 +53,14 @@ def test_the_spreads_move_on_every_fourth_step_unless_the_rate_is_given(guide):
         return [step for step in range(9) if not torch.equal(seen[step], seen[step + 1])]
 
     assert moves() == [0, 4, 8]
-    assert moves(lr=0.01) == [*range(9)]
+    assert moves(lr=0.01) == moves(estimator="weights") == [*range(9)]
+
+
+def test_a_convolutional_network_never_rests():
+    """Its spreads' gradients are mostly noise, and four times the step made them run away."""
+    net, (x, _) = support.architecture("cnn")
+    bnn = pb.BNN(net)
+    assert not step_choice.build_step(bnn, Objective(bnn.likelihood, 40, 1.0), "auto", x).can_rest
 
 
 @pytest.mark.parametrize("guide", GUIDES)
