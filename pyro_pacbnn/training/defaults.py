@@ -15,6 +15,8 @@ _SMALL_NETWORK = 20_000
 _MOST_EPOCHS = 2000
 _FEWEST_EPOCHS = 20
 _ELBO_RATE = 0.05
+# At the usual rate, a horseshoe's rare huge draws drive its shared scale to zero, or overflow.
+_RATE_OF_PRODUCTS = 0.02
 _SPREAD_INTERVAL = 4
 _WORTH_RESTING = 100_000  # Random weights.
 
@@ -61,14 +63,16 @@ def choose_pace(bnn: BNN, steps_in_epoch: int, options: Options, origin: Origin)
     # At full weight from the start, the KL switches units off before they have learned.
     if warmup is None and is_long and not (bnn.provenance.is_trained or is_overridden(bnn)):
         warmup = epochs / 2
+    read = (z for name, z in bnn.latents.items() if name not in bnn.nuisance_latents)
+    samples_scales = defaults.measures_steps and any(latent.is_positive for latent in read)
     rate = None
     if must_travel and is_for_bound and optimizer in ("auto", "whitened-adam"):
         rate = min(0.3, 5 / math.sqrt(epochs * steps_in_epoch))
-        read = (z for name, z in bnn.latents.items() if name not in bnn.nuisance_latents)
-        if defaults.measures_steps and any(latent.is_positive for latent in read):
+        if samples_scales:
             rate = min(rate, _ELBO_RATE)  # Longer steps of a logarithm's spread soon overflow.
     elif must_travel and is_posterior and optimizer == "auto":
-        rate = _ELBO_RATE
+        are_products = samples_scales and not bnn.sites.keys() <= bnn.latents.keys()
+        rate = _RATE_OF_PRODUCTS if are_products else _ELBO_RATE
     # The spreads' gradient costs a third of a large step on a CPU, and changes slowly.
     is_large = sum(shape.numel() for shape in bnn.sites.values()) >= _WORTH_RESTING
     is_automatic = defaults.measures_steps and optimizer == "auto" and options.lr is None

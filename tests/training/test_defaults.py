@@ -48,6 +48,14 @@ def test_all_defaults_learn_a_sine_without_a_warning():
     assert pb.metrics.rmse(pb.predict(bnn, x).mean, y) <= 0.05
 
 
+def test_the_horseshoe_learns_sparse_data():
+    x = torch.randn(1000, 30)
+    y = x[:, 0].tanh() + 0.5 * x[:, 1] * x[:, 2] + 0.3 * torch.randn(1000)
+    bnn = pb.BNN(pb.nets.mlp(30, 1, hidden=(30,)), pb.priors.Horseshoe(), LEARNED)
+    fit(bnn, (x[:500], y[:500]), epochs=250)
+    assert pb.metrics.rmse(pb.predict(bnn, x[500:]).mean, y[500:]) < 0.6 * y.std()
+
+
 @pytest.mark.parametrize(
     ("hidden", "steps_in_epoch", "epochs"),
     [(8, 12, 500), (8, 1, 2000), (8, 5000, 20), (10_000, 10, 300), (100_000, 10, 150)],
