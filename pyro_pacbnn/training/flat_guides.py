@@ -53,6 +53,10 @@ class FlatMeanField:
     def log_scales(self) -> Tensor:
         return self.guide.log_scale.data
 
+    def ceiling(self, name: str, scale: float) -> tuple[Tensor, float]:
+        """The parameters of one latent's scales, and their value at this scale."""
+        return self.guide.unflatten(self.guide.log_scale.data)[name], math.log(scale)
+
     def write_gradients(self, to_scales: bool) -> None:
         self.guide.loc.grad = self.flats.loc_grad
         if to_scales:
@@ -64,6 +68,7 @@ class FlatAutoNormal:
 
     def __init__(self, guide: Guide) -> None:
         inner: AutoNormal = guide.inner
+        self.names = list(guide.latents)
         self.locs = [inner.locs.get_parameter(unconstrained_name(n)) for n in guide.latents]
         self.frees = [inner.scales.get_parameter(unconstrained_name(n)) for n in guide.latents]
         self.flats = Flats.around(torch.cat([loc.data.flatten() for loc in self.locs]))
@@ -84,6 +89,9 @@ class FlatAutoNormal:
 
     def log_scales(self) -> Tensor:
         return self.flats.scale.log()
+
+    def ceiling(self, name: str, scale: float) -> tuple[Tensor, float]:
+        return self.frees[self.names.index(name)].data, math.log(math.expm1(scale))
 
     def write_gradients(self, to_scales: bool) -> None:
         flats = self.flats

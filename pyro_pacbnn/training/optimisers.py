@@ -85,6 +85,7 @@ class Optimiser(PyroOptim):
                 self.pieces = self.whitening.pieces()
             else:
                 self.pieces = pieces_by_name(bnn, self.kind == "auto")
+        self.ceilings = self.whitening.ceilings() if self.whitening else []
         self._build()
         self.lr = self.lr or self.peak_rates[0]
         self.clear_gradients()
@@ -154,6 +155,8 @@ class Optimiser(PyroOptim):
         for index, start in before.items():
             after = self.tensors[index].data
             torch.lerp(start, after, self.stretches[index], out=after)
+        for values, ceiling in self.ceilings:
+            values.clamp_max_(ceiling)
         self.clear_gradients()
         self.steps += 1
         if self.steps % _FLUSH_INTERVAL == 0:

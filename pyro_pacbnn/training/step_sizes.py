@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.distributions import elementwise
+from pyro_pacbnn.model.distributions import elementwise, is_family
 from pyro_pacbnn.model.guides import Guide
 from pyro_pacbnn.model.guides.geometry import Linearised, random_signs, typical_trace, widths
 from pyro_pacbnn.model.initialisation import fan_ins
@@ -44,6 +44,7 @@ class LatentStep:
     unit: Tensor
     middle: Tensor
     grows: bool
+    is_half_cauchy: bool
 
     def at(self, loc: Tensor) -> Tensor:
         """The step from `loc`. It grows far from the middle, so any distance is soon covered."""
@@ -76,7 +77,9 @@ def latent_steps(bnn: BNN, is_automatic: bool) -> dict[str, LatentStep]:
         is_scale = not latent.is_real and name not in bnn.sites
         if name in noise:
             unit = middle.new_full((), NOISE_UNIT)
-        steps[name] = LatentStep(_compact(unit), _compact(middle), is_automatic and not is_scale)
+        grows = is_automatic and not is_scale
+        is_half_cauchy = is_family(elementwise(sites[name]["fn"]), "HalfCauchy")
+        steps[name] = LatentStep(_compact(unit), _compact(middle), grows, is_half_cauchy)
     return steps
 
 

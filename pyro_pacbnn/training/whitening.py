@@ -14,6 +14,7 @@ from pyro_pacbnn.model.dry_run import noise_parameters
 from pyro_pacbnn.model.guides.geometry import spread
 from pyro_pacbnn.model.guides.mean_field import MeanField
 from pyro_pacbnn.model.initialisation import fan_ins
+from pyro_pacbnn.training.flat_guides import FlatFactorised, flatten
 from pyro_pacbnn.training.step_sizes import (
     NOISE_UNIT,
     PLAIN_UNIT,
@@ -30,6 +31,9 @@ _NOISE_BETAS = (0.5, 0.7)
 # The gradient of a spread falls with its square, so one that Adam divided by its first gradients
 # would stop far short of a narrow posterior.
 SPREAD_BETAS = (0.9, 0.97)
+# The Gaussian nearest to a half-Cauchy's logarithm has a spread of 1.46. A wider one is held back
+# only by rare huge draws, which Adam discounts, so it would grow until the loss overflows.
+_WIDEST_HALF_CAUCHY = 1.5
 
 
 class Piece(NamedTuple):
@@ -81,6 +85,14 @@ class Whitening:
                 for piece in pieces
             ]
         return _with_noise_betas(self.bnn, pieces)
+
+    def ceilings(self) -> list[tuple[Tensor, float]]:
+        """Views of the guide's parameters, each with a value that it must not pass."""
+        names = [name for name, step in self.steps.items() if step.is_half_cauchy]
+        flat = flatten(self.bnn.variational) if names and self.is_automatic else None
+        if flat is None or isinstance(flat, FlatFactorised):
+            return []
+        return [flat.ceiling(name, _WIDEST_HALF_CAUCHY) for name in names]
 
     @torch.no_grad()
     def wanted(self, seed: int) -> dict[int, Tensor]:

@@ -48,6 +48,14 @@ def test_all_defaults_learn_a_sine_without_a_warning():
     assert pb.metrics.rmse(pb.predict(bnn, x).mean, y) <= 0.05
 
 
+@pytest.mark.parametrize("guide", ["mean-field", "auto-normal"])
+def test_a_half_cauchy_latent_is_kept_about_as_wide_as_its_prior(guide):
+    bnn = pb.BNN(mlp(), pb.priors.Horseshoe(), guide=guide, init_scale=2.0)
+    fit(bnn, blobs(), epochs=1)
+    scales = {name: scale.max().item() for name, (_, scale) in bnn.variational.normals().items()}
+    assert scales["0.weight__lambda"] == pytest.approx(1.5) and scales["0.weight__z"] > 1.6
+
+
 def test_the_horseshoe_learns_sparse_data():
     x = torch.randn(1000, 30)
     y = x[:, 0].tanh() + 0.5 * x[:, 1] * x[:, 2] + 0.3 * torch.randn(1000)
