@@ -101,6 +101,12 @@ def estimator(on, kind, targets, **options):
     model.decide(X.numpy())
 
 
+def compared(on):
+    options = {"epochs": 1, "draws": 30, "device": on.device, "progress": False}
+    table = pb.compare(net(), DATA, priors={"a": pb.priors.Gaussian(0.3)}, test=NEW, **options)
+    assert table.notna().all(axis=None), table.note["a"]  # It turns a failure into a note.
+
+
 def command(on):
     table = pd.DataFrame({"size": X[:, 0], "weight": X[:, 1], "kind": [f"k{k}" for k in Y]})
     table.to_csv(on.folder.with_suffix(".csv"), index=False)
@@ -117,6 +123,10 @@ CALLS = {
     ),
     "fit_prior": from_a_prior,
     "fit_prior as a posterior": lambda on: from_a_prior(on, bayesian=True),
+    "compare": compared,
+    "fit with a chosen weight": lambda on: fit(
+        pb.BNN(net()), DATA, epochs=1, kl_weight="auto", validation=NEW, device=on.device
+    ),
     "laplace": lambda on: pb.predict(pb.laplace(net(), DATA, device=on.device), X, draws=2),
     "predict": lambda on: pb.predict(trained(on), X, draws=2),
     "evaluate": lambda on: pb.evaluate(trained(on), NEW, train=DATA, ood=X + 5, draws=2),

@@ -26,9 +26,9 @@ Pair = tuple[Tensor, Tensor]
 # The mean and the scale of each weight, by its name.
 Posterior = dict[str, Pair]
 
-GOAL = 0.45
+GOAL = 0.35
 LENGTHS = (1, 2, 4, 8, 16)
-RATES = (0.003, 0.01, 0.03)
+RATES = (0.01, 0.03, 0.1)
 PROBLEM = PROBLEMS["784-300-10"]
 
 
