@@ -21,6 +21,7 @@ from pyro_pacbnn.model.guides import GuideFactory
 from pyro_pacbnn.report.comparison.measures import Measures, Row
 from pyro_pacbnn.training.defaults import default_epochs
 from pyro_pacbnn.training.fitting import fit
+from pyro_pacbnn.training.loop import choose_device
 
 _COLUMNS = (
     *("elbo", "elbo_se", "evidence_bound", "test_nll", "test_error", "test_rmse", "certificate"),
@@ -167,6 +168,7 @@ def _check_rows(net: object, candidates: Mapping[str, Any], models: Mapping[str,
 
 
 def _trained(bnn: BNN, data: Data, test: Data | None, training: dict[str, Any]) -> BNN:
+    bnn.to(choose_device(training.get("device", "auto")))
     if test is not None:  # Before the training, and not after it.
         require_targets_fit(bnn, *as_examples(matched(bnn, test)).take(slice(8)))
     options = dict(training)
