@@ -3,7 +3,9 @@
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
 
 from pyro_pacbnn.wording import Caution
 
@@ -22,3 +24,21 @@ def warn_of_cautions(notes: Iterable[str]) -> None:
     for note in notes:
         if isinstance(note, Caution):
             warn(str(note))
+
+
+@contextmanager
+def diverting(
+    category: type[Warning], receive: Callable[[str], None], action: Literal["default", "always"]
+) -> Iterator[None]:
+    """Warnings of one category go to `receive`, and all others are shown as usual."""
+    usual = warnings.showwarning
+
+    def show(message: Any, its_category: type, *place: Any) -> None:
+        if its_category is category:
+            receive(str(message))
+        else:
+            usual(message, its_category, *place)
+
+    with warnings.catch_warnings(action=action, category=category):
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield

@@ -23,7 +23,6 @@ from pyro_pacbnn.predictors.deployed import DeployedFunction
 from pyro_pacbnn.scikit.arguments import Arguments
 from pyro_pacbnn.scikit.pipelines import refuse_supervised_steps_before
 from pyro_pacbnn.scikit.sources import in_stated_unit, refuse_totals
-from pyro_pacbnn.storage import migrations
 from pyro_pacbnn.vocabulary import speaking
 
 FEWEST_ROWS = 4
@@ -48,9 +47,6 @@ class CertifiedEstimator(BaseEstimator, ABC):
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "certificate_")
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(migrations.estimator_arguments(state))
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Train on one part of the rows, and certify on the other.

@@ -14,15 +14,16 @@ from pyro_pacbnn._warn import warn_of_cautions
 from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.certificates.row_structure import RowStructure
 from pyro_pacbnn.data.frames import column_names
-from pyro_pacbnn.data.related.copies import keys_of_user_rows
 from pyro_pacbnn.data.related.of_splits import require_unrelated_rows
 from pyro_pacbnn.data.user_rows import as_indexable, take_rows
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.predictors.deployed import DeployedFunction
-from pyro_pacbnn.predictors.gaps import rows_with_new_gaps
 from pyro_pacbnn.scikit import sources
 from pyro_pacbnn.scikit.base import FEWEST_ROWS, CertifiedEstimator, Classifying, Regressing
-from pyro_pacbnn.scikit.preprocessing import FittedStep, PreprocessedPredictor
+from pyro_pacbnn.scikit.preprocessing import (
+    Preprocessing,
+    behind,
+)
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.typed import frame_table
@@ -33,7 +34,6 @@ from pyro_pacbnn.workflow.encoded import EncodedPredictor
 from pyro_pacbnn.workflow.inputs import Inputs, prepare, require_unrelated_inputs
 from pyro_pacbnn.workflow.job import Job
 from pyro_pacbnn.workflow.new_inputs import InputReader, as_frame, as_images
-from pyro_pacbnn.workflow.related_rows import COPIES
 from pyro_pacbnn.workflow.training import Trainer
 
 READING_ARGUMENTS = (
@@ -117,7 +117,7 @@ class _AroundOurNetwork(CertifiedEstimator):
         inputs_given = rows
         if self.preprocess is not None:  # The table that it makes may lack those columns.
             inputs_given, structure = structure.taken_out_of(rows)
-            source = _with_times_and_copies(source, structure, inputs_given, targets)
+            source = sources.with_times_and_copies(source, structure, inputs_given, targets)
         groups = structure.groups
         if groups is not None and not isinstance(groups, str):
             source = sources.with_subjects(source, groups, (X, y))
@@ -128,7 +128,7 @@ class _AroundOurNetwork(CertifiedEstimator):
         settings = choose_settings(source, None, self._options(claims=claims, group=groups))
 
         device = choose_device(self.device)
-        step = _Preprocessing(self.preprocess, inputs_given, targets)
+        step = Preprocessing(self.preprocess, inputs_given, targets)
         inputs = prepare(
             source,
             settings,
@@ -367,54 +367,3 @@ class BNNRegressor(_AroundOurNetwork, Regressing):
         scores = self._scores(X)
         predictions = self._function().rule.predictions(scores).numpy()
         return (predictions, scores.spread.numpy()) if return_std else predictions
-
-
-def _with_times_and_copies(source: Source, rows: RowStructure, X: Any, y: np.ndarray) -> Source:
-    """What the split needs to know before there is a table, as columns beside the inputs."""
-    columns = {}
-    if isinstance(rows.time, pd.Series):
-        columns[str(rows.time.name)] = rows.time
-    if rows.distinct:
-        keys = pd.DataFrame(
-            {"row": keys_of_user_rows(X, y), **{n: c.to_numpy() for n, c in columns.items()}}
-        )
-        columns[COPIES] = pd.util.hash_pandas_object(keys, index=False)
-    beside = {
-        n: sources.as_cells(n, values, len(y), source.options) for n, values in columns.items()
-    }
-    return replace(source, beside=source.beside | beside)
-
-
-class _Preprocessing:
-    """Fits the user's step when the workflow says which rows are the first part."""
-
-    fitted: FittedStep
-    transformed: pd.DataFrame
-
-    def __init__(self, transformer: BaseEstimator | None, X: Any, y: np.ndarray) -> None:
-        self.transformer = transformer
-        self.X = X
-        self.y = y
-
-    def __call__(self, source: Source, first_rows: np.ndarray) -> Source:
-        assert self.transformer is not None
-        self.fitted, self.transformed = FittedStep.fitted(
-            self.transformer, self.X, self.y, first_rows
-        )
-        has_names = any(name != f"x{index}" for index, name in enumerate(self.transformed))
-        return sources.with_inputs(source, self.transformed, self.y, has_names)
-
-    def with_its_gaps(self, inputs: Inputs) -> Inputs:
-        """The step may fill in a gap that it has never seen, and the encoder would not know."""
-        split = inputs.split
-        assert split.is_declined is not None
-        has_gap = rows_with_new_gaps(self.X, self.fitted.columns_with_gaps)[inputs.positions]
-        return replace(inputs, split=replace(split, is_declined=split.is_declined | has_gap))
-
-
-def behind(step: FittedStep, certificate: Certificate) -> Certificate:
-    """The certificate, with the step as the start of its function."""
-    function = certificate.function
-    assert function is not None
-    predictor = PreprocessedPredictor(step, function.predictor)
-    return replace(certificate, function=replace(function, predictor=predictor))

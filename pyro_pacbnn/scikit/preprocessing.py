@@ -1,6 +1,6 @@
 """The user's own step before the network: fitted on the first part, and then one fixed function."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,17 @@ import torch
 from scipy import sparse
 from sklearn.base import BaseEstimator
 
+from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.user_rows import copy_rows, count_rows, take_rows
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.predictors.base import OuterPredictor, Predictor, Scores
 from pyro_pacbnn.predictors.foreign import as_in_training
-from pyro_pacbnn.predictors.gaps import columns_with_gaps, declining_new_gaps
+from pyro_pacbnn.predictors.gaps import columns_with_gaps, declining_new_gaps, rows_with_new_gaps
 from pyro_pacbnn.predictors.state_digest import state_digest
+from pyro_pacbnn.scikit import sources
+from pyro_pacbnn.tables.read.source import Source
+from pyro_pacbnn.workflow.inputs import Inputs
 from pyro_pacbnn.workflow.learners.cloning import unfitted_clone
 
 _ROWS_TRIED_ALONE = 16
@@ -117,3 +121,38 @@ def _are_alike(found: pd.Series, wanted: pd.Series) -> bool:
     ours, theirs = (column.to_numpy(float, na_value=np.nan) for column in (found, wanted))
     size = np.abs(np.nan_to_num(theirs)).max()
     return np.allclose(ours, theirs, rtol=0, atol=1e-4 * size + 1e-6, equal_nan=True)
+
+
+class Preprocessing:
+    """Fits the user's step when the workflow says which rows are the first part."""
+
+    fitted: FittedStep
+    transformed: pd.DataFrame
+
+    def __init__(self, transformer: BaseEstimator | None, X: Any, y: np.ndarray) -> None:
+        self.transformer = transformer
+        self.X = X
+        self.y = y
+
+    def __call__(self, source: Source, first_rows: np.ndarray) -> Source:
+        assert self.transformer is not None
+        self.fitted, self.transformed = FittedStep.fitted(
+            self.transformer, self.X, self.y, first_rows
+        )
+        has_names = any(name != f"x{index}" for index, name in enumerate(self.transformed))
+        return sources.with_inputs(source, self.transformed, self.y, has_names)
+
+    def with_its_gaps(self, inputs: Inputs) -> Inputs:
+        """The step may fill in a gap that it has never seen, and the encoder would not know."""
+        split = inputs.split
+        assert split.is_declined is not None
+        has_gap = rows_with_new_gaps(self.X, self.fitted.columns_with_gaps)[inputs.positions]
+        return replace(inputs, split=replace(split, is_declined=split.is_declined | has_gap))
+
+
+def behind(step: FittedStep, certificate: Certificate) -> Certificate:
+    """The certificate, with the step as the start of its function."""
+    function = certificate.function
+    assert function is not None
+    predictor = PreprocessedPredictor(step, function.predictor)
+    return replace(certificate, function=replace(function, predictor=predictor))

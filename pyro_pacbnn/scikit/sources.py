@@ -9,6 +9,8 @@ import pandas as pd
 from pyro_pacbnn.certificates.claims.kinds import GroupError
 from pyro_pacbnn.certificates.claims.rates import ClaimSpec
 from pyro_pacbnn.certificates.request import as_claims
+from pyro_pacbnn.certificates.row_structure import RowStructure
+from pyro_pacbnn.data.related.copies import keys_of_user_rows
 from pyro_pacbnn.data.subjects import require_aligned
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.tables.encode.columns import checked_numbers
@@ -20,6 +22,7 @@ from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.totals import find_total
 from pyro_pacbnn.tables.read.typed import frame_table
 from pyro_pacbnn.workflow.claims import grouping_columns
+from pyro_pacbnn.workflow.related_rows import COPIES
 
 SUBJECTS = "(groups)"
 
@@ -142,3 +145,17 @@ def _values(by: Any, X: Any, options: ReadOptions) -> Any:
         raise DataError(f"X has no column {by!r}: give GroupError an entry for each row.")
     alike = [name for name in X if name_key(str(name)) == name_key(by)]
     return frame_table(X[alike] if alike else X[:1], options).find(by)
+
+
+def with_times_and_copies(source: Source, rows: RowStructure, X: Any, y: np.ndarray) -> Source:
+    """What the split needs to know before there is a table, as columns beside the inputs."""
+    columns = {}
+    if isinstance(rows.time, pd.Series):
+        columns[str(rows.time.name)] = rows.time
+    if rows.distinct:
+        keys = pd.DataFrame(
+            {"row": keys_of_user_rows(X, y), **{n: c.to_numpy() for n, c in columns.items()}}
+        )
+        columns[COPIES] = pd.util.hash_pandas_object(keys, index=False)
+    beside = {n: as_cells(n, values, len(y), source.options) for n, values in columns.items()}
+    return replace(source, beside=source.beside | beside)

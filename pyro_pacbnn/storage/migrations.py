@@ -267,11 +267,6 @@ class PickledCertificate(PickledRecord):
         return bool(self.classes) and getattr(likelihood, "unknown_label", None) == -1
 
 
-def estimator_arguments(state: dict[str, Any]) -> dict[str, Any]:
-    """A pickled estimator's attributes, with the arguments that came after 0.5.0."""
-    return {"time": None, "distinct": False, "independent": False} | state
-
-
 def upgrade_pickled_ensemble(ensemble: nn.Module) -> None:
     """Add, in place, the attributes that came after 0.3.0."""
     for name, default in {"takes": Takes(), "random_names": (), "input_form": None}.items():

@@ -19,6 +19,7 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.local_params import announce_params, param_name
 from pyro_pacbnn.storage.tensor_files import plain_number
 from pyro_pacbnn.training.optimisers import Optimiser
+from pyro_pacbnn.training.whitening import trainable
 
 # torch's manual steps these after each batch, and all others after each epoch.
 _STEPPED_BY_BATCH = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
@@ -36,7 +37,7 @@ class PyroOptimiser(Optimiser):
 
     def __init__(self, bnn: BNN, optim: PyroOptim, x: Tensor) -> None:
         self.optim = optim
-        self.parameters = [p for p in bnn.parameters() if p.requires_grad and p.numel()]
+        self.parameters = list(trainable(bnn).values())
         if not self.parameters:
             raise ValueError("the optimizer has nothing to train: every parameter is frozen")
         # A run gives each parameter the name that it has under stock SVI.

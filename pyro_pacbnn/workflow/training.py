@@ -1,6 +1,5 @@
 """The training of a run: on the first part, and for PAC-Bayes on the counted rows too."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_pacbnn._random import seeded
+from pyro_pacbnn._warn import diverting
 from pyro_pacbnn.certificates.losses import Loss
 from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.data.split import Split, TrainingPart
@@ -115,18 +115,14 @@ class Trainer:
     @contextmanager
     def _advising(self, length: str | None) -> Iterator[None]:
         """Training's warnings become cautions, which name the setting for its length."""
-        usual = warnings.showwarning
 
-        def show(message: Any, category: type, *place: Any) -> None:
-            if category is not TrainingWarning:
-                usual(message, category, *place)
-            elif length:
+        def advise(message: str) -> None:
+            if length:
                 advice = f"{message}.".replace("more epochs", f"more epochs ({setting(length)})")
                 self.cautions.append(Caution(advice[0].upper() + advice[1:]))
                 self.tell(Caution(f"Warning: {advice}"))
 
-        with warnings.catch_warnings(action="default", category=TrainingWarning):
-            warnings.showwarning = show  # type: ignore[assignment]
+        with diverting(TrainingWarning, advise, "default"):
             yield
 
 

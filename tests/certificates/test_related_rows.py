@@ -1,7 +1,6 @@
 """Related rows are refused at every entry point, and independent ones pass."""
 
 import json
-import pickle
 import tracemalloc
 
 import numpy as np
@@ -238,12 +237,6 @@ def test_a_search_keeps_the_group_of_the_constructor_and_refuses_without_it():
 def test_values_in_place_of_a_columns_name_are_refused():
     with pytest.raises(pb.DataError, match="group takes the name of a column"):
         pb.CertifiedClassifier(LogisticRegression(), group=VISITS[0].mrn).fit(*VISITS)
-
-
-def test_an_estimator_pickled_without_the_later_arguments_can_be_cloned():
-    model = pb.BNNClassifier()
-    del model.time, model.distinct, model.independent
-    assert clone(pickle.loads(pickle.dumps(model))).independent is False
 
 
 def test_spellings_of_an_id_name_one_subject():

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.tables.read.cells import Cells
-from pyro_pacbnn.tables.read.dates import DATE, read_days
+from pyro_pacbnn.tables.read.dates import holds_dates, read_days
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.table import Table
 from pyro_pacbnn.tables.read.typed import frame_table
@@ -98,7 +98,7 @@ def columns_of_cells(cells: Cells) -> Iterator[Column]:
     if 2 * is_number.sum() > filled.sum() and np.abs(numbers[is_number]).max() < 2**53:
         yield Column(cells.name, numbers, "numbers")
         return
-    if 2 * (cells.matching(DATE) & filled).sum() > filled.sum():
+    if holds_dates(cells):
         try:
             days = read_days(cells, None)[0]
         except DataError:  # No day is beyond the 12th, so either order keeps close dates close.

@@ -1,7 +1,6 @@
 """The figures of one model in a comparison. One that fails leaves a note, and the rest go on."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ import torch
 from scipy.special import logsumexp
 
 from pyro_pacbnn._random import generator
+from pyro_pacbnn._warn import diverting
 from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.certificates.certify import certify
 from pyro_pacbnn.certificates.losses import Loss
@@ -46,16 +46,11 @@ class Row:
     @contextmanager
     def trying(self, what: str) -> Iterator[None]:
         """A failure, and advice on training, become notes."""
-        with warnings.catch_warnings(action="always", category=TrainingWarning):
-            usual = warnings.showwarning
 
-            def show(message: Any, category: type, *place: Any) -> None:
-                if category is TrainingWarning:
-                    self.notes.append(f"Training: {message}.")
-                else:
-                    usual(message, category, *place)
+        def advise(message: str) -> None:
+            self.notes.append(f"Training: {message}.")
 
-            warnings.showwarning = show  # type: ignore[assignment]
+        with diverting(TrainingWarning, advise, "always"):
             try:
                 yield
             except Exception as error:  # A user's prior may raise anything.
