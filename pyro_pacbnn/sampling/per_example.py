@@ -26,7 +26,8 @@ class PerExampleDraws:
     """Dense layers draw their outputs, which is exact for them. The others draw real weights.
 
     The first `fixed_depth` layers have no random weights, so many draws can share their `features`.
-    With `frozen`, so can all the work that no random weight reaches.
+    With `frozen`, so can all the work that no random weight reaches. If the first random layer is
+    dense, its outputs have one law in all draws for a batch, which is computed once.
     """
 
     def __init__(
@@ -47,11 +48,13 @@ class PerExampleDraws:
         self.stand_ins = {
             name: loc.new_full((), math.nan).expand_as(loc) for name, (loc, _) in normals.items()
         }
+        self.first_law: _OutputLaw | None = None
         real = _real_weights(bnn, usage)
         self.batch_size = max(2, min(256, _WEIGHTS_PER_BATCH // real)) if real else 1024
 
     def features(self, x: Tensor) -> Tensor:
         """The part of the work on these inputs that is the same for every draw."""
+        self.first_law = None  # The caller may have changed the rounding.
         if not self.fixed_depth:
             return self.frozen(x) if self.frozen else x
         with WeightWatch(self.stand_ins, {}, len(x)):
@@ -138,6 +141,20 @@ def _passes_trial(plan: PerExampleDraws, definition: ReferenceForward) -> bool:
     return bool(outputs.isfinite().all()) and definition.agrees(outputs[::2], None, rows, networks)
 
 
+class _OutputLaw(NamedTuple):
+    """The mean and spread of a dense layer's outputs, and all that they were computed from."""
+
+    weight: str
+    bias: Tensor | None
+    inputs: Tensor
+    mean: Tensor
+    spread: Tensor
+
+    def is_that_of(self, layer: Layer, weight: str) -> bool:
+        is_same_layer = self.weight == weight and self.bias is layer.bias
+        return is_same_layer and torch.equal(self.inputs, layer.inputs)
+
+
 class _DenseDraw(NamedTuple):
     """The names of a dense layer's tensors, and the inputs and noise of the rows that are shown."""
 
@@ -154,8 +171,10 @@ class _Draw(WeightWatch):
         self, plan: PerExampleDraws, batch: int, generator: torch.Generator, shown: list[int]
     ) -> None:
         super().__init__(plan.stand_ins, plan.kinds, batch)
+        self.plan = plan
         self.normals = plan.normals
         self.variances = plan.variances
+        self.has_drawn = False
         self.generator = generator
         self.shown = torch.tensor(shown) if shown else None
         self.real: dict[str, Tensor] = {}
@@ -186,6 +205,7 @@ class _Draw(WeightWatch):
     def _values(self, name: str) -> Tensor:
         """A draw of this weight for each example, along a new first axis."""
         loc, scale = self.normals[name]
+        self.has_drawn = True
         values = loc.new_empty(self.batch, *loc.shape).normal_(generator=self.generator)
         values.mul_(scale).add_(loc)
         if self.shown is not None:
@@ -194,6 +214,26 @@ class _Draw(WeightWatch):
 
     def _dense_outputs(self, layer: Layer, weight: str, bias: str | None) -> Tensor:
         """Draw the outputs, which are Gaussian given the inputs, in place of the weights."""
+        if self.has_drawn:
+            mean, spread = self._moments(layer, weight, bias)
+        else:
+            mean, spread = self._first_moments(layer, weight, bias)
+        self.has_drawn = True
+        noise = torch.empty_like(mean).normal_(generator=self.generator)
+        if self.shown is not None:
+            self.dense.append(_DenseDraw(weight, bias, layer.inputs[self.shown], noise[self.shown]))
+        return torch.addcmul(mean, spread, noise, out=noise)
+
+    def _first_moments(self, layer: Layer, weight: str, bias: str | None) -> tuple[Tensor, Tensor]:
+        law = self.plan.first_law
+        if law is None or not law.is_that_of(layer, weight):
+            moments = self._moments(layer, weight, bias)
+            # A copy, since the network may change its inputs in place.
+            law = _OutputLaw(weight, layer.bias, layer.inputs.clone(), *moments)
+            self.plan.first_law = law
+        return law.mean, law.spread
+
+    def _moments(self, layer: Layer, weight: str, bias: str | None) -> tuple[Tensor, Tensor]:
         inputs = layer.inputs
         weight_loc, weight_scale = self.normals[weight]
         bias_loc = self.normals[bias][0] if bias else layer.bias
@@ -208,10 +248,7 @@ class _Draw(WeightWatch):
             sizes = inputs[rows].abs().amax(1, keepdim=True).double().clamp_min(1e-300)
             scaled = (inputs[rows] / sizes).square() @ weight_scale.double().square().T
             spread[rows] = self._with_bias(sizes * scaled.sqrt(), bias).to(spread)
-        noise = torch.empty_like(mean).normal_(generator=self.generator)
-        if self.shown is not None:
-            self.dense.append(_DenseDraw(weight, bias, inputs[self.shown], noise[self.shown]))
-        return mean.addcmul_(spread, noise)
+        return mean, spread
 
     def _with_bias(self, spread: Tensor, bias: str | None) -> Tensor:
         return spread.hypot(self.normals[bias][1].double()) if bias else spread

@@ -67,6 +67,22 @@ def test_copies_of_one_example_get_independent_draws(name):
     assert float(outputs.mean(1).var() * 50 / outputs.var()) == pytest.approx(1, abs=0.35)
 
 
+@torch.no_grad()
+def test_the_first_layers_law_is_reused_only_while_its_inputs_stay_the_same():
+    net = nn.Sequential(nn.Linear(4, 5), nn.ReLU(inplace=True), nn.Linear(5, 3))
+    x = blobs()[0].clone()
+    bnn = pb.BNN(net, init_scale=0.2)
+    plan = planned(bnn, x)
+    laws = []
+    for seed, factor in enumerate([1, 1, 3]):
+        x.mul_(factor)
+        reused = plan.draw(x, torch.Generator().manual_seed(seed))[0]
+        fresh = planned(bnn, x).draw(x.clone(), torch.Generator().manual_seed(seed))[0]
+        assert torch.equal(reused, fresh)
+        laws.append(plan.first_law)
+    assert laws[0] is laws[1] is not laws[2]
+
+
 class Wrapped(nn.Module):
     def __init__(self, forward):
         super().__init__()
