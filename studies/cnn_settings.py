@@ -15,16 +15,23 @@ from studies.runner import Cell, Plot, Preset, Result, Table, cell
 
 @dataclass(frozen=True)
 class Candidate:
-    """`scale` is the filters' prior scale, as a share of one over the root of their fan-in."""
+    """`scale` is the filters' prior scale, as a share of one over the root of their fan-in.
+
+    Under the prior "learned" the scales only start there, and under "learned, default start" they
+    start where the library puts them.
+    """
 
     channels: tuple[int, ...] = (16, 64)
     kernel: int = 5
     pooling: str = "mean"
     scale: float = 0.1
     epochs: int = 3
+    prior: str = "fixed"
 
 
 CANDIDATES = [
+    Candidate(prior="learned"),
+    Candidate(prior="learned, default start"),
     Candidate(),
     Candidate(scale=0.3),
     Candidate(channels=(48,), kernel=7),
@@ -45,14 +52,20 @@ def network(c: Candidate) -> nn.Sequential:
     return nn.Sequential(body, nn.Linear(body(torch.zeros(1, 1, 28, 28)).shape[1], 10))
 
 
+def _gaussian(c: Candidate, scale: float, fan_in: bool) -> pb.priors.Gaussian:
+    if c.prior == "fixed":
+        return pb.priors.Gaussian(scale, "init", fan_in=fan_in)
+    start = scale if c.prior == "learned" else None
+    return pb.priors.Gaussian("learned", "init", fan_in=fan_in, start=start)
+
+
 def trained(*, candidate: Candidate, rows: int, seed: int) -> Result:
     data = torch.rand(rows, 1, 28, 28), torch.arange(rows) % 10
     data = data if rows < 1000 else pb.load_dataset("mnist").train or data
     torch.manual_seed(seed)
-    filters = pb.priors.Gaussian(candidate.scale, "init", fan_in=True)
-    bnn = pb.BNN(
-        network(candidate), {"0.*": filters, "*": pb.priors.Gaussian(0.04, "init")}, seed=seed
-    )
+    filters = _gaussian(candidate, candidate.scale, fan_in=True)
+    head = _gaussian(candidate, 0.04, fan_in=False)
+    bnn = pb.BNN(network(candidate), {"0.*": filters, "*": head}, seed=seed)
     history = pb.fit(
         bnn,
         data,

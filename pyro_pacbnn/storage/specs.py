@@ -73,7 +73,8 @@ def describe_prior(prior: Any) -> Spec:
         patterns = [[pattern, describe_prior(part)] for pattern, part in prior.items()]
         return {"type": "patterns", "patterns": patterns}
     if _PRIORS.get(type(prior).__name__) is type(prior):
-        return {"type": type(prior).__name__, **asdict(prior)}
+        given = {name: value for name, value in asdict(prior).items() if value is not None}
+        return {"type": type(prior).__name__, **given}
     return {"type": OWN_CODE}
 
 

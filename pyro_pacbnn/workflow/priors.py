@@ -13,7 +13,7 @@ from pyro_pacbnn.workflow.user_code import import_object, is_user_code
 # Each entry takes the scale. Run folders store only name and scale, so entries never change.
 PRIORS: dict[str, Callable[[float], Any]] = {
     "gaussian": lambda scale: priors.Gaussian(scale, loc="init"),
-    "learned": lambda _: priors.Gaussian("learned", loc="init"),
+    "learned": lambda scale: priors.Gaussian("learned", loc="init", start=scale),
     "zero-gaussian": priors.Gaussian,
     "scale-mixture": lambda scale: priors.ScaleMixture(0.5, scale, scale / 10),
     "laplace": priors.Laplace,
@@ -49,8 +49,8 @@ def build_prior(settings: Settings) -> Any:
     name = parse_prior(settings.prior)[0]
     make = PRIORS[name]
     scale = settings.prior_scale
-    if name == "learned" and scale is not None:
-        raise UsageError(f"{setting('prior', name)} finds its own scales, and takes none.")
+    if name == "learned" and scale is None:
+        return priors.Gaussian("learned", loc="init")
     if isinstance(scale, dict):
         return {pattern: None if s is None else make(s) for pattern, s in scale.items()}
     return make(scale or DEFAULT_SCALE)

@@ -99,7 +99,7 @@ RECIPES: dict[str, dict[str, Settings]] = {
         "data-free-cnn": replace(
             _data_free(
                 net="norm-cnn",
-                prior="gaussian",
+                prior="learned",
                 prior_scale={"conv1": 0.02, "conv2": 0.005, "head": 0.04},
                 epochs=20,
                 lr=0.06,

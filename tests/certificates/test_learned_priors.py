@@ -148,6 +148,17 @@ def test_a_guide_that_equals_a_learned_prior_is_no_hold_out():
     assert found.kl == pytest.approx(NATS, abs=1e-3)
 
 
+@pytest.mark.parametrize(("fan_in", "first"), [(False, 0.3), (True, 0.3 / 2)])
+def test_a_learned_scale_starts_where_it_is_told_and_is_stored_so(fan_in, first, tmp_path):
+    net = torch.nn.Linear(4, 2, bias=False)
+    bnn = pb.BNN(net, pb.priors.Gaussian("learned", fan_in=fan_in, start=0.3))
+    assert [*bnn.learned_prior().values()] == [pytest.approx(first, rel=1e-3)]
+    pb.save(bnn, tmp_path)
+    assert pb.load(tmp_path, net).prior == bnn.prior
+    with pytest.raises(ValueError, match="start applies only"):
+        pb.priors.Gaussian(0.1, start=0.3)
+
+
 def test_weights_that_are_all_learned_by_the_prior_pay_for_each():
     bnn = pb.BNN(layer(), lambda site: pyro.param("weights", torch.zeros(site.shape)))
     fit(bnn, DATA, epochs=4, lr=0.03)

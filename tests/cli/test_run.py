@@ -151,7 +151,6 @@ def test_a_folder_of_images(pacbnn):
         ("fruit.csv --target fruit --net absent.py:make", "no file absent.py"),
         ("fruit.csv --target fruit --prior cauchy", "Unknown --prior"),
         ("fruit.csv --target fruit --prior gaussian:-1", "positive scale"),
-        ("fruit.csv --target fruit --prior learned:0.1", "finds its own scales"),
         ("fruit.csv --target fruit --tolerance 1", "--task regression"),
         ("fruit.csv --target fruit --nll --smoothing 0.5", "below 1/2"),
         ("fruit.csv --target fruit --out fruit.csv", "is a file"),

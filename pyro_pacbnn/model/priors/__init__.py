@@ -35,18 +35,24 @@ class Gaussian:
             certificate pays 11.1 nats for each.
         loc: A number; `"init"` for a fresh seeded initialisation; or `"pretrained"` for the
             network's own values, which a certificate then assumes to be independent of its data.
-        fan_in: Divide `scale` by the square root of each layer's number of inputs. A learned
-            scale ignores it.
+        fan_in: Divide `scale`, or `start`, by the square root of each layer's number of inputs.
+        start: Where a learned scale starts. It also sets the size of the guide's first steps, so
+            it can decide where training ends. By default it follows the layer's number of inputs.
     """
 
     scale: float | str
     loc: float | str = 0.0
     _: KW_ONLY
     fan_in: bool = False
+    start: float | None = None
 
     def __post_init__(self) -> None:
+        if self.start is not None:
+            require_positive("start", self.start)
         if not isinstance(self.scale, str):
             require_positive("scale", self.scale)
+            if self.start is not None:
+                raise ValueError('start applies only to the scale "learned"')
         elif self.scale != "learned":
             raise ValueError(f'scale must be a positive number or "learned", not {self.scale!r}')
         loc: object = self.loc
@@ -58,11 +64,14 @@ class Gaussian:
         loc = getattr(site, self.loc) if isinstance(self.loc, str) else float(self.loc)
         if self.scale == "learned":
             return dist.Normal(loc, self._learned_scale(site))
-        return dist.Normal(loc, float(self.scale) / math.sqrt(site.fan_in if self.fan_in else 1))
+        return dist.Normal(loc, self._for_layer(self.scale, site))
+
+    def _for_layer(self, scale: float | str, site: Site) -> float:
+        return float(scale) / math.sqrt(site.fan_in if self.fan_in else 1)
 
     def _learned_scale(self, site: Site) -> Tensor:
         gain = _FIRST_GAIN_AROUND_A_NETWORK if isinstance(self.loc, str) else _FIRST_GAIN
-        first = gain / math.sqrt(site.fan_in)
+        first = self._for_layer(self.start, site) if self.start else gain / math.sqrt(site.fan_in)
         return pyro.param("scale", lambda: torch.tensor(first), constraint=constraints.positive)
 
 
