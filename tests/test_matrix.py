@@ -51,6 +51,16 @@ def test_each_prior_with_each_guide(name, guide, tmp_path):
     assert round_trip(bnn, mlp(seed=5), data, tmp_path, predictor, **own_code).n == 120
 
 
+@pytest.mark.parametrize("name", ["gaussian", "horseshoe", "layer-scale"])
+def test_priors_with_a_mixture_guide(name, tmp_path):
+    (prior, kind), data = PRIORS[name], blobs()
+    bnn = pb.BNN(mlp(), prior, guide="mixture:2")
+    fit(bnn, data, epochs=15, lr=0.05, schedule="constant")
+    own_code = {"prior": prior} if hasattr(prior, "__name__") else {}
+    predictor = "draw" if kind == "monte-carlo" else "gibbs"
+    assert round_trip(bnn, mlp(seed=5), data, tmp_path, predictor, **own_code).empirical_risk < 0.4
+
+
 @pytest.mark.parametrize("hierarchical", [False, True])
 @pytest.mark.parametrize("guide", ["mean-field", "auto-normal"])
 def test_hand_written_module(hierarchical, guide, tmp_path):

@@ -9,11 +9,13 @@ from torch import nn
 
 from pyro_pacbnn._checks import require_one_of, require_positive
 from pyro_pacbnn._private_names import is_torch_loss
+from pyro_pacbnn.model.guides.mixture import mixture_size
 from pyro_pacbnn.model.likelihoods import Likelihood
 from pyro_pacbnn.model.likelihoods.base import FromFunction
 from pyro_pacbnn.model.local_params import keep_params_local
 from pyro_pacbnn.model.pyro_models import pyro_module
 
+GUIDES = ("mean-field", "auto-normal", "mixture")
 _AS_A_MODULE = """net must be a torch.nn.Module, not a function. Make a Pyro model one like this:
 
     class Model(pyro.nn.PyroModule):
@@ -39,8 +41,8 @@ def check_arguments(net: object, guide: object, init_scale: float | None) -> Non
         raise ValueError("the network has lazy layers: run it on one batch first")
     if next(net.parameters(), None) is None and not pyro_module.is_hand_written(net):
         raise ValueError("the network has no parameters")
-    if not callable(guide):
-        require_one_of("guide, unless it is a function,", guide, ("mean-field", "auto-normal"))
+    if not callable(guide) and mixture_size(guide) is None:
+        require_one_of("guide, unless it is a function,", guide, GUIDES)
     if init_scale is not None:
         require_positive("init_scale", init_scale)
 

@@ -56,6 +56,8 @@ class BNN(ModelParts):
             default is the fitted prior's, or else categorical. A network that observes `y` takes
             none. Latents that either samples join the guide at the first batch of inputs.
         guide: `"mean-field"`, `"auto-normal"`, or a function from a Pyro model to a guide.
+            `"mixture"` averages five mean-field posteriors from different starts, and
+            `"mixture:K"` averages K. They disagree away from the data, where one is too sure.
         init_scale: The guide's first scale. By default, the prior's own where the prior is
             centred on a network, and elsewhere one that moves a weight by at most 0.01.
         seed: Seeds the fresh initialisation that a prior may be centred on.

@@ -8,14 +8,15 @@ from pyro.infer.autoguide import AutoNormal
 from torch import Tensor, nn
 
 from pyro_pacbnn._private_names import parameter_slots
-from pyro_pacbnn._random import seeded
+from pyro_pacbnn._random import derive_seed, seeded
 from pyro_pacbnn.model.arguments import check_prior
 from pyro_pacbnn.model.guides import Guide, GuideFactory
 from pyro_pacbnn.model.guides.from_pyro import PyroGuide
 from pyro_pacbnn.model.guides.geometry import typical_trace
-from pyro_pacbnn.model.guides.guide_init import choose_start
+from pyro_pacbnn.model.guides.guide_init import Start, choose_start
 from pyro_pacbnn.model.guides.mean_field import MeanField
-from pyro_pacbnn.model.initialisation import is_frozen, running_norms
+from pyro_pacbnn.model.guides.mixture import Mixture, mixture_size
+from pyro_pacbnn.model.initialisation import fresh_copy, is_frozen, running_norms
 from pyro_pacbnn.model.priors.latents import Latent, find_latents
 from pyro_pacbnn.model.priors.patterns import match_patterns
 from pyro_pacbnn.model.priors.program import PriorProgram, PriorsOnParameters
@@ -65,14 +66,25 @@ def new_guide(
         trace, weights = typical_trace(program)
         latents = find_latents(trace)
         middles = {name: weight for name, weight in weights.items() if name not in own_latents}
-        net_values = None
-        if isinstance(program, PriorsOnParameters):
-            net_values = {name: net.get_parameter(name) for name in middles}
-        else:
+        has_values = isinstance(program, PriorsOnParameters)
+        if not has_values:
             middles = weights  # Its `forward` may sample a layer's weights too.
-        start = choose_start(program, trace, latents, middles, net_values, init_scale)
+
+        def start_at(network: nn.Module | None) -> Start:
+            values = None
+            if network is not None:
+                values = {name: network.get_parameter(name).to(middles[name]) for name in middles}
+            return choose_start(program, trace, latents, middles, values, init_scale)
+
+        starts = [start_at(net if has_values else None)]
+        for index in range(1, mixture_size(kind) or 1):
+            other_seed = derive_seed(seed, "component", index)
+            starts.append(start_at(fresh_copy(net, other_seed) if has_values else None))
+    start = starts[0]
     if kind == "mean-field" or not latents:
         return NewGuide(MeanField(latents, start, program.anchor), latents, weights)
+    if len(starts) > 1:
+        return NewGuide(Mixture(latents, starts, program.anchor), latents, weights)
     factory = AutoNormal if isinstance(kind, str) else kind
     return NewGuide(PyroGuide(factory, program, latents, start), latents, weights)
 

@@ -15,7 +15,7 @@ from pyro_pacbnn._private_names import unexpanded_cholesky, unexpanded_low_rank
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import is_family, moved
-from pyro_pacbnn.model.guides import GaussianPart
+from pyro_pacbnn.model.guides import GaussianPart, Guide
 from pyro_pacbnn.model.priors.latents import probe_values
 from pyro_pacbnn.sampling.density import scored_draws
 from pyro_pacbnn.sampling.elementwise_kl import elementwise_kl
@@ -63,7 +63,8 @@ def kl(bnn: BNN, *, draws: int = 100, seed: int = 0) -> KL:
     correlated ones included, and for LogNormal, Gamma, InverseGamma, Exponential and HalfNormal.
     It is an upper bound for mixtures of Gaussians, Laplace, Student-t, Cauchy and HalfCauchy.
     Weights that are a function of other latents get the KL of those latents, which is also an
-    upper bound. Anything else is the mean of log q - log p over `draws` draws.
+    upper bound, as is the mean KL of a mixture guide's components. Anything else is the mean of
+    log q - log p over `draws` draws.
 
     It is infinite once a value without a prior has been fitted, if a prediction reads that value.
     Frozen layers and a fitted noise scale have no share in it.
@@ -125,10 +126,25 @@ def certifiable_kl(bnn: BNN) -> float:
 def deterministic_kl(bnn: BNN, without: Collection[str] = ()) -> KL | None:
     """The KL or an upper bound on it, or None if it can only be sampled.
 
+    The KL is convex, so a mixture's is at most the mean of its K components', and by at most log K.
+    """
+    components = bnn.variational.components()
+    found = [_gaussian_kl(bnn, component, without) for component in components]
+    known = [each for each in found if each is not None]
+    if len(known) < len(found):
+        return None
+    if len(known) == 1:
+        return known[0]
+    return KL(math.fsum(each.value for each in known) / len(known), "upper-bound")
+
+
+def _gaussian_kl(bnn: BNN, guide: Guide, without: Collection[str]) -> KL | None:
+    """That of one Gaussian guide.
+
     With q the guide and q_i its marginals, KL(q || p) = sum_i KL(q_i || p_i) + KL(q || prod q_i)
     for a factorised prior. A correlated one also reads the covariance within each of its events.
     """
-    gaussian = bnn.variational.gaussian()
+    gaussian = guide.gaussian()
     priors = bnn.fixed_priors(without)
     if gaussian is None or priors is None:
         return None

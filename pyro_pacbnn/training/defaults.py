@@ -61,7 +61,8 @@ def choose_pace(bnn: BNN, steps_in_epoch: int, options: Options, origin: Origin)
     epochs = epochs or default_epochs(bnn, steps_in_epoch, is_long, origin.format)
     warmup = origin.warmup if options.warmup is None else options.warmup
     # At full weight from the start, the KL switches units off before they have learned.
-    if warmup is None and is_long and not (bnn.provenance.is_trained or is_overridden(bnn)):
+    is_untrained = options.starts_afresh or not bnn.provenance.is_trained
+    if warmup is None and is_long and is_untrained and not is_overridden(bnn):
         warmup = epochs / 2
     read = (z for name, z in bnn.latents.items() if name not in bnn.nuisance_latents)
     samples_scales = defaults.measures_steps and any(latent.is_positive for latent in read)

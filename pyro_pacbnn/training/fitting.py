@@ -1,6 +1,7 @@
 """`fit`: stochastic variational inference for a BNN."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,8 +14,10 @@ from pyro_pacbnn.certificates import losses
 from pyro_pacbnn.data.examples import Data
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.dry_run import require_bnn
+from pyro_pacbnn.model.guides.mixture import mixture_size
 from pyro_pacbnn.training.feeding import Augmentation
 from pyro_pacbnn.training.loop import train
+from pyro_pacbnn.training.mixtures import train_components
 from pyro_pacbnn.training.optimisers import OptimiserFactory
 from pyro_pacbnn.training.options import Options, chosen_schedule
 from pyro_pacbnn.training.tempering import train_in_stages
@@ -98,8 +101,9 @@ def fit(
 
     Returns:
         A row an epoch: `epoch`, `loss`, `nll`, `error` or `rmse`, `kl`, `lr` and `seconds`, and
-        where they apply `bound_estimate`, the `validation_` scores, `stage` and `kl_weight`. These
-        are running figures of training: use `kl`, `evaluate` and `certify` for final ones.
+        where they apply `bound_estimate`, the `validation_` scores, `stage`, `kl_weight` and a
+        mixture's `component`. These are running figures of training: use `kl`, `evaluate` and
+        `certify` for final ones.
 
     Raises:
         TrainingError: If the loss stops being finite. The model keeps its last good epoch.
@@ -136,6 +140,9 @@ def fit(
         seed=seed,
         progress=progress,
     )
+    train_one = partial(train, bnn, data)
     if kl_weight == "auto":
-        return train_in_stages(bnn, data, options, groups)
-    return train(bnn, data, options)
+        train_one = partial(train_in_stages, bnn, data, groups=groups)
+    if mixture_size(bnn.guide_spec):
+        return train_components(bnn, data, options, train_one)
+    return train_one(options)

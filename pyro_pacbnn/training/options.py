@@ -56,6 +56,7 @@ class Options:
     precision: str
     seed: int
     progress: bool
+    starts_afresh: bool = False  # The guide is untrained, though another of the model's is not.
 
     def __post_init__(self) -> None:
         require_count("batch_size", self.batch_size)

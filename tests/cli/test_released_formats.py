@@ -332,7 +332,10 @@ def test_other_models_certificates_of_format_6_open_whole(pacbnn, format6):
     assert certificate.time == "at" and "rows are independent" in certificate.statement
 
 
-@pytest.mark.parametrize(("name", "numbers"), [("learned", 4), ("horseshoe", 0)])
+@pytest.mark.parametrize(
+    ("name", "numbers"),
+    [("learned", 4), ("learned-from-a-start", 4), ("horseshoe", 0), ("mixture", 0)],
+)
 def test_a_gibbs_certificate_of_format_6_verifies(name, numbers):
     bnn, certificate = pb.load(FORMAT_6 / name, mlp()), certificate_in(FORMAT_6 / name)
     assert bnn.kl_weight == 0.3

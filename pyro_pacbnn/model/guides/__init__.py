@@ -41,6 +41,10 @@ class Guide(nn.Module):
         """(loc, scale) of each latent, unconstrained, if the guide is a factorised Gaussian."""
         raise NotImplementedError
 
+    def components(self) -> "list[Guide]":
+        """The guides that it is an even mixture of."""
+        return [self]
+
     def gaussian(self) -> dict[str, GaussianPart] | None:
         """The joint law of the unconstrained latents, if it is Gaussian."""
         normals = self.normals()

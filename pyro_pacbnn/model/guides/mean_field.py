@@ -16,8 +16,11 @@ from pyro_pacbnn.model.priors.latents import Latent
 class MeanField(Guide):
     """Independent Gaussians on the unconstrained latents, held in two flat vectors."""
 
-    def __init__(self, latents: Mapping[str, Latent], start: Start, like: Tensor) -> None:
+    def __init__(
+        self, latents: Mapping[str, Latent], start: Start, like: Tensor, name: str = "guide"
+    ) -> None:
         super().__init__()
+        self.name = name
         self.latents = latents
         self.sizes = [latent.free_shape.numel() for latent in latents.values()]
         self.loc = nn.Parameter(like.new_empty(sum(self.sizes)))
@@ -44,8 +47,8 @@ class MeanField(Guide):
         return {name: (part, scales[name]) for name, part in self.unflatten(loc).items()}
 
     def forward(self, *_: object, **__: object) -> dict[str, Tensor]:
-        loc = announce_param("guide.loc", self.loc)
-        log_scale = announce_param("guide.log_scale", self.log_scale)
+        loc = announce_param(f"{self.name}.loc", self.loc)
+        log_scale = announce_param(f"{self.name}.log_scale", self.log_scale)
         return {
             name: pyro.sample(name, as_one_event(marginal(self.latents[name], *normal)))
             for name, normal in self._normals(loc, log_scale).items()

@@ -29,6 +29,8 @@ def training_curves(history: pd.DataFrame, *, metric: str = "loss", ax: Axes | N
     if metric not in history:
         raise ValueError(f"the history has no column {metric!r}, only {list(history.columns)}")
     ax = axes_or_new(ax)
+    if "component" in history:  # A mixture's components train one after another.
+        history = history.assign(epoch=range(1, len(history) + 1))
     curves = {"training": (metric, BLUE), "validation": (f"validation_{metric}", ORANGE)}
     curves = {label: curve for label, curve in curves.items() if curve[0] in history}
     for label, (column, color) in curves.items():
