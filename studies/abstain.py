@@ -12,8 +12,20 @@ from torch import nn
 
 import pyro_pacbnn as pb
 from studies.common.data import Data, load
+from studies.common.exports import exported, posteriors
 from studies.common.models import on_best_device, packed, unpacked
-from studies.runner import Cell, OwnPrior, Plot, Preset, Result, Table, cell, measured, new_figure
+from studies.runner import (
+    Cell,
+    OwnPrior,
+    Part,
+    Plot,
+    Preset,
+    Result,
+    Table,
+    cell,
+    measured,
+    new_figure,
+)
 
 THRESHOLD = 0.2
 NOISE = 0.1
@@ -85,6 +97,7 @@ def decline(*, prior: str | OwnPrior, data: Data, trained: Result, draws: int) -
         "images": (255 * x[least_sure, 0]).byte(),
         "rows": torch.stack([least_sure, y[least_sure]], 1),
         "medians": prediction.median_confidence[least_sure],
+        **exported(bnn, (x, y), data.seed, data.stand_in),
     }
 
 
@@ -135,7 +148,7 @@ def cells(preset: Preset) -> dict[Any, Cell]:
     return planned
 
 
-def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Plot]:
+def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Part]:
     rows = [
         {"model": "bnn" if preset.prior and m == "gaussian" else m}
         | measured(results.get(m), COLUMNS, SOURCE[m])
@@ -179,3 +192,4 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
         ax.set(xlabel="x", ylabel="y")
         ax.legend()
         yield Plot("bands", "Uncertainty away from the data", figure)
+    yield from posteriors({name: results.get(name) for name in SOURCE})

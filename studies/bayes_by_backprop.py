@@ -13,7 +13,19 @@ import torch
 import pyro_pacbnn as pb
 from pyro_pacbnn.sampling.moments import weight_moments
 from studies.common.data import Data, load
-from studies.runner import Cell, OwnPrior, Plot, Preset, Result, Table, cell, measured, new_figure
+from studies.common.exports import exported, posteriors
+from studies.runner import (
+    Cell,
+    OwnPrior,
+    Part,
+    Plot,
+    Preset,
+    Result,
+    Table,
+    cell,
+    measured,
+    new_figure,
+)
 
 PRIORS: dict[str, Any] = {
     "scale-mixture": pb.priors.ScaleMixture(0.5, math.exp(-1), math.exp(-6)),
@@ -54,6 +66,7 @@ def train(
         "loss": pb.metrics.nll(probs, y),
         "KL": pb.kl(bnn, draws=2, seed=seed).value,
         **_pruned_errors(bnn, x, y, seed),
+        **({} if data.validation else exported(bnn, splits.test, seed, data.stand_in)),
     }
 
 
@@ -101,7 +114,7 @@ def cells(preset: Preset) -> dict[Any, Cell]:
     return planned
 
 
-def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Plot]:
+def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Part]:
     shown = {name: {"model": name} for name in PRIORS}
     if preset.prior:
         shown["scale-mixture"] = {"model": "bnn"}
@@ -137,3 +150,4 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
             ax.legend()
     ax.set(xlabel="weights removed", ylabel="test error (%)", yscale="log")
     yield Plot("pruning", "Pruning by signal to noise", figure)
+    yield from posteriors({name: results.get(name) for name in PRIORS})

@@ -6,7 +6,7 @@ from typing import Any
 from studies.common import convergence, protocol
 from studies.common.measures import FIT_COLUMNS
 from studies.common.published import published
-from studies.runner import Cell, Plot, Preset, Result, Table, measured, new_figure
+from studies.runner import Cell, Part, Plot, Preset, Result, Table, measured, new_figure
 
 NAME = "mnist-binary"
 SOURCE = {(row["method"], float(row["rate"])): row for row in published("table6")}
@@ -20,7 +20,7 @@ def cells(preset: Preset) -> dict[Any, Cell]:
     return planned
 
 
-def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Plot]:
+def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Part]:
     fits, bounds = [], []
     figure, (ax,) = new_figure(panel=(5.2, 3.0))
     for position, (label, source) in enumerate(SOURCE.items()):
@@ -45,3 +45,4 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
     ax.set(xlabel="test loss minus training loss (grey: the paper)")
     ax.invert_yaxis()
     yield Plot("gaps", "Generalisation gaps", figure)
+    yield from protocol.posteriors(results)

@@ -11,7 +11,7 @@ import pyro_pacbnn as pb
 from studies.common import convergence, protocol
 from studies.common.measures import FIT_COLUMNS
 from studies.common.published import published
-from studies.runner import Cell, Plot, Preset, Result, Table, measured, new_figure
+from studies.runner import Cell, Part, Plot, Preset, Result, Table, measured, new_figure
 
 NETS = {
     "mnist": pb.nets.paper_mnist,
@@ -54,7 +54,7 @@ def cells(preset: Preset) -> dict[Any, Cell]:
     return planned
 
 
-def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Plot]:
+def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Part]:
     table3: list[dict[str, Any]] = []
     table7: list[dict[str, Any]] = []
     bounds = []
@@ -104,6 +104,7 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
         "and the place of dropout (after hidden fully connected layers) are our choice."
     )
     yield Table("table5", "Table 5: networks", [_architecture(name) for name in NETS], [note])
+    yield from protocol.posteriors(results)
 
 
 def _architecture(name: str) -> dict[str, Any]:

@@ -15,7 +15,18 @@ from studies.common.measures import FIT_COLUMNS, Effort, score
 from studies.common.models import Model, train
 from studies.common.protocol import SIGMA
 from studies.common.published import published
-from studies.runner import NOT_RUN, Cell, Plot, Preset, Result, Table, cell, measured, new_figure
+from studies.runner import (
+    NOT_RUN,
+    Cell,
+    Part,
+    Plot,
+    Preset,
+    Result,
+    Table,
+    cell,
+    measured,
+    new_figure,
+)
 
 IMAGES = ["mnist", "fashion-mnist"]
 NAMES = [*IMAGES, "boston"]
@@ -84,7 +95,7 @@ def _at_small_kl(estimates: Result | None) -> float | str:
     return min(term + (4500 + math.log(1 / 0.05)) / lam for lam, term in terms)
 
 
-def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Plot]:
+def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Part]:
     fits, bounds = [], []
     for source in published("table2"):
         name, depth = label = source["data"], int(source["depth"])
@@ -119,6 +130,7 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
         yield _lengths(preset, results)
     yield from _figures(results)
     yield from _gradient_map(preset, results)
+    yield from protocol.posteriors(results)
 
 
 def _lengths(preset: Preset, results: Mapping[Any, Result]) -> Table:

@@ -6,6 +6,7 @@ from functools import partial
 
 import pyro_pacbnn as pb
 from studies.common.data import load, subset
+from studies.common.exports import exported
 from studies.common.models import Model, restore
 from studies.runner import Result
 
@@ -101,6 +102,11 @@ def estimates(*, model: Model, trained: Result, effort: Effort) -> Result:
         "layer means": [*layers["mean"]],
         "layer scales": [*layers["scale"]],
     }
+
+
+def for_arviz(*, model: Model, trained: Result) -> Result:
+    bnn = restore(model, trained)
+    return exported(bnn, load(model.data).test, model.seed, model.data.stand_in)
 
 
 def certificate(*, model: Model, trained: Result) -> Result:

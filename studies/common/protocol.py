@@ -1,14 +1,23 @@
 """What each preset trains and measures. Studies that ask for the same model share its cells."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from studies.common import exports
 from studies.common.data import FOLDS, Data
-from studies.common.measures import BOUND_COLUMNS, CHOICES, Effort, certificate, estimates, score
+from studies.common.measures import (
+    BOUND_COLUMNS,
+    CHOICES,
+    Effort,
+    certificate,
+    estimates,
+    for_arviz,
+    score,
+)
 from studies.common.models import BASELINE_RATE, WARMUP_SHARE, WHITENED_RATE, Model, train
-from studies.runner import Cell, Preset, Result, cell, measured, repeated
+from studies.runner import Cell, Posteriors, Preset, Result, cell, measured, repeated
 
 # What the paper leaves open, as the `settings` study chooses it on validation data.
 CHOSEN = {
@@ -137,7 +146,17 @@ def measurements(
         # Boston's scaling is fitted to the training rows, which a data-free prior does not allow.
         if name != "boston":
             cells["certificate"] = measure(certificate)
+    if model.sigma == SIGMA:
+        fold = 0 if name == "boston" else None
+        first = replace(model, data=replace(model.data, seed=seeds(preset, model)[0], fold=fold))
+        cells["arviz"] = cell(for_arviz, stage=stage, model=first, trained=cell(train, model=first))
     return {(*label, kind): planned for kind, planned in cells.items()}
+
+
+def posteriors(results: Mapping[Any, Result]) -> Iterator[Posteriors]:
+    """The ArviZ files of the first seed of each model that has the paper's main prior."""
+    files = {label[:-1]: result for label, result in results.items() if label[-1] == "arviz"}
+    return exports.posteriors({" ".join(map(str, label)): file for label, file in files.items()})
 
 
 def bound_columns(

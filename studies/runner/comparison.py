@@ -1,29 +1,35 @@
-"""One page for a study that ran twice: under its usual prior, and under the user's."""
+"""One page for a study that ran several times: under its usual prior, and under the user's."""
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from studies.runner.page import NOT_RUN, SOURCE, Plot, Table
+from studies.runner.page import NOT_RUN, SOURCE, Part, Plot, Posteriors, Table
 
 # Columns that name the usual prior's scale, and so say nothing about the user's prior.
 _SCALES = ("sigma", "rate")
 
 
-def side_by_side(
-    usual: Sequence[Table | Plot], own: Sequence[Table | Plot], name: str
-) -> Iterator[Table | Plot]:
-    """Each row that the prior changes follows its twin, and so does each figure."""
-    twins = {(type(part), part.name): part for part in own}
+def side_by_side(usual: Sequence[Part], own: Mapping[str, Sequence[Part]]) -> Iterator[Part]:
+    """Each row that a prior changes follows its twin, and so does each figure and file."""
     for part in usual:
-        twin = twins.get((type(part), part.name))
-        if isinstance(part, Table) and isinstance(twin, Table):
-            yield replace(part, rows=[*_interleaved(part.rows, twin.rows, name)])
-            continue
-        yield part
-        if isinstance(part, Plot) and isinstance(twin, Plot) and _pixels(part) != _pixels(twin):
-            yield replace(twin, name=f"{twin.name}-own", title=f"{twin.title}, under {name}")
+        twins: dict[str, Any] = {
+            prior: twin
+            for prior, parts in own.items()
+            for twin in parts
+            if (type(twin), twin.name) == (type(part), part.name)
+        }
+        if isinstance(part, Table):
+            yield replace(part, rows=[*_interleaved(part, twins)])
+        elif isinstance(part, Posteriors):
+            yield replace(part, files={**part.files, **_changed_files(part, twins)})
+        else:
+            yield part
+            for number, (prior, twin) in enumerate(twins.items(), 1):
+                if _pixels(part) != _pixels(twin):
+                    title = f"{twin.title}, under {prior}"
+                    yield replace(twin, name=f"{twin.name}-own{number}", title=title)
 
 
 def _pixels(plot: Plot) -> bytes:
@@ -31,11 +37,19 @@ def _pixels(plot: Plot) -> bytes:
     return buffer.getvalue()
 
 
-def _interleaved(
-    usual: Sequence[Mapping[str, Any]], own: Sequence[Mapping[str, Any]], name: str
-) -> Iterator[Mapping[str, Any]]:
-    for theirs, ours in zip(usual, own, strict=True):
+def _changed_files(usual: Posteriors, twins: Mapping[str, Posteriors]) -> dict[str, bytes]:
+    return {
+        f"{model}, under {prior}": content
+        for prior, twin in twins.items()
+        for model, content in twin.files.items()
+        if content != usual.files.get(model)
+    }
+
+
+def _interleaved(usual: Table, twins: Mapping[str, Table]) -> Iterator[Mapping[str, Any]]:
+    for theirs, *rows in zip(usual.rows, *(twin.rows for twin in twins.values()), strict=True):
         yield {"prior": "the study's", **theirs}
-        if any(value not in (theirs.get(key), NOT_RUN, None) for key, value in ours.items()):
-            kept = (key for key in ours if key not in _SCALES and not key.endswith(SOURCE))
-            yield {"prior": name} | {key: ours[key] for key in kept}
+        for prior, ours in zip(twins, rows, strict=True):
+            if any(value not in (theirs.get(key), NOT_RUN, None) for key, value in ours.items()):
+                kept = (key for key in ours if key not in _SCALES and not key.endswith(SOURCE))
+                yield {"prior": prior} | {key: ours[key] for key in kept}

@@ -3,25 +3,44 @@
 import argparse
 import inspect
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pyro_pacbnn.cli.flags import Flags
 from pyro_pacbnn.errors import UsageError
+from pyro_pacbnn.vocabulary import Vocabulary, speaking
 from pyro_pacbnn.workflow.user_code import import_object
 from studies import STUDIES
 from studies.runner.cells import Cache, Cell
 from studies.runner.comparison import side_by_side
 from studies.runner.execution import compute, log
-from studies.runner.page import write_page
-from studies.runner.presets import ARMS, PRESETS, OwnPrior, Preset
+from studies.runner.own import OwnData, OwnGuide, OwnNet, OwnPrior
+from studies.runner.page import Part, write_page
+from studies.runner.presets import ARMS, PRESETS, Preset
 
 HERE = Path(__file__).parents[1]
 
 
+class _Options(Vocabulary):
+    """Of the settings that the library's messages name, a study takes only some."""
+
+    def name(self, setting: str) -> str:
+        return self.given(setting, True)
+
+    def given(self, setting: str, value: object) -> str:
+        option = Flags().given(setting, value)
+        return option if self.offers(setting) else f"{option} (in `pacbnn run` only)"
+
+    def offers(self, setting: str) -> bool:
+        return setting in ("prior", "data", "target", "net", "guide")
+
+
+@speaking(_Options())
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m studies", description="Run studies.")
     add = parser.add_argument
@@ -34,7 +53,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--preset", choices=PRESETS, default="cpu", help="default: cpu")
     add("--seed", type=int, default=0)
     add("--arm", choices=ARMS, default=ARMS[0], help="how the paper's networks are trained")
-    add("--prior", metavar="FILE.py:FUNCTION", help="run with this prior too, and compare")
+    add(
+        "--prior",
+        action="append",
+        default=[],
+        help="FILE.py:FUNCTION, or one such as laplace:0.1, to compare with; may be repeated",
+    )
+    add("--data", help="a named set, a file or a folder of images, in place of the study's data")
+    add("--target", metavar="COLUMN", help="the column of --data to predict")
+    add("--net", help="FILE.py:FACTORY, or one such as mlp:100,100")
+    add("--guide", help="FILE.py:FUNCTION, mean-field, auto-normal or mixture")
     add("--scheduler", metavar="ADDRESS", help="run cells on this Dask cluster")
     add("--cached-only", action="store_true", help="compute nothing; write what is finished")
     add("--keep-stale", action="store_true", help="reuse cells that other code computed")
@@ -47,15 +75,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     try:
         chosen = {Path(name).name: _study(name) for name in options.names or STUDIES}
-        prior = OwnPrior.read(options.prior) if options.prior else None
-    except UsageError as error:
+        preset = _preset(options)
+        refusals = {name: _refusal(study, preset) for name, study in chosen.items()}
+    except ValueError as error:  # Each error of the command is one.
         parser.error(str(error))
-    preset = Preset(options.preset, options.seed, options.arm, prior)
-    if prior:
-        unmoved = [name for name, study in chosen.items() if not _has_prior(study, preset)]
-        if unmoved and options.names:
-            parser.error(f"--prior does not apply to {unmoved[0]}, whose priors are its subject")
-        chosen = {name: study for name, study in chosen.items() if name not in unmoved}
+    for name, refusal in refusals.items():
+        if refusal and options.names:
+            parser.error(f"{refusal} to {name}")
+    chosen = {name: study for name, study in chosen.items() if not refusals[name]}
 
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     log.setLevel(logging.INFO)
@@ -81,14 +108,49 @@ def _study(name: str) -> ModuleType:
     return module
 
 
+def _preset(options: argparse.Namespace) -> Preset:
+    if options.target and not options.data:
+        raise UsageError("--target names a column of --data")
+    priors = tuple(dict.fromkeys(map(OwnPrior.read, options.prior)))
+    if len({prior.name for prior in priors}) < len(priors):
+        raise UsageError("two priors have the same file name and function: rename one")
+    return Preset(
+        options.preset,
+        options.seed,
+        options.arm,
+        priors,
+        data=options.data and OwnData.read(options.data, options.target),
+        net=options.net and OwnNet.read(options.net),
+        guide=options.guide and OwnGuide.read(options.guide),
+    )
+
+
 def _plans(study: ModuleType, preset: Preset) -> dict[Preset, Mapping[Any, Cell]]:
-    """The study's cells under its usual prior, and then under the user's if there is one."""
-    return {each: study.cells(each) for each in (replace(preset, prior=None), preset)}
+    """The study's cells under its usual prior, and under each of the user's that changes them."""
+    usual = study.cells(preset)
+    variants = (replace(preset, prior=prior) for prior in preset.priors)
+    plans = {each: study.cells(each) for each in variants}
+    return {preset: usual} | {
+        each: plan for each, plan in plans.items() if _keys([plan]) != _keys([usual])
+    }
 
 
-def _has_prior(study: ModuleType, preset: Preset) -> bool:
-    usual, own = ({cell.key for cell in plan.values()} for plan in _plans(study, preset).values())
-    return usual != own
+def _keys(plans: Iterable[Mapping[Any, Cell]]) -> set[str]:
+    return {cell.key for plan in plans for cell in plan.values()}
+
+
+def _refusal(study: ModuleType, preset: Preset) -> str | None:
+    """An option that changes no cell would go unheeded, so it is refused."""
+    try:
+        planned = _keys(_plans(study, preset).values())
+    except UsageError as error:
+        return str(error)
+    for option, other in preset.without_each_option().items():
+        # A study may have a quick preset only for the user's data, say.
+        with suppress(UsageError):
+            if _keys(_plans(study, other).values()) == planned:
+                return f"{option} does not apply"
+    return None
 
 
 def run(
@@ -102,7 +164,7 @@ def run(
 ) -> bool:
     """Compute the studies' cells and write a page for each. False if anything failed."""
     plans = {name: _plans(study, preset) for name, study in studies.items()}
-    cells = [cell for both in plans.values() for plan in both.values() for cell in plan.values()]
+    cells = [cell for each in plans.values() for plan in each.values() for cell in plan.values()]
     errors = {} if cached_only else compute(cells, cache, scheduler)
     succeeded = not errors
     for name, study in studies.items():
@@ -141,10 +203,14 @@ def _write(
         for key, (label, _) in planned.items()
         if key in errors
     ]
-    parts, *own = (
-        [*study.report(each, {label: cache.load(c) for label, c in plan.items() if c in cache})]
-        for each, plan in plans.items()
-    )
+
+    def parts_of(each: Preset) -> list[Part]:
+        results = {label: cache.load(c) for label, c in plans[each].items() if c in cache}
+        return [*study.report(each, results)]
+
+    parts = parts_of(preset)
+    if own := {each.prior.name: parts_of(each) for each in plans if each.prior}:
+        parts = [*side_by_side(parts, own)]
     session = f"studies -- {name}" if name.endswith(".py") else f'"study({name})" --'
     write_page(
         folder,
@@ -152,7 +218,7 @@ def _write(
         f"Written by `nox -s {session} {preset.options}`. "
         f"The `{preset.name}` preset is {PRESETS[preset.name]}.",
         stamp=f"Preset `{preset.name}`, seed {preset.seed}.",
-        parts=[*side_by_side(parts, own[0], preset.prior.name)] if preset.prior else parts,
+        parts=parts,
         closing="\n\n".join(closing),
     )
     log.info("%s: %d of %d cells, in %s", name, finished, len(planned), folder / "README.md")

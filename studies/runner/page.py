@@ -1,11 +1,12 @@
-"""A study's output: a CSV for each table, a PNG for each plot, and a Markdown page of them all."""
+"""A study's output: a CSV for each table, a PNG for each plot, ArviZ files, and a page of them."""
 
 import csv
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from studies.runner.cells import Result
 
@@ -41,6 +42,18 @@ class Plot:
     figure: "Figure"
 
 
+@dataclass(frozen=True)
+class Posteriors:
+    """The content of an ArviZ file for each model, by the model's name."""
+
+    files: Mapping[str, bytes]
+    name: str = "posteriors"
+    title: str = "The posteriors in ArviZ"
+
+
+Part: TypeAlias = Table | Plot | Posteriors
+
+
 def measured(
     result: Result | None, columns: Iterable[str], source: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
@@ -64,7 +77,7 @@ def new_figure(
 
 
 def write_page(
-    folder: Path, *, opening: str, stamp: str, parts: Sequence[Table | Plot], closing: str
+    folder: Path, *, opening: str, stamp: str, parts: Sequence[Part], closing: str
 ) -> None:
     """Write README.md and its files. `stamp` says, under each table, how the numbers were made."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -75,6 +88,9 @@ def write_page(
             part.figure.savefig(folder / f"{part.name}.png", dpi=80)
             blocks.append(f"![{part.title}]({part.name}.png)")
             continue
+        if isinstance(part, Posteriors):
+            blocks += _write_posteriors(folder, part)
+            continue
         with (folder / f"{part.name}.csv").open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, part.columns, lineterminator="\n")
             writer.writeheader()
@@ -84,6 +100,19 @@ def write_page(
         notes = [f"{stamp}{legend} [CSV]({part.name}.csv).", *part.notes]
         blocks += [_markdown(part), "\n".join(f"- {note}" for note in notes)]
     (folder / "README.md").write_text("\n\n".join([*blocks, closing]) + "\n", encoding="utf-8")
+
+
+def _write_posteriors(folder: Path, part: Posteriors) -> list[str]:
+    names = [re.sub(r"[^\w.]+", "-", model).strip("-") for model in part.files]
+    if len({name.lower() for name in names}) < len(names):
+        names = [f"{number}-{name}" for number, name in enumerate(names, 1)]
+    for name, content in zip(names, part.files.values(), strict=True):
+        (folder / f"{name}.nc").write_bytes(content)
+    listed = ", ".join(f"`{name}.nc`" for name in names)
+    return [
+        f"Running the study writes these files beside this page: {listed}. To open one:",
+        f'```python\nimport arviz as az\nidata = az.from_netcdf("{names[0]}.nc")\n```',
+    ]
 
 
 def _markdown(table: Table) -> str:

@@ -1,15 +1,18 @@
-"""How much of each study to run, with which training and under which prior."""
+"""How much of each study to run, with which training, and with which things of the user's."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeVar
+import re
+import shlex
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
-from pyro_pacbnn.workflow.user_code import code_checksum, import_object, without_folder
+from pyro_pacbnn.errors import UsageError
+from studies.runner.own import Own, OwnData, OwnGuide, OwnNet, OwnPrior
 
 T = TypeVar("T")
 
 PRESETS = {
     "smoke": "a check of the code on tiny stand-ins for the data, whose numbers mean nothing",
+    "quick": "a few minutes on some of the real data, enough to show that a prior is broken",
     "cpu": "the real data, cut down to fit one processor core",
     "paper": "the full settings, for a GPU",
 }
@@ -17,34 +20,23 @@ ARMS = ("converged", "paper-sgd")
 
 
 @dataclass(frozen=True)
-class OwnPrior:
-    """A user's `file.py:function`. The checksum makes an edited file another setting."""
-
-    spec: str
-    checksum: str
-
-    @classmethod
-    def read(cls, spec: str) -> "OwnPrior":
-        import_object(spec, "--prior")
-        file, _, name = spec.rpartition(":")
-        return cls(f"{Path(file).expanduser().resolve()}:{name}", code_checksum(spec))
-
-    @property
-    def name(self) -> str:
-        return without_folder(self.spec)
-
-    def load(self) -> Any:
-        if code_checksum(self.spec) != self.checksum:
-            raise RuntimeError(f"{self.name} was edited during the run: start the study again")
-        return import_object(self.spec, "--prior")
-
-
-@dataclass(frozen=True)
 class Preset:
+    """What a study is asked for.
+
+    Attributes:
+        priors: All of the user's priors, for a study that sets priors side by side itself.
+        prior: The one that takes the place of the study's usual prior. The runner plans the study
+            without one, and then with each of `priors`.
+    """
+
     name: str
     seed: int = 0
     arm: str = ARMS[0]
+    priors: tuple[OwnPrior, ...] = ()
     prior: OwnPrior | None = None
+    data: OwnData | None = None
+    net: OwnNet | None = None
+    guide: OwnGuide | None = None
 
     def __post_init__(self) -> None:
         if self.name not in PRESETS:
@@ -55,20 +47,42 @@ class Preset:
         return self.arm == "converged"
 
     @property
+    def own(self) -> list[Own]:
+        return [*self.priors, *filter(None, (self.data, self.net, self.guide))]
+
+    @property
     def folder(self) -> str:
         """Each choice has a folder of its own, so that none overwrites the results of another."""
-        parts = [self.name, *[self.arm] * (not self.is_converged)]
-        parts += [f"seed{self.seed}"] * bool(self.seed)
-        if self.prior:
-            parts += ["prior", self.prior.name.replace(".py:", "-")]
-        return "-".join(parts)
+        parts = [self.name]
+        if not self.is_converged:
+            parts.append(self.arm)
+        if self.seed:
+            parts.append(f"seed{self.seed}")
+        if self.own:
+            parts += ["own", *(own.label.replace(".py:", "-") for own in self.own)]
+        return re.sub(r"[^\w.]+", "-", "-".join(parts))
 
     @property
     def options(self) -> str:
-        arm = "" if self.is_converged else f" --arm {self.arm}"
-        prior = f" --prior {self.prior.name}" if self.prior else ""
-        return f"--preset {self.name} --seed {self.seed}{arm}{prior}"
+        words = ["--preset", self.name, "--seed", str(self.seed)]
+        if not self.is_converged:
+            words += ["--arm", self.arm]
+        return shlex.join([*words, *(word for own in self.own for word in own.arguments)])
 
-    def pick(self, *, smoke: T, cpu: T, paper: T) -> T:
-        """The value for this preset."""
-        return {"smoke": smoke, "cpu": cpu, "paper": paper}[self.name]
+    def without_each_option(self) -> dict[str, "Preset"]:
+        """For each option that only some studies take, and that was given, the preset without."""
+        others = {
+            "--prior": replace(self, priors=(), prior=None),
+            "--data": replace(self, data=None),
+            "--net": replace(self, net=None),
+            "--guide": replace(self, guide=None),
+            "--preset quick": replace(self, name="cpu") if self.name == "quick" else self,
+        }
+        return {option: other for option, other in others.items() if other != self}
+
+    def pick(self, *, smoke: T, cpu: T, paper: T, **optional: T) -> T:
+        """The value for this preset. A study that has a `quick` one gives that too."""
+        values = {"smoke": smoke, "cpu": cpu, "paper": paper, **optional}
+        if self.name not in values:
+            raise UsageError(f"--preset {self.name} does not apply")
+        return values[self.name]

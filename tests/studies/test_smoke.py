@@ -105,14 +105,16 @@ def test_a_users_prior_stands_beside_the_papers_and_an_edit_is_noticed(cache, tm
     def kls(scale):
         (tmp_path / "p.py").write_text(PRIOR.format(scale))
         options = ["--preset=smoke", f"--cache={cache}", f"--out={tmp_path}"]
-        assert main(["binary", f"--prior={tmp_path / 'p.py'}:mine", *options]) == 0
+        options += [f"--prior={tmp_path / 'p.py'}:mine", "--prior=laplace:0.3"]
+        assert main(["binary", *options]) == 0
         table = rows(tmp_path / "binary" / "bounds.csv")
         return {row["prior"]: row["KL"] for row in table if row["KL"] != "not run"}
 
     wide, latent = kls("1.0"), kls('pyro.sample("scale", dist.LogNormal(-2.0, 0.5))')
-    assert wide.keys() == {"the study's", "p.py:mine"}
+    assert wide.keys() == {"the study's", "p.py:mine", "laplace:0.3"}
+    assert len([*(tmp_path / "binary").glob("*.nc")]) == 3
     assert wide["the study's"] == latent["the study's"]
-    assert len({*wide.values(), *latent.values()}) == 3
+    assert len({*wide.values(), *latent.values()}) == 4
 
 
 def test_a_users_prior_reaches_each_study_that_has_one_and_spares_the_committed_results(
@@ -120,8 +122,8 @@ def test_a_users_prior_reaches_each_study_that_has_one_and_spares_the_committed_
 ):
     (tmp_path / "p.py").write_text(PRIOR.format(1.0))
     spec = f"{tmp_path / 'p.py'}:mine"
-    own = Preset("cpu", prior=OwnPrior.read(spec))
-    assert own.folder == "cpu-prior-p-mine"
+    own = Preset("cpu", priors=(OwnPrior.read(spec),), prior=OwnPrior.read(spec))
+    assert own.folder == "cpu-own-p-mine"
     without = {
         "defaults",
         "logistic",
@@ -131,6 +133,7 @@ def test_a_users_prior_reaches_each_study_that_has_one_and_spares_the_committed_
         "tables",
         "table-settings",
         "cnn-settings",
+        "guides",
     }
     for name in {*STUDIES} - without:
         study = import_module(f"studies.{name.replace('-', '_')}")
