@@ -7,6 +7,7 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.overrides import is_overridden
 from pyro_pacbnn.storage.migrations import training_defaults
 from pyro_pacbnn.training.checkpoints import FORMAT, Origin
+from pyro_pacbnn.training.feeding import Stage
 from pyro_pacbnn.training.options import Options
 
 _MOST_STEPS = 6000
@@ -17,6 +18,7 @@ _FEWEST_EPOCHS = 20
 _ELBO_RATE = 0.05
 # At the usual rate, a horseshoe's rare huge draws drive its shared scale to zero, or overflow.
 _RATE_OF_PRODUCTS = 0.02
+_LEAST_RATE_OF_FILTERS = 0.02
 _SPREAD_INTERVAL = 4
 _WORTH_RESTING = 100_000  # Random weights.
 
@@ -48,7 +50,9 @@ def default_epochs(
     return min(max(round(steps / steps_in_epoch), _FEWEST_EPOCHS), most)
 
 
-def choose_pace(bnn: BNN, steps_in_epoch: int, options: Options, origin: Origin) -> Pace:
+def choose_pace(
+    bnn: BNN, steps_in_epoch: int, options: Options, origin: Origin, stage: Stage | None
+) -> Pace:
     """A run that resumes keeps the defaults that it began with."""
     defaults = training_defaults(origin.format)
     optimizer = options.optimizer
@@ -74,6 +78,10 @@ def choose_pace(bnn: BNN, steps_in_epoch: int, options: Options, origin: Origin)
     elif must_travel and is_posterior and optimizer == "auto":
         are_products = samples_scales and not bnn.sites.keys() <= bnn.latents.keys()
         rate = _RATE_OF_PRODUCTS if are_products else _ELBO_RATE
+        has_filters = any(len(shape) > 2 for shape in bnn.sites.values())
+        if stage and has_filters and defaults.measures_steps:
+            # A light KL hardly pulls the means back, so the noise of long steps piles up.
+            rate = min(rate, max(_LEAST_RATE_OF_FILTERS, 1.5 / math.sqrt(stage.run_steps)))
     # The spreads' gradient costs a third of a large step on a CPU, and changes slowly.
     is_large = sum(shape.numel() for shape in bnn.sites.values()) >= _WORTH_RESTING
     is_automatic = defaults.measures_steps and optimizer == "auto" and options.lr is None

@@ -38,11 +38,13 @@ class Stage:
         rows: The rows of the data that it trains on.
         n: The number of examples that they stand for.
         format: That of the run's first checkpoint, whose defaults all its stages keep.
+        run_steps: The length that the whole run was given, in steps.
     """
 
     rows: Tensor
     n: int
     format: int
+    run_steps: int
 
 
 class Feed:

@@ -66,7 +66,7 @@ def train(bnn: BNN, data: Data, options: Options, stage: Stage | None = None) ->
         feed.team = team
         held_out = None if options.validation is None else feed.checked(options.validation)
         goal = _objective(bnn, feed, options)
-        pace = choose_pace(bnn, feed.steps, options, origin)
+        pace = choose_pace(bnn, feed.steps, options, origin, stage)
         optimiser: Optimiser
         if isinstance(options.optimizer, PyroOptim):
             optimiser = PyroOptimiser(bnn, options.optimizer, feed.probe)

@@ -72,8 +72,9 @@ def train_in_stages(bnn: BNN, data: Data, options: Options, groups: Any) -> pd.D
         return train(bnn, data, options).assign(stage=1, kl_weight=options.kl_weight)
 
     steps = math.ceil(len(examples) / options.batch_size)
-    stages = _Stages(bnn, data, options, Origin.of(options.checkpoint).format)
-    length = options.epochs or default_epochs(bnn, steps, checkpoint_format=stages.format)
+    first_format = Origin.of(options.checkpoint).format
+    length = options.epochs or default_epochs(bnn, steps, checkpoint_format=first_format)
+    stages = _Stages(bnn, data, options, first_format, length * steps)
     trial_steps = math.ceil(len(kept) / options.batch_size)
     is_simple = training_defaults(stages.format).has_simple_stages
     *trials, last = _stage_epochs(length, trial_steps / steps, is_simple)
@@ -157,6 +158,7 @@ class _Stages:
     data: Data
     options: Options
     format: int
+    run_steps: int
     histories: list[pd.DataFrame] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -167,7 +169,7 @@ class _Stages:
         """Under one epoch, it trains on that share of the rows, which stand for them all."""
         index = len(self.histories)
         seed = derive_seed(self.options.seed, "stage", index)
-        stage = Stage(rows, len(rows), self.format)
+        stage = Stage(rows, len(rows), self.format, self.run_steps)
         if epochs < 1:
             size = self.options.batch_size
             order = torch.randperm(len(rows), generator=generator(seed, "rows"))

@@ -180,3 +180,30 @@ def test_a_sampler_that_repeats_rows_holds_each_on_one_side():
     held, kept = (examples.rows[p] for p in tempering._held_and_kept(examples, loader, None, 0))
     assert len(held) and not torch.isin(held, kept).any()
     assert auto(pb.BNN(mlp()), loader, epochs=2)["stage"].max() > 1
+
+
+@pytest.mark.parametrize(
+    ("has_filters", "kl_weight", "steps", "rate"),
+    [
+        (True, "auto", 400, 0.05),
+        (True, "auto", 2500, 0.03),
+        (True, "auto", 10_000, 0.02),
+        (True, 1.0, 10_000, 0.05),
+        (False, "auto", 10_000, 0.05),
+    ],
+)
+def test_a_long_tempered_run_of_convolutions_takes_shorter_steps(
+    has_filters, kl_weight, steps, rate
+):
+    def stop(_, row):
+        rates.append(row["lr"])
+        raise KeyboardInterrupt
+
+    rates = []
+    first = torch.nn.Conv1d(1, 2, 3) if has_filters else torch.nn.Linear(3, 2)
+    bnn = pb.BNN(torch.nn.Sequential(first, torch.nn.Flatten()))
+    x = torch.randn(100, 1, 3, generator=torch.Generator().manual_seed(0))
+    options = {"batch_size": 100, "schedule": "constant", "callback": stop}
+    with pytest.raises(KeyboardInterrupt):
+        fit(bnn, (x, torch.arange(100) % 2), epochs=steps, kl_weight=kl_weight, **options)
+    assert rates == [pytest.approx(rate)]
