@@ -23,6 +23,10 @@ DISTINCT = (
     "Equal rows were copies, and one of each was kept. If they were separate observations, the "
     "bound is about other data than the model will meet, in which a common row is as rare as any."
 )
+_NOT_THE_BEST = (
+    "This is not the best of several certificates: each one that is compared adds its own chance "
+    "of being wrong."
+)
 
 
 def of_the_sample(
@@ -52,11 +56,16 @@ def of_the_sample(
         chosen += "without looking at the bound's examples"
     if has_first_part:
         chosen += ", though they may depend on the first part of the data"
-    not_the_best = (
-        "This is not the best of several certificates: each one that is compared adds its own "
-        "chance of being wrong."
+    return [independence, f"{chosen}.", _NOT_THE_BEST]
+
+
+def among_compared(assumed: tuple[str, ...], count: int) -> tuple[str, ...]:
+    """Those of one of `count` certificates that share a delta."""
+    paid = (
+        f"That goes for each of {count} models that were compared. The confidence has paid for "
+        "picking one of them afterwards, and this certificate was compared with no other."
     )
-    return [independence, f"{chosen}.", not_the_best]
+    return tuple(paid if sentence == _NOT_THE_BEST else sentence for sentence in assumed)
 
 
 def of_the_loss(loss: Loss, likelihood: Likelihood, limits: tuple[float, float]) -> list[str]:

@@ -33,7 +33,9 @@ class CertificateBase(ABC):
 
         The bound is rounded up, and the confidence down.
         """
-        confidence = significant_digits(100 * (1 - Decimal(repr(self.delta))), 12, ROUND_FLOOR)
+        confidence = significant_digits(
+            100 * (1 - Decimal(repr(self._stated_delta()))), 12, ROUND_FLOOR
+        )
         promise = self._promise("at most", self.bound, ROUND_CEILING)
         if self.vacuous:
             promise += "; this bound is vacuous, as it promises no more than learning nothing would"
@@ -58,6 +60,9 @@ class CertificateBase(ABC):
         """The numbers behind the bound, by the labels under which they are printed."""
         meaning = "learning nothing" if self.format == 1 else "best constant"
         return {"bound": rounded(self.bound, 4), meaning: f"{self.trivial_risk:.4g}"}
+
+    def _stated_delta(self) -> float:
+        return self.delta
 
     def _population(self) -> str:
         return "new data"

@@ -1,12 +1,13 @@
 """The result of `certify`."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import pandas as pd
 from pydantic import TypeAdapter
 from torch import nn
 
+from pyro_pacbnn.certificates import assumptions
 from pyro_pacbnn.certificates import stored as storing
 from pyro_pacbnn.certificates.base import CertificateBase
 from pyro_pacbnn.certificates.claims.results import ProvenClaim
@@ -49,6 +50,8 @@ class Certificate(Terms, CertificateBase):
             of `"average"` the mean of 1 - p(y).
         n: The number of examples that the bound counts.
         delta: The total probability of failure.
+        shared_delta: For a row of `compare`, the probability that any row fails. The statement
+            gives that one, since the row may have been picked from the table. Otherwise 0.
         choices: The size of the grid of priors and settings that is paid for.
         inequality: The PAC-Bayes inequality, or `"binomial"` for the exact tail.
         assumptions: What the library cannot check.
@@ -126,6 +129,13 @@ class Certificate(Terms, CertificateBase):
         """The certificate that a proof gives under these terms."""
         return cls(**vars(terms), bound=proof.bound(terms), proof=proof, function=function)
 
+    def as_one_of(self, count: int, shared_delta: float) -> Self:
+        """This certificate, for one who picks it from `count` whose deltas add up to that."""
+        if count == 1:
+            return self
+        assumed = assumptions.among_compared(self.assumptions, count)
+        return replace(self, shared_delta=shared_delta, assumptions=assumed)
+
     @property
     def claims(self) -> tuple[ProvenClaim, ...]:
         return self.proof.claims if isinstance(self.proof, HoldOut) else ()
@@ -182,6 +192,8 @@ class Certificate(Terms, CertificateBase):
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for JSON. The certified function is left out."""
         terms = {f.name: getattr(self, f.name) for f in fields(Terms)}
+        if not self.shared_delta:
+            del terms["shared_delta"]
         values = storing.plain({"bound": self.bound, **self.proof.stored(), **terms})
         return storing.with_checksum(migrations.certificate_as_released(values))
 
@@ -207,8 +219,12 @@ class Certificate(Terms, CertificateBase):
             **self.proof.figures(),
             "inequality": self.inequality,
             "delta": f"{self.delta:g}",
+            **({"shared delta": f"{self.shared_delta:g}"} if self.shared_delta else {}),
             "choices": count_in_words(self.choices),
         }
+
+    def _stated_delta(self) -> float:
+        return max(self.delta, self.shared_delta)
 
     def _population(self) -> str:
         new = "new" if self.time is None else "later"

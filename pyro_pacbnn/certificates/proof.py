@@ -34,6 +34,7 @@ class Terms:
     distinct: bool = field(default=False, repr=False)
     independent: bool = field(default=False, repr=False)
     delta: float
+    shared_delta: float = field(default=0.0, repr=False)
     choices: int
     seed: int
     model_digest: str = field(repr=False)

@@ -132,7 +132,10 @@ class BNN(ModelParts):
     @with_global_lock
     @torch.no_grad()
     def posterior(self) -> dict[str, Distribution]:
-        """A snapshot on the CPU of the guide's marginal for each latent, element by element."""
+        """A snapshot on the CPU of the guide's marginal for each latent, element by element.
+
+        Under a mixture or a correlated guide, samples of the marginals are no draw of a network.
+        """
         return copy.deepcopy(self.variational).cpu().requires_grad_(False).marginals()
 
     @with_global_lock

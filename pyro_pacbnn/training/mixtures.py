@@ -1,5 +1,6 @@
 """Train a mixture guide: one component after another, each as if it were the whole guide."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,8 +16,9 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.dry_run import matched, noise_parameters, require_targets_fit
 from pyro_pacbnn.model.guides import Guide
 from pyro_pacbnn.model.initialisation import running_norms
+from pyro_pacbnn.model.likelihoods import Gaussian
 from pyro_pacbnn.model.priors.patterns import some_names
-from pyro_pacbnn.training.checkpoints import restore
+from pyro_pacbnn.training.checkpoints import Origin, restore
 from pyro_pacbnn.training.loop import choose_device
 from pyro_pacbnn.training.options import Options
 from pyro_pacbnn.training.whitening import trainable
@@ -25,7 +27,7 @@ from pyro_pacbnn.training.whitening import trainable
 def train_components(
     bnn: BNN, data: Data, options: Options, train_one: Callable[[Options], pd.DataFrame]
 ) -> pd.DataFrame:
-    """Each has its own seed and checkpoint. A learned noise ends at the mean of theirs."""
+    """Each has its own seed and checkpoint. They end with one learned noise."""
     bnn.to(choose_device(options.device)).eval()
     # A model finds its own latents here, and builds its guide anew for them.
     require_targets_fit(bnn, *as_examples(matched(bnn, data)).take(slice(8)))
@@ -37,19 +39,28 @@ def train_components(
         run.require_unused_checkpoint()
 
     first_noise = {name: values.detach().clone() for name, values in noise.items()}
-    mean_noise = {name: torch.zeros_like(values) for name, values in first_noise.items()}
+    noises = []
     histories = []
     kl_weights = []
     for index, (component, run) in enumerate(zip(mixture.components(), runs, strict=True)):
-        restore(bnn, first_noise)
-        with _guided_by(bnn, component):
-            histories.append(train_one(run).assign(component=index + 1))
+        try:
+            with _guided_by(bnn, component):
+                histories.append(train_one(run).assign(component=index + 1))
+            noises.append({name: values.detach().clone() for name, values in noise.items()})
+        finally:  # The next one starts from it, also when this model resumes.
+            restore(bnn, first_noise)
         kl_weights.append(bnn.kl_weight or 0.0)
-        for name, values in noise.items():
-            mean_noise[name] += values.detach() / len(runs)
-    restore(bnn, mean_noise)
+    restore(bnn, {name: _pooled(bnn, name, [each[name] for each in noises]) for name in noise})
     bnn.kl_weight = min(kl_weights) if bnn.latents else None
     return pd.concat(histories, ignore_index=True)
+
+
+def _pooled(bnn: BNN, name: str, values: list[torch.Tensor]) -> torch.Tensor:
+    """For a Gaussian noise the mean variance, where the ELBO is highest, and else the mean."""
+    stacked = torch.stack(values)
+    if name == "likelihood.log_scale" and isinstance(bnn.likelihood, Gaussian):
+        return ((2 * stacked).logsumexp(0) - math.log(len(values))) / 2
+    return stacked.mean(0)
 
 
 def _require_nothing_shared(bnn: BNN, others: dict[str, torch.Tensor], options: Options) -> None:
@@ -83,7 +94,8 @@ def _options_of(bnn: BNN, index: int, options: Options) -> Options:
         options,
         seed=derive_seed(options.seed, "component", index),
         checkpoint=path and path.with_stem(f"{path.stem}-component{index + 1}"),
-        starts_afresh=not bnn.provenance.is_trained,
+        # If the first has warmed up, the model was untrained when the run began.
+        starts_afresh=not bnn.provenance.is_trained or bool(Origin.of(path).warmup),
     )
 
 

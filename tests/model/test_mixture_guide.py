@@ -111,6 +111,35 @@ def test_a_run_that_stops_in_a_later_component_resumes_and_its_callback_sees_the
     assert same_state(state_of(resumed), state_of(unbroken))
 
 
+def test_the_interrupted_model_itself_resumes_and_ends_with_the_mean_variance(tmp_path):
+    def stop(_, row):
+        if row["epoch"] == 2:
+            raise KeyboardInterrupt
+
+    def note_noise(bnn, row):
+        variances[row["component"]] = (2 * bnn.likelihood.log_scale).exp().item()
+
+    variances = {}
+    unbroken, broken = (
+        pb.BNN(mlp(2, 4, 1), likelihood=pb.likelihoods.Gaussian("learned"), guide="mixture:2")
+        for _ in range(2)
+    )
+    fit(unbroken, line(), epochs=8, callback=note_noise)
+    variance = (2 * unbroken.likelihood.log_scale).exp().item()
+    assert variance == pytest.approx(sum(variances.values()) / 2, rel=1e-6)
+    with pytest.raises(KeyboardInterrupt):
+        fit(broken, line(), epochs=8, checkpoint=tmp_path / "c", callback=stop)
+    fit(broken, line(), epochs=8, checkpoint=tmp_path / "c", resume=True)
+    assert same_state(state_of(broken), state_of(unbroken))
+
+
+def test_a_positive_latent_has_the_mean_of_its_components():
+    bnn = pb.BNN(mlp(), support.layer_scale, guide="mixture:2")
+    name = next(name for name, latent in bnn.latents.items() if latent.is_positive)
+    means = [part.marginals()[name].mean.detach() for part in bnn.variational.parts]
+    assert torch.allclose(bnn.posterior()[name].mean, sum(means) / 2)
+
+
 def test_its_training_rows_do_not_pass_for_held_out_ones():
     bnn = pb.BNN(mlp(), guide="mixture:2")
     fit(bnn, blobs(), epochs=2)

@@ -59,6 +59,30 @@ def test_each_row_pays_for_the_choice_even_if_it_fails(table):
     assert table.certificates["learned"].proof.delta_mc < 0.01
 
 
+def test_a_picked_certificate_states_the_confidence_of_the_whole_table(table):
+    picked = table.certificates[table.certificate.idxmin()]
+    stored = pb.Certificate.from_dict(picked.to_dict())
+    assert stored.statement.startswith("With 96% confidence") and stored == picked
+    assert "each of 4 models" in str(stored) and "not the best" not in str(stored)
+
+
+def test_what_has_fitted_rows_for_free_gets_no_figures_on_them():
+    plain = pb.baselines.maximum_likelihood(mlp())
+    fit(plain, DATA, epochs=2)
+    models = {
+        "points": pb.BNN(mlp(), {"0": None, "*": pb.priors.Gaussian(0.3)}),
+        "centred": pb.BNN(plain.network(), pb.priors.Gaussian(0.03, loc="pretrained")),
+        "peeked": pb.BNN(mlp()),
+    }
+    for name, bnn in models.items():
+        fit(bnn, TEST if name == "peeked" else DATA, epochs=2)
+    table = pb.compare(None, DATA, models=models, test=TEST, **QUICK)
+    for column in ("elbo", "evidence_bound", "loo"):
+        assert table[column].isna().tolist() == [True, True, False]
+    assert table.test_error.isna().tolist() == [False, False, True]
+    assert "trained on some of the test examples" in table.note["peeked"]
+
+
 def test_a_prior_that_fails_says_why_and_advice_goes_in_the_note(table):
     assert [*table.index] == [*PRIORS] and "broken" not in table.models
     assert table.loc["broken"].drop("note").isna().all()
@@ -138,6 +162,7 @@ ONE = {"a": pb.priors.Gaussian(1.0)}
         ({"priors": [*ONE.values()]}, TypeError, "dict by name"),
         ({"priors": ONE, "models": {"a": pb.BNN(mlp())}}, ValueError, "two rows"),
         ({"priors": ONE, "checkpoint": "c"}, ValueError, "one checkpoint"),
+        ({"priors": ONE, "test": DATA}, pb.DataError, "in the training data too"),
         ({"priors": ONE, "epoch": 3}, TypeError, "epoch"),
         ({"priors": ONE, "data": blobs(features=5)}, pb.DataError, "inputs"),
         ({"priors": ONE, "test": blobs(features=5)}, pb.DataError, "inputs"),

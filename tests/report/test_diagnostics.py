@@ -51,6 +51,17 @@ def test_a_guide_off_the_posterior_is_caught_although_each_example_s_k_is_small(
     assert result.guide.k > 0.7
 
 
+def test_a_guide_with_a_stuck_component_is_caught_although_its_k_is_small():
+    bnn = regression(guide="mixture:2")
+    for part, loc in zip(bnn.variational.parts, (MEAN, MEAN + 8 * SCALE), strict=True):
+        part.loc.data.fill_(loc)
+        part.log_scale.data.fill_(math.log(1.2 * SCALE))
+    result = pb.diagnostics.loo(bnn, (X, Y))
+    assert result.guide.k < 0.5 and not result.guide.reliable
+    assert result.guide.divergence == pytest.approx(8**2 / 4 - math.log(2), rel=0.15)
+    assert "a divergence of" in result.verdict
+
+
 def test_a_slightly_wide_guide_passes():
     check = pb.diagnostics.guide_k(regression(scale=1.3 * SCALE), (X, Y), draws=200)
     assert check.k < 0

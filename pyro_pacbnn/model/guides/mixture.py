@@ -58,8 +58,9 @@ class Mixture(Guide):
             loc = torch.stack([each[name][0] for each in normals], -1)
             scale = torch.stack([each[name][1] for each in normals], -1)
             even = dist.Categorical(logits=torch.zeros_like(loc))
-            mixed = dist.MixtureSameFamily(even, dist.Normal(loc, scale), validate_args=False)
-            if not latent.is_real:
+            family = dist.LogNormal if latent.is_positive else dist.Normal
+            mixed = dist.MixtureSameFamily(even, family(loc, scale), validate_args=False)
+            if not latent.is_real and not latent.is_positive:
                 mixed = dist.TransformedDistribution(mixed, [latent.transform(loc)])
             marginals[name] = mixed
         return marginals

@@ -1,9 +1,10 @@
 """The figures of one model in a comparison. One that fails leaves a note, and the rest go on."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,9 +17,12 @@ from pyro_pacbnn.certificates.certify import certify
 from pyro_pacbnn.certificates.losses import Loss
 from pyro_pacbnn.certificates.request import default_tolerance
 from pyro_pacbnn.data.examples import Data, as_examples
-from pyro_pacbnn.errors import CertificateError, TrainingWarning
+from pyro_pacbnn.data.seen import Seen
+from pyro_pacbnn.errors import CertificateError, DataError, TrainingWarning
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.dry_run import matched
+from pyro_pacbnn.model.priors.patterns import some_names
+from pyro_pacbnn.model.provenance.marks import distinct, marks_on
 from pyro_pacbnn.paper.estimates.gradient import gradient_bound
 from pyro_pacbnn.report.diagnostics.importance import WeighedDraws
 from pyro_pacbnn.sampling.kl import deterministic_kl, kl
@@ -87,9 +91,13 @@ class Measures:
             row.figures["predictor"] = row.certificate.predictor
 
     def _evidence(self, bnn: BNN) -> dict[str, Any]:
-        if bnn.provenance.split is not None:
+        if bnn.provenance.split is not None or _has_seen(bnn.provenance.seen, bnn, self.data):
             raise CertificateError(
                 "its prior was fitted on some of these rows, which would flatter both"
+            )
+        if points := kl(bnn, draws=2, seed=self.seed).point_estimates:
+            raise CertificateError(
+                f"{some_names(points)} were fitted without a prior, which would flatter both"
             )
         draws = WeighedDraws.of(bnn, self.data, self.draws, self.seed)
         loo = draws.leave_one_out()
@@ -106,6 +114,8 @@ class Measures:
     def _on_the_test_rows(self, bnn: BNN) -> dict[str, float]:
         if self.test is None:
             return {}
+        if _has_seen(chain(bnn.provenance.seen, *marks_on(bnn.net).values()), bnn, self.test):
+            raise DataError("it was trained on some of the test examples")
         table = evaluate(bnn, self.test, draws=self.draws, seed=self.seed)
         chosen = table.query("predictor == 'average' and metric in ('nll', 'error', 'rmse')")
         return dict(zip("test_" + chosen["metric"], chosen["value"], strict=True))
@@ -143,3 +153,8 @@ class Measures:
         return certify(
             bnn, self.data, loss=loss, predictor=predictor, seed=self.seed, **self.certifying
         )
+
+
+def _has_seen(samples: Iterable[Seen], bnn: BNN, data: Data) -> bool:
+    hashes = Seen.of(as_examples(matched(bnn, data)))
+    return any(sample.shared_with(hashes) for sample in distinct(samples))

@@ -15,6 +15,8 @@ from pyro_pacbnn._checks import require_count, require_probability
 from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.certificates.losses import Loss
 from pyro_pacbnn.data.examples import Data, as_examples
+from pyro_pacbnn.data.seen import Seen
+from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.bnn import BNN, DEFAULT_PRIOR, LikelihoodSpec, PriorSpec
 from pyro_pacbnn.model.dry_run import matched, require_bnn, require_targets_fit
 from pyro_pacbnn.model.guides import GuideFactory
@@ -113,6 +115,7 @@ def compare(
     candidates = _candidates(_named("priors", priors), _named("guides", guides))
     models = _named("models", models)
     _check_rows(net, candidates, models)
+    _require_apart(data, test)
     rows = {name: Row() for name in candidates} | {name: Row(model=m) for name, m in models.items()}
     certifying: dict[str, Any] = {"choices": choices, "groups": groups, "independent": independent}
     certifying["delta"] = delta / len(rows)
@@ -136,6 +139,8 @@ def compare(
                 )
         if row.model is not None:
             measures.fill(row, row.model)
+        if row.certificate is not None:
+            row.certificate = row.certificate.as_one_of(len(rows), delta)
     return _table(rows)
 
 
@@ -165,6 +170,16 @@ def _check_rows(net: object, candidates: Mapping[str, Any], models: Mapping[str,
         raise ValueError(f"two rows are named {min(shared)!r}: rename one")
     for model in models.values():
         require_bnn(model)
+
+
+def _require_apart(data: Data, test: Data | None) -> None:
+    if test is None:
+        return
+    if shared := Seen.of(as_examples(data)).shared_with(Seen.of(as_examples(test))):
+        raise DataError(
+            f"{shared:,} of the test examples are in the training data too, and repeats in the "
+            "data do not explain that. Pass examples that no model has seen, or leave test out"
+        )
 
 
 def _trained(bnn: BNN, data: Data, test: Data | None, training: dict[str, Any]) -> BNN:

@@ -31,6 +31,7 @@ from pyro_pacbnn.uncertainty.predicting import (
 from pyro_pacbnn.uncertainty.regression import RegressionPrediction
 
 DRAWS = 400
+_MOST_DIVERGENCE = 1.0  # In nats.
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,27 @@ class GuideCheck:
             and nan if the guide or the prior has no density.
         limit: The most that k may be: min(0.7, 1 - 1/log10(draws)).
         draws: The number of draws.
+        divergence: An estimate of KL(guide || posterior) from the same ratios, which may be 1 at
+            most. k reads only the largest ratios, so it misses draws that the posterior rules out.
     """
 
     k: float
     limit: float
     draws: int
+    divergence: float
 
     @property
     def reliable(self) -> bool:
-        """Whether k is within its limit."""
-        return self.k <= self.limit
+        """Whether k and the divergence are within their limits."""
+        return self.k <= self.limit and self.divergence <= _MOST_DIVERGENCE
+
+    @property
+    def _objection(self) -> str:
+        if math.isnan(self.k):
+            return "no density"
+        if self.k > self.limit:
+            return f"k = {self.k:.2f}, above {self.limit:.2f}"
+        return f"a divergence of {self.divergence:.1f} nats, above {_MOST_DIVERGENCE:g}"
 
     @property
     def verdict(self) -> str:
@@ -64,8 +76,8 @@ class GuideCheck:
                 f"{self.limit:.2f}), as far as its draws reach: k cannot see a mode that they miss."
             )
         return (
-            f"The guide is not close to the Bayesian posterior (k = {self.k:.2f}, above "
-            f"{self.limit:.2f}). That is usual for a network, and does not weaken a certificate."
+            f"The guide is not close to the Bayesian posterior ({self._objection}). That is usual "
+            "for a network, and does not weaken a certificate."
         )
 
     def __str__(self) -> str:
@@ -112,7 +124,7 @@ class LeaveOneOut:
             objections.append(f"{high:,} of {len(self.k):,} examples have k above {self.limit:.2f}")
         # A guide that is too narrow has small k on every example, and gives the training fit.
         if self.guide is not None and not self.guide.reliable:
-            found = "no density" if math.isnan(self.guide.k) else f"k = {self.guide.k:.2f}"
+            found = self.guide._objection
             objections.append(f"the draws are not from the Bayesian posterior (guide: {found})")
         return objections
 
@@ -206,8 +218,11 @@ class WeighedDraws:
 
     def guide_check(self) -> GuideCheck:
         count = len(self.log_likelihood)
-        k = math.nan if self.log_weights is None else pareto_k(self.log_weights)
-        return GuideCheck(k, _limit(count), count)
+        log_weights = self.log_weights
+        if log_weights is None:
+            return GuideCheck(math.nan, _limit(count), count, math.nan)
+        divergence = logsumexp(log_weights, b=1 / count) - log_weights.mean()
+        return GuideCheck(pareto_k(log_weights), _limit(count), count, float(divergence))
 
     def leave_one_out(self) -> LeaveOneOut:
         return _leave_one_out(self.log_likelihood, self.guide_check())
