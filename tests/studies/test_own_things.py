@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
@@ -122,3 +123,16 @@ def test_the_potential_that_nuts_follows_is_the_models(net):
     points = torch.randn(3, 3 * guides.HIDDEN + 1, generator=torch.Generator().manual_seed(0)) / 10
     gaps = [float(stock(guides.weights_at(bnn)(z)) - ours({"z": z})) for z in points]
     assert gaps == pytest.approx([gaps[0]] * 3, abs=0.01)
+
+
+@pytest.mark.usefixtures("few_draws", "folder")
+def test_the_manuals_way_from_three_priors_to_a_study_and_a_plot(monkeypatch):
+    monkeypatch.setattr(priors, "DATA", ("mnist",))
+    page = (Path(__file__).parents[2] / "docs/comparing.md").read_text("utf-8")
+    own_priors, plot = re.findall(r"```py\n(.*?)```", page, re.S)
+    Path("my_priors.py").write_text(own_priors)
+    options = re.findall(r"```sh\n.*? -- (.*?)```", page, re.S)[0].replace("\\\n", "").split()
+    assert main(["priors", *options, "--preset=smoke", "--cache=cache"]) == 0
+    matplotlib.use("agg")
+    exec(plot, names := {})
+    assert names["idata"]["posterior"]["layer_std"].shape[-1] == 4
