@@ -111,7 +111,7 @@ def _write_posteriors(folder: Path, part: Posteriors) -> list[str]:
     listed = ", ".join(f"`{name}.nc`" for name in names)
     return [
         f"Running the study writes these files beside this page: {listed}. To open one:",
-        f'```python\nimport arviz as az\nidata = az.from_netcdf("{names[0]}.nc")\n```',
+        f'```python\nimport arviz as az\n\nidata = az.from_netcdf("{names[0]}.nc")\n```',
     ]
 
 
