@@ -351,3 +351,10 @@ def test_a_checkpoint_of_format_6_ends_where_the_unbroken_run_did(name, tmp_path
     fit(bnn, DATA, epochs=6, batch_size=16, optimizer=optimizer, checkpoint=path, resume=True)
     expected = load_file(FORMAT_6 / "finished-means.safetensors")[name]
     torch.testing.assert_close(bnn.posterior()["0.weight"].mean, expected, atol=1e-4, rtol=0)
+
+
+def test_a_compared_certificate_keeps_the_confidence_of_its_table():
+    stored = json.loads((Path(__file__).parent / "format6/compared.json").read_text("utf-8"))
+    certificate = pb.Certificate.from_dict(stored)
+    assert (certificate.delta, certificate.to_dict()) == (0.025, stored)
+    assert certificate.statement.startswith("With 95% confidence")
