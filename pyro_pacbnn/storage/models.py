@@ -79,7 +79,7 @@ def save(bnn: BNN, path: str | Path, *, overwrite: bool = False) -> None:
     bnn.note_training()  # The file must know the batches of a loop that is not ours.
     unchanged_backbones = backbones.described(bnn)
     # Many tensors learn from the same sample, so each is stored once and named by its index.
-    samples = marks.distinct(chain(bnn.provenance.seen, *marks.marks_on(bnn.net).values()))
+    samples = bnn.provenance.all_seen(bnn.net)
     tensors = _tensors(bnn, unchanged_backbones, samples)
     description = _description(bnn, unchanged_backbones, samples)
     _write(folder, tensors, description, overwrite)

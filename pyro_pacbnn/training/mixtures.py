@@ -34,7 +34,10 @@ def train_components(
     noise = {n: p for n, p in trainable(bnn).items() if not n.startswith("variational.")}
     _require_nothing_shared(bnn, noise, options)
     mixture = bnn.variational
-    runs = [_options_of(bnn, index, options) for index in range(len(mixture.components()))]
+    # If the first component has warmed up, the model was untrained when the run began.
+    was_untrained = not bnn.provenance.is_trained or bool(Origin.of(options.checkpoint).warmup)
+    count = len(mixture.components())
+    runs = [_options_of(bnn, index, options, was_untrained) for index in range(count)]
     for run in runs:
         run.require_unused_checkpoint()
 
@@ -82,7 +85,7 @@ def _require_nothing_shared(bnn: BNN, others: dict[str, torch.Tensor], options: 
         )
 
 
-def _options_of(bnn: BNN, index: int, options: Options) -> Options:
+def _options_of(bnn: BNN, index: int, options: Options, was_untrained: bool) -> Options:
     """The first has the user's own seed and checkpoint."""
     if options.callback:
         callback = partial(_relay, options.callback, bnn.variational, index)
@@ -94,8 +97,7 @@ def _options_of(bnn: BNN, index: int, options: Options) -> Options:
         options,
         seed=derive_seed(options.seed, "component", index),
         checkpoint=path and path.with_stem(f"{path.stem}-component{index + 1}"),
-        # If the first has warmed up, the model was untrained when the run began.
-        starts_afresh=not bnn.provenance.is_trained or bool(Origin.of(path).warmup),
+        starts_afresh=was_untrained,
     )
 
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -108,6 +109,10 @@ class Provenance:
     @property
     def noise(self) -> tuple[float, ...] | None:
         return self._record.noise
+
+    def all_seen(self, net: nn.Module) -> tuple[Seen, ...]:
+        """Each sample that any part of the model has learned from, its guide included."""
+        return marks.distinct(chain(self.seen, *marks.marks_on(net).values()))
 
     # --- Events -----------------------------------------------------------------------------------
 

@@ -1,10 +1,10 @@
 """The figures of one model in a comparison. One that fails leaves a note, and the rest go on."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -22,10 +22,9 @@ from pyro_pacbnn.errors import CertificateError, DataError, TrainingWarning
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.dry_run import matched
 from pyro_pacbnn.model.priors.patterns import some_names
-from pyro_pacbnn.model.provenance.marks import distinct, marks_on
 from pyro_pacbnn.paper.estimates.gradient import gradient_bound
 from pyro_pacbnn.report.diagnostics.importance import WeighedDraws
-from pyro_pacbnn.sampling.kl import deterministic_kl, kl
+from pyro_pacbnn.sampling.kl import KL, deterministic_kl, kl
 from pyro_pacbnn.uncertainty.evaluation import evaluate
 
 # Each of an estimate's draws costs a backward pass, so it reads only some of the rows.
@@ -76,12 +75,14 @@ class Measures:
     seed: int
 
     def fill(self, row: Row, bnn: BNN) -> None:
+        # Two figures read it, and each gets its own note if it fails.
+        measured_kl = cache(partial(kl, bnn, draws=self.draws, seed=self.seed))
         with row.trying("ELBO or LOO"):
-            row.figures |= self._evidence(bnn)
+            row.figures |= self._evidence(bnn, measured_kl)
         with row.trying("test figures"):
             row.figures |= self._on_the_test_rows(bnn)
         with row.trying("KL"):
-            divergence = kl(bnn, draws=self.draws, seed=self.seed)
+            divergence = measured_kl()
             row.figures |= {"kl": divergence.value, "prior_price": divergence.prior_price}
         with row.trying("estimates"):
             row.figures |= self._estimates(bnn)
@@ -90,12 +91,12 @@ class Measures:
             row.figures["certificate"] = row.certificate.bound
             row.figures["predictor"] = row.certificate.predictor
 
-    def _evidence(self, bnn: BNN) -> dict[str, Any]:
+    def _evidence(self, bnn: BNN, measured_kl: Callable[[], KL]) -> dict[str, Any]:
         if bnn.provenance.split is not None or _has_seen(bnn.provenance.seen, bnn, self.data):
             raise CertificateError(
                 "its prior was fitted on some of these rows, which would flatter both"
             )
-        if points := kl(bnn, draws=2, seed=self.seed).point_estimates:
+        if points := measured_kl().point_estimates:
             raise CertificateError(
                 f"{some_names(points)} were fitted without a prior, which would flatter both"
             )
@@ -114,7 +115,7 @@ class Measures:
     def _on_the_test_rows(self, bnn: BNN) -> dict[str, float]:
         if self.test is None:
             return {}
-        if _has_seen(chain(bnn.provenance.seen, *marks_on(bnn.net).values()), bnn, self.test):
+        if _has_seen(bnn.provenance.all_seen(bnn.net), bnn, self.test):
             raise DataError("it was trained on some of the test examples")
         table = evaluate(bnn, self.test, draws=self.draws, seed=self.seed)
         chosen = table.query("predictor == 'average' and metric in ('nll', 'error', 'rmse')")
@@ -155,6 +156,8 @@ class Measures:
         )
 
 
-def _has_seen(samples: Iterable[Seen], bnn: BNN, data: Data) -> bool:
+def _has_seen(samples: tuple[Seen, ...], bnn: BNN, data: Data) -> bool:
+    if not samples:
+        return False
     hashes = Seen.of(as_examples(matched(bnn, data)))
-    return any(sample.shared_with(hashes) for sample in distinct(samples))
+    return any(sample.shared_with(hashes) for sample in samples)
