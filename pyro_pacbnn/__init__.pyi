@@ -4,6 +4,7 @@ from pyro_pacbnn.certificates import claims as claims
 from pyro_pacbnn.certificates import losses as losses
 from pyro_pacbnn.certificates.certificate import Certificate as Certificate
 from pyro_pacbnn.certificates.certify import certify as certify
+from pyro_pacbnn.certificates.monitoring.monitor import Monitor as Monitor
 from pyro_pacbnn.certificates.verify import verify as verify
 from pyro_pacbnn.data.named import DataSet as DataSet
 from pyro_pacbnn.data.named import load_dataset as load_dataset
@@ -53,5 +54,6 @@ from pyro_pacbnn.uncertainty.classification import (
 from pyro_pacbnn.uncertainty.evaluation import evaluate as evaluate
 from pyro_pacbnn.uncertainty.predicting import predict as predict
 from pyro_pacbnn.uncertainty.regression import RegressionPrediction as RegressionPrediction
+from pyro_pacbnn.workflow.planning import rows_needed as rows_needed
 
 __version__: str

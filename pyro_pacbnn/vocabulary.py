@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+# What a caller of `fit` can set, and a user of the command or of an estimator cannot.
+OF_FIT_ALONE = ("kl_weight",)
+
 
 class Vocabulary:
     """Python's keywords. A front end with other names subclasses it."""

@@ -1,6 +1,7 @@
 """Pieces of messages. Text from a file is quoted, shortened and kept on one line."""
 
 from collections.abc import Sequence
+from decimal import Decimal
 
 
 class Caution(str):
@@ -35,3 +36,9 @@ def first_line(error: BaseException) -> str:
     """The start of another library's error, short enough to put in brackets."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return lines[0][:120].rstrip(".")
+
+
+def quantity(value: float, digits: int = 12) -> str:
+    """A number as people write it, such as 71,100 or 0.00025, with at most these digits."""
+    text = f"{value:.{digits}g}"
+    return f"{Decimal(text):,f}" if 1e-7 <= abs(value) < 1e15 else text

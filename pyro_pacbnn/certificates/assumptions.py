@@ -3,6 +3,7 @@
 from pyro_pacbnn.certificates.losses.base import Loss, is_shipped
 from pyro_pacbnn.certificates.wording import count_in_words
 from pyro_pacbnn.model.likelihoods import Likelihood
+from pyro_pacbnn.wording import quantity
 
 NOT_SEEN = (
     "The caller's word: the model has never seen these examples or their subjects, in training, "
@@ -73,8 +74,8 @@ def of_the_loss(loss: Loss, likelihood: Likelihood, limits: tuple[float, float])
     if is_shipped(loss):
         return listed
     own = (
-        f"The loss stays in [{limits[0]:g}, {limits[1]:g}] on every possible example, and reads "
-        "nothing that was fitted to the bound's examples."
+        f"The loss stays in [{quantity(limits[0])}, {quantity(limits[1])}] on every possible "
+        "example, and reads nothing that was fitted to the bound's examples."
     )
     return [*listed, own]
 

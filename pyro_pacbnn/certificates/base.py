@@ -7,8 +7,9 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Decimal
 from typing import Any, Self
 
 from pyro_pacbnn.certificates.wording import rounded, significant_digits
+from pyro_pacbnn.wording import quantity
 
-_TOGETHER = "With the same confidence, all of these hold with it:"
+_TOGETHER = "Together with those:"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,19 +34,39 @@ class CertificateBase(ABC):
 
         The bound is rounded up, and the confidence down.
         """
-        confidence = significant_digits(
-            100 * (1 - Decimal(repr(self._stated_delta()))), 12, ROUND_FLOOR
-        )
         promise = self._promise("at most", self.bound, ROUND_CEILING)
-        if self.vacuous:
+        if self.vacuous and not self._claims():
             promise += "; this bound is vacuous, as it promises no more than learning nothing would"
-        sentence = f"With {confidence}% confidence, on {self._population()} from the same source, "
-        sentence = " ".join([f"{sentence}{self._subject()} {promise}.", *self._conditions()])
+        sentence = " ".join(
+            [f"{self._opening()} {self._subject()} {promise}.", *self._conditions()]
+        )
         if self.format == 1:  # Its trivial risk is that of guessing.
             return sentence
         trivial = self._promise("about", self.trivial_risk, ROUND_HALF_EVEN)
         sentence += f" Measured on the same examples, the best constant answer {trivial}."
+        if self.vacuous and self._claims():
+            sentence += " So only the other claims say anything for this model."
         return f"{sentence} {self.note}".rstrip()
+
+    @property
+    def confidence(self) -> str:
+        """The probability that all of it holds, in per cent and rounded down."""
+        percent = 100 * (1 - Decimal(repr(self._stated_delta())))
+        return significant_digits(percent, 12, ROUND_FLOOR) + "%"
+
+    @property
+    def heading_of_claims(self) -> str:
+        """What stands before the claims' own sentences."""
+        return f"{self._opening()} all of these hold together for this one fixed model:"
+
+    @property
+    def sentences(self) -> tuple[str, ...]:
+        """All that is promised: any claims first, since those were asked for, and then the loss."""
+        claims = self._claims()
+        if not claims:
+            return (self.statement,)
+        items = (f"  - {sentence}" for sentence in claims)
+        return (self.heading_of_claims, *items, f"{_TOGETHER} {self.statement}")
 
     @abstractmethod
     def to_dict(self) -> dict[str, Any]:
@@ -59,7 +80,10 @@ class CertificateBase(ABC):
     def figures(self) -> dict[str, str]:
         """The numbers behind the bound, by the labels under which they are printed."""
         meaning = "learning nothing" if self.format == 1 else "best constant"
-        return {"bound": rounded(self.bound, 4), meaning: f"{self.trivial_risk:.4g}"}
+        return {"bound": rounded(self.bound, 4), meaning: quantity(self.trivial_risk, 4)}
+
+    def _opening(self) -> str:
+        return f"With {self.confidence} confidence, on {self._population()} from the same source,"
 
     def _stated_delta(self) -> float:
         return self.delta
@@ -77,7 +101,7 @@ class CertificateBase(ABC):
         """Sentences without which the promise would mislead."""
         return []
 
-    def _further(self) -> list[str]:
+    def _claims(self) -> list[str]:
         """Sentences that hold together with the statement."""
         return []
 
@@ -85,9 +109,8 @@ class CertificateBase(ABC):
         return ()
 
     def __str__(self) -> str:
-        lines = [f"Certificate. {self.statement}"]
-        if further := self._further():
-            lines += [_TOGETHER, *(f"  - {sentence}" for sentence in further)]
+        first, *lines = self.sentences
+        lines.insert(0, f"Certificate. {first}")
         lines += [f"Caution: {caution}" for caution in self._cautions()]
         lines += [f"  {label:<17}{value}" for label, value in self.figures().items()]
         lines += ["Assumed:", *(f"  - {assumption}" for assumption in self.assumptions)]
@@ -95,9 +118,9 @@ class CertificateBase(ABC):
 
     def _repr_html_(self) -> str:
         escape = html.escape
-        parts = [f"<p><strong>Certificate.</strong> {escape(self.statement)}</p>"]
-        if further := self._further():
-            parts.append(f"<p>{_TOGETHER}</p>{_bullets(further)}")
+        parts = [f"<p><strong>Certificate.</strong> {escape(self.sentences[0])}</p>"]
+        if claims := self._claims():
+            parts.append(f"{_bullets(claims)}<p>{escape(self.sentences[-1])}</p>")
         parts += [f"<p><strong>Caution:</strong> {escape(text)}</p>" for text in self._cautions()]
         rows = (f"<tr><th>{k}</th><td>{escape(v)}</td></tr>" for k, v in self.figures().items())
         parts.append(f"<table>{''.join(rows)}</table>")

@@ -1,6 +1,8 @@
 """The result of `certify`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from decimal import ROUND_HALF_EVEN
 from typing import Any, Self
 
 import pandas as pd
@@ -10,6 +12,7 @@ from torch import nn
 from pyro_pacbnn.certificates import assumptions
 from pyro_pacbnn.certificates import stored as storing
 from pyro_pacbnn.certificates.base import CertificateBase
+from pyro_pacbnn.certificates.claims.gap import with_gaps
 from pyro_pacbnn.certificates.claims.results import ProvenClaim
 from pyro_pacbnn.certificates.holdout.proof import HoldOut
 from pyro_pacbnn.certificates.holdout.time_order import InTimeOrder
@@ -17,12 +20,14 @@ from pyro_pacbnn.certificates.losses.choosing import named
 from pyro_pacbnn.certificates.pac_bayes.gibbs import Gibbs
 from pyro_pacbnn.certificates.pac_bayes.one_draw import OneDraw
 from pyro_pacbnn.certificates.pac_bayes.updated_ensemble import UpdatedEnsemble
+from pyro_pacbnn.certificates.prevalence import AtPrevalence, at_prevalence, recalls_of
 from pyro_pacbnn.certificates.proof import FORMAT, Proof, Terms
 from pyro_pacbnn.certificates.wording import count_in_words, rounded
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.predictors.deployed import DeployedFunction
 from pyro_pacbnn.predictors.rule import Rule
 from pyro_pacbnn.storage import migrations
+from pyro_pacbnn.wording import quantity
 
 PROOFS: dict[str, type[Proof[Any]]] = {
     proof.kind: proof for proof in (HoldOut, InTimeOrder, UpdatedEnsemble, OneDraw, Gibbs)
@@ -79,7 +84,8 @@ class Certificate(Terms, CertificateBase):
         asked: The claims as they were passed. None stands for one that cannot be stored.
         members: The number of networks in the ensemble.
         is_hold_out: Whether the model has seen none of the n examples, and so pays nothing.
-        grid: The number of rules that `bound` pays for a choice among.
+        grid: What the level of `bound` is divided by, for the choice of the thresholds.
+        risk_by_row: Where subjects differ in size, the mean loss measured over all their rows.
         held_out: Whether the caller vouched that the model had not seen the data.
         set_aside: The number of rows that shaped the rule, for want of a first part.
         time: For rows in time order, the name of their time. Otherwise None.
@@ -122,6 +128,7 @@ class Certificate(Terms, CertificateBase):
     time = _of_the_proof("time", None)
     spacing = _of_the_proof("spacing", 1)
     periods = _of_the_proof("periods", ())
+    risk_by_row = _of_the_proof("risk_by_row", None)
     asked = _of_the_proof("asked", ())
 
     @classmethod
@@ -138,7 +145,7 @@ class Certificate(Terms, CertificateBase):
 
     @property
     def claims(self) -> tuple[ProvenClaim, ...]:
-        return self.proof.claims if isinstance(self.proof, HoldOut) else ()
+        return with_gaps(self.proof.claims) if isinstance(self.proof, HoldOut) else ()
 
     @property
     def rule(self) -> Rule | None:
@@ -189,6 +196,18 @@ class Certificate(Terms, CertificateBase):
             "pb.save, and open it with pb.load_certificate(path, model)"
         )
 
+    def at_prevalence(self, shares: Mapping[Any, float]) -> AtPrevalence:
+        """The error and the precisions where the classes are rarer or commoner than in the sample.
+
+        They follow from the bounds on the recalls, so asking costs nothing, however often.
+
+        Args:
+            shares: The share of each class, by its label. Each needs a `claims.Recall`.
+        """
+        names = self.classes or range(len(self.rule.offsets if self.rule else ()))
+        labels = (self.function and self.function.classes) or names
+        return at_prevalence(shares, recalls_of(self.claims, names, labels), self.confidence)
+
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for JSON. The certified function is left out."""
         terms = {f.name: getattr(self, f.name) for f in fields(Terms)}
@@ -214,7 +233,7 @@ class Certificate(Terms, CertificateBase):
     def figures(self) -> dict[str, str]:
         return {
             **super().figures(),
-            "empirical risk": f"{self.empirical_risk:.4g}",
+            "empirical risk": quantity(self.empirical_risk, 4),
             "subjects" if self.by_subject else "examples": f"{self.n:,}",
             **self.proof.figures(),
             "inequality": self.inequality,
@@ -232,6 +251,13 @@ class Certificate(Terms, CertificateBase):
 
     def _conditions(self) -> list[str]:
         conditions = [self.proof.condition()]
+        if self.risk_by_row is not None:
+            by_row = self._promise("about", self.risk_by_row, ROUND_HALF_EVEN)
+            conditions.append(
+                f"Subjects differ in size: measured over all their rows, it {by_row}."
+            )
+        elif self.by_subject and not isinstance(self.proof, HoldOut):
+            conditions.append("Each subject weighs the same, so the rate over rows may be higher.")
         if self.distinct:
             conditions.append("That is among distinct rows: one of each set of equal rows counts.")
         if self.independent:
@@ -249,7 +275,7 @@ class Certificate(Terms, CertificateBase):
             amount = rounded(risk, 3, rounding)
         return loss.promise(f"{hedge} {amount}", self.several_targets)
 
-    def _further(self) -> list[str]:
+    def _claims(self) -> list[str]:
         return [claim.statement for claim in self.claims]
 
     def _cautions(self) -> tuple[str, ...]:

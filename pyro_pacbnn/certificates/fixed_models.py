@@ -11,6 +11,7 @@ from pyro_pacbnn._processes import Team
 from pyro_pacbnn.certificates.assumptions import NOT_SEEN
 from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.certificates.holdout import foreign_models
+from pyro_pacbnn.certificates.holdout.by_row import with_values_by_row
 from pyro_pacbnn.certificates.holdout.measuring import Measurement
 from pyro_pacbnn.certificates.holdout.modules import PlainNetwork
 from pyro_pacbnn.certificates.holdout.proof import HoldOut
@@ -49,6 +50,7 @@ def certify_predictor(
         set_aside=split.set_aside,
         asked=tuple(claim.stored() for claim in request.claims),
     ).proven(lambda rows: Measurement.of(predictor, rows, request, team), split)
+    proof = with_values_by_row(proof, measurement, predictor, proof.counted(split), request, team)
     function = DeployedFunction(predictor, proof.rule, request.classes or predictor.classes)
     return Certificate.of(measurement.terms, proof, function)
 

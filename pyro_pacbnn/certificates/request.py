@@ -6,6 +6,7 @@ from typing import Any
 
 from pyro_pacbnn.certificates.claims.rates import ClaimSpec
 from pyro_pacbnn.certificates.losses import Loss, Tolerance
+from pyro_pacbnn.certificates.proof import FORMAT
 from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.errors import CertificateError
@@ -14,7 +15,7 @@ from pyro_pacbnn.predictors.familiarity import MOST_ROWS
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """The arguments of `certify` with these names."""
+    """The arguments of `certify` with these names, and the `format` that gives them a meaning."""
 
     loss: str | Loss | None = None
     claims: tuple[ClaimSpec, ...] = ()
@@ -22,6 +23,7 @@ class Request:
     delta: float = 0.05
     choices: int = 1
     seed: int = 0
+    format: int = FORMAT
 
     @property
     def task(self) -> str | None:
@@ -33,7 +35,7 @@ class Request:
     ) -> tuple["Request", Split]:
         """The request with its default loss, and the split with any reference rows it needs."""
         needs_tolerance = self.loss is None and task == "regression"
-        lists_groups = any(claim.lists_groups for claim in self.claims)
+        lists_groups = any(claim.grouping is not None for claim in self.claims)
         reads_novelty = measures_novelty and any(claim.reads_novelty for claim in self.claims)
         if needs_tolerance or lists_groups or reads_novelty:
             split = split.changed(needs_reference=True)

@@ -10,8 +10,8 @@ from torch import nn
 from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn.certificates.base import CertificateBase
 from pyro_pacbnn.certificates.certificate import Certificate
-from pyro_pacbnn.certificates.claims.kinds import STORABLE
 from pyro_pacbnn.certificates.claims.rates import ClaimSpec
+from pyro_pacbnn.certificates.claims.stored import asked_again
 from pyro_pacbnn.certificates.holdout import foreign_models
 from pyro_pacbnn.certificates.holdout.modules import PlainNetwork
 from pyro_pacbnn.certificates.holdout.proof import HoldOut
@@ -81,7 +81,7 @@ def verify(
             values and its code, or with `data` by its outputs.
         data: The data that it was made from.
         loss: The user's own loss again, if that was certified and `data` is given.
-        claims: The claims again, with `data`, if one was a `GroupError` or your own.
+        claims: The claims again, with `data`, if one was about groups or was your own.
         groups: The subjects again, with `data`.
         time: The times again, with `data`.
 
@@ -268,6 +268,7 @@ def _claims_of(c: Certificate, claims: Sequence[ClaimSpec] | None) -> Sequence[C
     if claims is not None:
         return as_claims(claims)
     if None in c.asked:
-        raise CertificateError("pass the claims again: a GroupError or one's own is not stored")
-    described = [dict(stored) for stored in c.asked]
-    return [STORABLE[description.pop("type")](**description) for description in described]
+        raise CertificateError(
+            "pass the claims again: one about groups, or one's own, is not stored"
+        )
+    return [asked_again(stored) for stored in c.asked]

@@ -9,7 +9,7 @@ def rounded(value: float, digits: int, direction: str = ROUND_CEILING, times: in
 
 
 def significant_digits(value: Decimal, digits: int, direction: str) -> str:
-    return f"{Context(digits, direction).create_decimal(value).normalize():f}"
+    return f"{Context(digits, direction).create_decimal(value).normalize():,f}"
 
 
 def count_in_words(count: int) -> str:

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run the command, and exit: 0 if it worked, 1 if not, 2 for bad usage, 130 for Ctrl-C."""
+    """Run the command, and exit: 0 if it worked, 1 if not, 2 for bad usage, 3 for an alarm.
+
+    Ctrl-C gives 130.
+    """
     from pyro_pacbnn.cli.app import app
 
     app(args=arguments, prog_name="pacbnn")

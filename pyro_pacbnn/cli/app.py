@@ -45,8 +45,10 @@ _PRIOR = (
     "laplace, student-t or horseshoe, each with an optional :SCALE; learned; or file.py:function."
 )
 _CLAIM = (
-    "Also prove recall:CLASS, precision:CLASS, answered-error or group-error:COLUMN. A target "
-    "follows =, as in recall:ill=0.9, answered-error=0.01 or coverage=0.95. Repeatable."
+    "Also prove recall:CLASS, precision:CLASS, f1:CLASS, auc:CLASS, answered-error, or "
+    "cost:TRUE/PREDICTED=10,... A target follows =, as in recall:ill=0.9 or coverage=0.95. "
+    "by:COLUMN:CLAIM proves error, a recall, a precision or a coverage in each group, and "
+    "gap:COLUMN:CLAIM its largest gap. no-automatic drops a rare class's own claims. Repeatable."
 )
 _BACKBONE = (
     "A frozen pretrained network that reads the images or the text: a model on the Hugging Face "
@@ -69,6 +71,7 @@ _SETTINGS = (
     *("objective", "predictor", "delta", "passes", "choices", "smoothing", "tolerance", "cap"),
     *("target_range", "seed", "group", "time", "backbone", "precision", "method"),
 )
+ALARM = 3
 _OF_A_NETWORK = ("threshold", "level", "draws", "seed", "net", "prior", "backbone")
 
 
@@ -323,6 +326,58 @@ def predict(
 
 
 @app.command()
+def monitor(
+    context: typer.Context,
+    folder: shared.Folder,
+    file: Annotated[
+        Text, typer.Argument(help="New rows. Without any, show the state.", metavar="FILE")
+    ] = None,
+    false_alarm: Annotated[
+        Number, option("The chance of ever raising a false alarm. Default: 0.05.", "P")
+    ] = None,
+    state: Annotated[Text, option("Where the state is kept. Default: DIR/monitor.", "DIR")] = None,
+    batch: Annotated[Text, option("A name for these rows. Default: the file's.", "NAME")] = None,
+    data: Annotated[Text, option("The run's data, if it has subjects and moved.", "FILE")] = None,
+    net: shared.OwnNet = None,
+    prior: shared.OwnPrior = None,
+    backbone: shared.MovedBackbone = None,
+    delimiter: shared.Delimiter = None,
+    decimal: shared.Decimal = None,
+    encoding: shared.Encoding = None,
+    header: shared.Header = None,
+    sheet: shared.Sheet = None,
+    missing: shared.Missing = None,
+    not_missing: shared.NotMissing = None,
+    date_order: shared.DateOrder = None,
+) -> None:
+    """Test the claims in DIR on newly labelled rows. The exit status is 3 after an alarm.
+
+    The rows must be labelled at random: complaints alone are no sample. A file that is sent twice
+    counts once. Without labels, the shares of unfamiliar and declined rows are measured.
+    """
+    with one_line_errors():
+        from pyro_pacbnn.monitor_files.watching import watch_file
+
+        _holds_scores(folder, context)
+        watcher, notes = watch_file(
+            folder,
+            file,
+            _read_options(context.params),
+            state=state,
+            false_alarm=false_alarm,
+            batch=batch,
+            data=data,
+            net=net,
+            prior=prior,
+            backbone=backbone,
+        )
+        for line in (*str(watcher).splitlines(), *notes):
+            say(line)
+    if watcher.alarms:
+        raise typer.Exit(ALARM)
+
+
+@app.command()
 def export(folder: shared.Folder, net: shared.OwnNet = None, prior: shared.OwnPrior = None) -> None:
     """Write the certified function as ONNX, beside a description of its inputs."""
     with one_line_errors():
@@ -357,8 +412,9 @@ def verify(
             )
         for sentence in (*(f"ok: {check}" for check in verified.checks), *verified.notes):
             say(sentence)
-        for statement in verified.statements:
-            say(f"Verified. {statement}")
+        first, *others = verified.statements
+        for statement in (f"Verified. {first}", *others):
+            say(statement)
         for caution in verified.cautions:
             say(f"Caution: {caution}")
 

@@ -2,9 +2,9 @@
 
 import shlex
 
-from pyro_pacbnn.vocabulary import Vocabulary
+from pyro_pacbnn.vocabulary import OF_FIT_ALONE, Vocabulary
 
-_RENAMED = {"claims": "claim", "further_losses": "nll", "target_range": "range"}
+_RENAMED = {"claims": "claim", "path": "state", "further_losses": "nll", "target_range": "range"}
 _LONGEST_VALUE = 60
 
 
@@ -21,6 +21,9 @@ class Flags(Vocabulary):
             return self.name(f"no_{setting}")
         parts = value if isinstance(value, tuple) else (value,)
         return " ".join([self.name(setting), *map(_typed, parts)])
+
+    def offers(self, setting: str) -> bool:
+        return setting not in OF_FIT_ALONE
 
 
 def _typed(value: object) -> str:

@@ -39,6 +39,7 @@ class Examples:
         has_own_collate: Whether the user's code joins examples, so that a batch may change them.
         keys: A hash for each row of the source, where its inputs were computed and so differ in
             their last digits between processors. It stands for the row in place of its values.
+        weights: How much each row of the source weighs in training. No bound reads them.
     """
 
     read: Callable[[Tensor], Batch]
@@ -47,6 +48,7 @@ class Examples:
     flaw: str | None = None
     has_own_collate: bool = False
     keys: Tensor | None = None
+    weights: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -54,6 +56,13 @@ class Examples:
     @property
     def in_memory(self) -> bool:
         return self.source is not None
+
+    @property
+    def row_weights(self) -> Tensor | None:
+        """One for each of these examples. There are none where all would be zero."""
+        if self.weights is None or not self.weights[self.rows].any():
+            return None
+        return self.weights[self.rows]
 
     def tensors(self) -> Batch:
         """All the examples at once, without a copy where they are the whole source."""

@@ -201,6 +201,18 @@ class Split:
         return self._sample[2]
 
     @property
+    def rows_of_unequal_subjects(self) -> Tensor | None:
+        """All the rows of the counted subjects, if some of those have more than others."""
+        if self.subjects is None:
+            return None
+        codes = self.subjects.codes
+        rows = torch.isin(codes, codes[self.counted_rows]).nonzero()[:, 0]
+        if self.timeline is None:
+            rows = rows[torch.isin(rows, self.held_rows)]
+        sizes = codes[rows].unique(return_counts=True)[1]
+        return rows if sizes.min() < sizes.max() else None
+
+    @property
     def first_part_size(self) -> int:
         """In rows, or in subjects where rows share them."""
         if self.subjects is None:

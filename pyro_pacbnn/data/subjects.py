@@ -75,6 +75,12 @@ def subject_keys(texts: Sequence[str], numbers: np.ndarray) -> np.ndarray:
     return np.array([*map(label_key, unpadded, numbers.tolist())], dtype=object)
 
 
+def keys_of_spellings(spellings: Sequence[str]) -> np.ndarray:
+    """`subject_keys`, for texts as a user has them."""
+    texts = [tidy(text.encode(errors="backslashreplace").decode()) for text in spellings]
+    return subject_keys(texts, read_numbers(pa.array(texts, pa.large_string())).point)
+
+
 @dataclass(frozen=True, eq=False)
 class Subjects:
     """Whose each row is. `codes` number the subjects from 0, in the order of their names."""
@@ -91,8 +97,7 @@ class Subjects:
         if isinstance(groups, Subjects) and len(groups.names) == rows:
             return groups
         codes, spellings = pd.factorize(row_labels(groups, rows, "groups"), sort=True)
-        texts = [tidy(text.encode(errors="backslashreplace").decode()) for text in spellings]
-        keys = subject_keys(texts, read_numbers(pa.array(texts, pa.large_string())).point)
+        keys = keys_of_spellings(spellings)
         # A subject goes by its first spelling, which stored hashes hold.
         first_spellings = pd.Series(spellings, dtype=object).groupby(keys).transform("first")
         return cls.as_spelled(first_spellings.where(keys != "", "").to_numpy()[codes])

@@ -124,6 +124,16 @@ def _keys(x: Any, y: np.ndarray) -> Tensor:
     return unpacked(hash_rows(torch.from_numpy(_as_numbers(x)), torch.from_numpy(_as_numbers(y))))
 
 
+def quick_keys(x: Any) -> np.ndarray:
+    """A hash of each row's inputs, whatever the order of a DataFrame's columns."""
+    if isinstance(x, pd.DataFrame):
+        x = x.iloc[:, np.argsort(x.columns.astype(str), kind="stable")]
+    values = _as_numbers(x).reshape(count_rows(x), -1) + np.float32(0)  # That turns -0 to 0.
+    bits = np.ascontiguousarray(values).view(np.uint32).astype(np.uint64)
+    factors = pd.util.hash_array(np.arange(1, bits.shape[1] + 1)) | np.uint64(1)
+    return pd.util.hash_array(bits @ factors)
+
+
 def _as_numbers(x: Any) -> np.ndarray:
     if sparse.issparse(x):
         return _sparse_hashes(x)

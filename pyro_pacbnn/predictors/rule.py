@@ -8,7 +8,7 @@ from torch import Tensor
 from pyro_pacbnn.predictors.base import Scores
 from pyro_pacbnn.uncertainty.classification import default_threshold
 
-_MOST_SPREAD = 0.25
+_LEAST_REGRET = 1e-36
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,10 @@ class Rule:
             Intervals reach this many standard deviations either way. None gives neither.
         tolerance: How far a predicted number may miss and count as right.
         clip: The range to which a predicted number is clipped.
+        most_spread: The members agree if their standard deviation on the top class's probability
+            is at most this.
+        costs: `costs[true][predicted]`. With them, minus the logarithm of each prediction's
+            expected regret takes the place of its log-probability.
     """
 
     offsets: tuple[float, ...] = ()
@@ -34,6 +38,8 @@ class Rule:
     limit: float | None = None
     tolerance: float | None = None
     clip: tuple[float, float] | None = None
+    most_spread: float = 0.25
+    costs: tuple[tuple[float, ...], ...] = ()
 
     @classmethod
     def for_classes(cls, count: int) -> "Rule":
@@ -43,8 +49,8 @@ class Rule:
 
     @property
     def is_moved(self) -> bool:
-        """Whether a target has moved the threshold of some class."""
-        return any(self.offsets)
+        """Whether a target or a matrix of costs has moved the threshold of some class."""
+        return any(self.offsets) or bool(self.costs)
 
     def predictions(self, scores: Scores) -> Tensor:
         """The index of a class, or a number."""
@@ -68,7 +74,7 @@ class Rule:
         if self.top_probability:
             is_sure &= self._moved(scores).softmax(-1).amax(-1) >= self.top_probability
         if self.offsets:
-            is_sure &= scores.spread <= _MOST_SPREAD
+            is_sure &= scores.spread <= self.most_spread
         return is_sure.reshape(is_sure.shape[0], -1).all(1) & ~(scores.novelty > 1)
 
     def least_limits(self, scores: Scores, y: Tensor) -> Tensor:
@@ -92,7 +98,14 @@ class Rule:
         return scores.outputs - half_width, scores.outputs + half_width
 
     def _moved(self, scores: Scores) -> Tensor:
-        return scores.outputs + scores.outputs.new_tensor(self.offsets)
+        merits = scores.outputs
+        if self.costs:
+            # Beyond the least cost of the true class, so that it has a logarithm.
+            costs = merits.new_tensor(self.costs)
+            regrets = costs - costs.amin(1, keepdim=True)
+            regrets = regrets / regrets.amax().clamp_min(_LEAST_REGRET)
+            merits = -(merits.exp() @ regrets).clamp_min(_LEAST_REGRET).log()
+        return merits + merits.new_tensor(self.offsets)
 
 
 def _class_limits(scores: Scores) -> Tensor:

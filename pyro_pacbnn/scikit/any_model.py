@@ -23,7 +23,8 @@ from pyro_pacbnn.data.user_rows import as_indexable, count_rows
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.scikit.base import FEWEST_ROWS, CertifiedEstimator, Classifying, Regressing
 from pyro_pacbnn.scikit.sources import refuse_the_target, target_name
-from pyro_pacbnn.workflow.claims import for_a_rare_class, grouping_columns, parse_claim
+from pyro_pacbnn.scikit.weights import Weights
+from pyro_pacbnn.workflow.claims import for_a_rare_class, grouping_columns, parse_claims
 from pyro_pacbnn.workflow.defaults import first_share
 from pyro_pacbnn.workflow.learners.estimator import EstimatorLearner
 
@@ -44,9 +45,11 @@ class _AroundAnEstimator(CertifiedEstimator):
         delta: float = 0.05,
         choices: int = 1,
         fraction: float | None = None,
+        class_weight: Any = None,
         random_state: Any = 0,
     ) -> None:
         self.estimator = estimator
+        self.class_weight = class_weight
         self.claims = claims
         self.loss = loss
         self.group = group
@@ -63,7 +66,7 @@ class _AroundAnEstimator(CertifiedEstimator):
         tags.input_tags = get_tags(self.estimator).input_tags
         return tags
 
-    def _certified(self, X: Any, y: Any, rows: RowStructure) -> Certificate:
+    def _certified(self, X: Any, y: Any, rows: RowStructure, weights: Weights) -> Certificate:
         if is_classifier(self.estimator) != is_classifier(self):
             wanted = "classifier" if is_classifier(self) else "regressor"
             raise ValueError(f"{type(self).__name__} needs a {wanted}, not {self.estimator!r}")
@@ -75,7 +78,8 @@ class _AroundAnEstimator(CertifiedEstimator):
         if not rows.independent:
             require_unrelated_rows(split, "classification" if is_classifier(self) else "regression")
 
-        predictor = EstimatorLearner(self.estimator).fit(split.train)
+        train = weights.put_on(split, X, targets, np.arange(len(targets))).train
+        predictor = EstimatorLearner(self.estimator).fit(train)
         request, split = ready_to_count(predictor, split, request)
         certificate = certify_predictor(predictor, split, request)
 
@@ -100,11 +104,11 @@ class _AroundAnEstimator(CertifiedEstimator):
         assert split.labels is not None
         labels = {str(label): label for label in getattr(self, "classes_", np.empty(0)).tolist()}
         asked = self._listed_claims()
-        if not asked and labels:
+        if labels:
             first = pd.Index(labels.values()).get_indexer(split.labels[split.first_rows.numpy()])
-            asked = list(for_a_rare_class(list(labels), first))
+            asked += for_a_rare_class(asked, labels, first)
         columns = {name: _column(split, name) for name in grouping_columns(asked)}
-        claims = [parse_claim(claim, labels, columns) for claim in asked]
+        claims = parse_claims(asked, labels, columns)
         return checked_request(self._loss(), claims, (), self.delta, self.choices, split.seed)
 
     def _loss(self) -> str | Loss | None:
@@ -131,6 +135,8 @@ class CertifiedClassifier(_AroundAnEstimator, Classifying):
         choices: The size of the grid that the arguments were picked from with these rows in view.
         fraction: The share of the rows that trains the model: by default half of 200 rows, and up
             to three quarters of 20,000. The rest certify it.
+        class_weight: `"balanced"`, or a weight for each label. The estimator gets it as
+            `sample_weight`, and no bound is weighted.
         random_state: Seeds the split.
 
     Attributes:

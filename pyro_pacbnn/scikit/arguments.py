@@ -1,6 +1,6 @@
 """The estimators' argument for each setting that a message may name."""
 
-from pyro_pacbnn.vocabulary import Vocabulary
+from pyro_pacbnn.vocabulary import OF_FIT_ALONE, Vocabulary
 from pyro_pacbnn.wording import Placeholder
 
 _RENAMED = {"seed": "random_state", "target": "y"}
@@ -27,4 +27,4 @@ class Arguments(Vocabulary):
         return super().given(_RENAMED.get(setting, setting), value)
 
     def offers(self, setting: str) -> bool:
-        return setting not in _OF_FILES
+        return setting not in (*_OF_FILES, *OF_FIT_ALONE)

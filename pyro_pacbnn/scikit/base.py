@@ -13,6 +13,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 
 from pyro_pacbnn.certificates.certificate import Certificate
+from pyro_pacbnn.certificates.claims import Cost
+from pyro_pacbnn.certificates.request import as_claims
 from pyro_pacbnn.certificates.row_structure import RowStructure
 from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.subjects import require_aligned, subjects_column
@@ -23,6 +25,7 @@ from pyro_pacbnn.predictors.deployed import DeployedFunction
 from pyro_pacbnn.scikit.arguments import Arguments
 from pyro_pacbnn.scikit.pipelines import refuse_supervised_steps_before
 from pyro_pacbnn.scikit.sources import in_stated_unit, refuse_totals
+from pyro_pacbnn.scikit.weights import UNWEIGHTED, Weights
 from pyro_pacbnn.vocabulary import speaking
 
 FEWEST_ROWS = 4
@@ -48,13 +51,14 @@ class CertifiedEstimator(BaseEstimator, ABC):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "certificate_")
 
-    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:
         """Train on one part of the rows, and certify on the other.
 
         Args:
             X: The inputs, as the estimator takes them.
             y: The target of each row.
             groups: The subject of each row, or the column that has it, in place of `group`.
+            sample_weight: How much each row weighs in training. No bound is weighted.
         """
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)  # A failed fit must not leave an earlier certificate in place.
@@ -72,12 +76,15 @@ class CertifiedEstimator(BaseEstimator, ABC):
         rows = RowStructure(
             groups=groups, time=self.time, distinct=self.distinct, independent=self.independent
         )
+        weights = Weights(sample_weight, getattr(self, "class_weight", None))
         with speaking(Arguments()):
             y, unit_note = self._in_stated_unit(y)
             refuse_totals(X, y)
-            certificate = self._certified(X, y, rows)
+            certificate = self._certified(X, y, rows, weights)
         certificate = replace(certificate, note=f"{certificate.note} {unit_note}".strip())
         assumptions = (*certificate.assumptions, _NOTHING_FITTED)
+        if weights.are_given:
+            assumptions += (UNWEIGHTED,)
         self.certificate_ = replace(certificate, assumptions=assumptions)
         return self
 
@@ -87,7 +94,7 @@ class CertifiedEstimator(BaseEstimator, ABC):
             return self._function()(X, details=True)
 
     @abstractmethod
-    def _certified(self, X: Any, y: Any, rows: RowStructure) -> Certificate:
+    def _certified(self, X: Any, y: Any, rows: RowStructure, weights: Weights) -> Certificate:
         """Train and certify, and set the other fitted attributes."""
 
     @abstractmethod
@@ -114,9 +121,14 @@ class CertifiedEstimator(BaseEstimator, ABC):
             return self._function().predictor(X)
 
     def _listed_claims(self) -> list[Any]:
-        if isinstance(self.claims, list | tuple):
-            return list(self.claims)
-        return [] if self.claims is None else [self.claims]
+        """Texts and objects. A matrix of costs that names no classes is about `classes_`."""
+        claims = self.claims if isinstance(self.claims, list | tuple) else [self.claims]
+        listed: list[Any] = []
+        for claim in () if self.claims is None else claims:
+            if isinstance(claim, Cost) and hasattr(self, "classes_"):
+                claim = claim.with_labels(self.classes_.tolist())
+            listed += [claim] if isinstance(claim, str) else as_claims([claim])
+        return listed
 
     def _seed(self) -> int:
         if isinstance(self.random_state, Integral):

@@ -24,6 +24,7 @@ from pyro_pacbnn.scikit.preprocessing import (
     Preprocessing,
     behind,
 )
+from pyro_pacbnn.scikit.weights import Weights
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.typed import frame_table
@@ -76,10 +77,12 @@ class _AroundOurNetwork(CertifiedEstimator):
         decimal: str | None = None,
         date_order: str | None = None,
         options: Mapping[str, Any] | None = None,
+        class_weight: Any = None,
         device: str = "auto",
         random_state: Any = 0,
     ) -> None:
         self.claims = claims
+        self.class_weight = class_weight
         self.group = group
         self.time = time
         self.distinct = distinct
@@ -110,7 +113,7 @@ class _AroundOurNetwork(CertifiedEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    def _certified(self, X: Any, y: Any, structure: RowStructure) -> Certificate:
+    def _certified(self, X: Any, y: Any, structure: RowStructure, weights: Weights) -> Certificate:
         rows, images = self._rows(X)
         targets = self._targets(y, rows)
         source = self._source(rows, images, y, targets, has_names=hasattr(X, "columns"))
@@ -124,7 +127,7 @@ class _AroundOurNetwork(CertifiedEstimator):
             groups = sources.SUBJECTS
         source, claims = sources.with_groupings(source, rows, self._listed_claims())
         if groups != sources.SUBJECTS and groups in source.beside:
-            raise DataError(f"group and a GroupError are both called {groups!r}: rename one.")
+            raise DataError(f"group and a claim's grouping are both called {groups!r}: rename one.")
         settings = choose_settings(source, None, self._options(claims=claims, group=groups))
 
         device = choose_device(self.device)
@@ -143,6 +146,8 @@ class _AroundOurNetwork(CertifiedEstimator):
             self._require_unrelated_rows(inputs, inputs_given, targets)
         if self.preprocess is not None:
             inputs = step.with_its_gaps(inputs)
+        weighted = weights.put_on(inputs.split, X, targets, inputs.positions.numpy())
+        inputs = replace(inputs, split=weighted)
         job = Job.set_up(inputs, settings)
         notes = list(inputs.notes)
         warn_of_cautions(notes)
@@ -302,6 +307,8 @@ class BNNClassifier(_AroundOurNetwork, Classifying):
             `objective`, `inequality`, `passes`, `prior`, `prior_scale`, `prior_epochs`,
             `batch_size`, `lr`, `init_scale`, `precision`, `features`, `cap`, `target_range` and
             `image_size`.
+        class_weight: `"balanced"`, or a weight for each label. It shapes training, and so shifts
+            the probabilities toward the heavy classes. No bound is weighted.
         device: Where to train and predict.
         random_state: Seeds the split, training and the ensemble.
 

@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyro_pacbnn.certificates.claims.kinds import GroupError
 from pyro_pacbnn.certificates.claims.rates import ClaimSpec
-from pyro_pacbnn.certificates.request import as_claims
 from pyro_pacbnn.certificates.row_structure import RowStructure
 from pyro_pacbnn.data.related.copies import keys_of_user_rows
 from pyro_pacbnn.data.subjects import require_aligned
@@ -116,33 +114,41 @@ def with_subjects(source: Source, groups: Any, given: tuple[Any, Any]) -> Source
 def with_groupings(
     source: Source, X: Any, claims: list[Any]
 ) -> tuple[Source, tuple[str | ClaimSpec, ...]]:
-    """Each grouping becomes a column beside the inputs that a claim's text can name."""
+    """Each grouping becomes a column beside the inputs, which its claims then name."""
     asked: list[str | ClaimSpec] = []
-    beside = dict(source.beside)
+    given: dict[str, Any] = {}
     for claim in claims:
-        claim = claim if isinstance(claim, str) else as_claims([claim])[0]
-        for name in grouping_columns([claim]):
-            claim = GroupError(name)
-        if isinstance(claim, GroupError):
-            values = _values(claim.by, X, source.options)
-            own = claim.by if isinstance(claim.by, str) else getattr(claim.by, "name", None)
-            name = str(claim.name or own or "group")
-            if name in beside:
+        if isinstance(claim, str):
+            groupings = {name: name for name in grouping_columns([claim])}
+        elif claim.grouping is None:
+            groupings = {}
+        else:
+            title = claim.grouping.title
+            groupings = {title: claim.grouping.by}
+            claim = claim.grouped_by(title, title)
+        for name, by in groupings.items():
+            if name in source.beside or not _are_equal(given.setdefault(name, by), by):
                 raise CertificateError(f"two groupings are called {name!r}: give one a name")
-            if not isinstance(values, Cells):
-                values = as_cells(name, values, len(source), source.options)
-            beside[name] = values
-            claim = f"group-error:{name}"
         asked.append(claim)
+    beside = dict(source.beside)
+    for name, by in given.items():
+        values = _values(by, X, source.options)
+        is_read = isinstance(values, Cells)
+        beside[name] = values if is_read else as_cells(name, values, len(source), source.options)
     return replace(source, beside=beside), tuple(asked)
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    """As texts, so that gaps are equal too."""
+    return first is second or np.array_equal(np.asarray(first, str), np.asarray(second, str))
 
 
 def _values(by: Any, X: Any, options: ReadOptions) -> Any:
     if not isinstance(by, str):
-        require_aligned(by, (X, None), "GroupError")
+        require_aligned(by, (X, None), "by")
         return by
     if not isinstance(X, pd.DataFrame):
-        raise DataError(f"X has no column {by!r}: give GroupError an entry for each row.")
+        raise DataError(f"X has no column {by!r}: give the claim's by an entry for each row.")
     alike = [name for name in X if name_key(str(name)) == name_key(by)]
     return frame_table(X[alike] if alike else X[:1], options).find(by)
 

@@ -10,12 +10,13 @@ import torch
 
 from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.certificates.certify import checked_request
+from pyro_pacbnn.certificates.claims import Cost
 from pyro_pacbnn.certificates.fixed_models import certify_predictor, on_the_callers_word
 from pyro_pacbnn.certificates.holdout.foreign_models import ready_to_count, split_of_user_rows
 from pyro_pacbnn.certificates.request import Request
 from pyro_pacbnn.certificates.row_structure import as_declared
 from pyro_pacbnn.data.split import Split
-from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.errors import DataError, UsageError
 from pyro_pacbnn.scikit.of_runs import as_pandas_reads
 from pyro_pacbnn.score_files.meaning import system_of
 from pyro_pacbnn.score_files.settings import ScoreSettings
@@ -30,7 +31,7 @@ from pyro_pacbnn.tables.sources import read_labelled
 from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import Caution, counted, shown
 from pyro_pacbnn.workflow import groupings, related_rows
-from pyro_pacbnn.workflow.claims import grouping_columns, parse_claim
+from pyro_pacbnn.workflow.claims import grouping_columns, parse_claims
 from pyro_pacbnn.workflow.scoring_system import ScorePredictor, ScoresInATable, ScoringSystem
 
 _AS_WRITTEN = (
@@ -38,7 +39,7 @@ _AS_WRITTEN = (
     "as fixed before the rows were drawn. So is any threshold of the system's own."
 )
 _MOVED = (
-    "A target has moved the threshold. The bounds hold only once the system decides by the "
+    "The claims have moved the threshold. The bounds hold only once the system decides by the "
     "certified thresholds, and not for the decisions that it makes now."
 )
 _RANKS_ONLY = (
@@ -85,7 +86,12 @@ class ScoredFile:
         }
 
         labels = {name: name for name in system.classes}
-        claims = [parse_claim(text, labels, groups) for text in settings.claims]
+        claims = parse_claims(settings.claims, labels, groups)
+        if any(isinstance(claim, Cost) for claim in claims) and not system.gives_probabilities:
+            raise UsageError(
+                "Costs choose the threshold by the probabilities of the classes, so they go with "
+                f"neither {setting('raw', True)} nor {setting('threshold')}."
+            )
         request = checked_request(
             settings.regression_loss, claims, (), settings.delta, settings.choices, settings.seed
         )
@@ -181,6 +187,6 @@ def _notes(source: Source, table: Table, system: ScoringSystem) -> tuple[str, ..
                 "with declined loans, the others may fare much worse."
             )
         )
-    if system.is_raw or system.threshold != ScoringSystem.threshold:
+    if not system.gives_probabilities:
         notes.append(Caution(_RANKS_ONLY))
     return tuple(notes)

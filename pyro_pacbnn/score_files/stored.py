@@ -59,8 +59,7 @@ def verify_folder(path: str | Path, *, data: str | None = None, use_data: bool =
         moved = f"{plan['data']['name']} is no longer where it was; pass {setting('data', 'FILE')}"
         reason = moved if use_data else setting("data", False)
         notes.append(f"The empirical risk was not recomputed ({reason}).")
-    statements = (certificate.statement, *map(str, certificate.claims))
-    return Verified(tuple(checks), tuple(notes), statements, certificate.cautions)
+    return Verified(tuple(checks), tuple(notes), certificate.sentences, certificate.cautions)
 
 
 def _scored_again(

@@ -98,11 +98,12 @@ def _of_one_score(asked: _Asked) -> Thresholds:
             values[f"{decision}_negative_up_to"], words[decision, 0] = border(decision, "negative")
     positive = repr(names["positive"])
     negative = repr(names["negative"])
-    sentences = [
-        f"Predict {positive} {words['predict', 1]}, and otherwise {negative}.",
-        f"If you decline close calls, answer {positive} {words['answer', 1]}, and {negative} "
-        f"{words['answer', 0]}.",
-    ]
+    sentences = [f"Predict {positive} {words['predict', 1]}, and otherwise {negative}."]
+    if asked.rule.top_probability or asked.rule.confidence:
+        sentences.append(
+            f"If you decline close calls, answer {positive} {words['answer', 1]}, and {negative} "
+            f"{words['answer', 0]}."
+        )
     if "set" in conditions:
         sentences.append(
             f"A set holds {positive} {words['set', 1]}, and {negative} {words['set', 0]}."
@@ -141,6 +142,8 @@ def _of_a_score_per_class(asked: _Asked) -> Thresholds:
     system = asked.predictor.model
     rule = asked.rule
     terms = [name if system.is_raw else f"log({name})" for name in system.columns]
+    if rule.costs:
+        terms = [f"-log(regret of {name!r})" for name in system.classes]
     if rule.is_moved:
         pairs = zip(terms, rule.offsets, strict=True)
         compared = [f"{term} {'-' if by < 0 else '+'} {abs(by)!r}" for term, by in pairs]
@@ -156,11 +159,19 @@ def _of_a_score_per_class(asked: _Asked) -> Thresholds:
         needs.append(f"the predicted class has a share of at least {rule.confidence!r}")
     if rule.top_probability:
         moved = ", once each is multiplied by exp(offset) and they sum to 1 again,"
+        if rule.costs:
+            moved = " in the softmax of those values"
         needs.append(
             f"the largest share{moved if rule.is_moved else ''} is at least "
             f"{rule.top_probability!r}"
         )
     sentences = [f"Predict the class with the largest of: {listing}. In a tie, take the first."]
+    if rule.costs:
+        sentences.append(
+            f"The costs[true][predicted] are {list(map(list, rule.costs))}. The regret of a "
+            "prediction sums, over the true classes, each one's score times what that prediction "
+            "costs beyond the right one."
+        )
     if needs or least_in_a_set is not None:
         sentences.append(f"The classes' shares are {shares}.")
     if needs:
@@ -178,6 +189,8 @@ def _of_a_score_per_class(asked: _Asked) -> Thresholds:
         "answer_moved_share_from": rule.top_probability,
         "set_share_from": least_in_a_set,
     }
+    if rule.costs:
+        values["costs"] = list(map(list, rule.costs))
     return Thresholds(values, sentences)
 
 

@@ -7,7 +7,7 @@ import math
 from bisect import bisect_left
 
 import numpy as np
-from scipy.special import gammaln
+from scipy.special import gammaln, rel_entr
 
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.stats import scalars
@@ -56,6 +56,25 @@ def allowed_count(n: int, rate: float, log_level: float) -> int | None:
 def examples_needed(rate: float, log_level: float) -> int:
     """The fewest that can prove `rate`, if none of them fails."""
     return math.ceil(log_level / math.log1p(-rate))
+
+
+def examples_for_power(rate: float, expected: float, level: float, power: float) -> int:
+    """The fewest from which on `rate` is proven with chance `power`, if the truth is `expected`.
+
+    That chance is a saw-tooth in the examples: it falls until one more failure is allowed. So the
+    first number that reaches it is too small.
+    """
+    from scipy.stats import binom, nbinom  # Slow to import, and needed only here.
+
+    # Chernoff's bound on both tails at the midpoint says how many are sure to be enough.
+    middle = (rate + expected) / 2
+    costs = {rate: -math.log(level), expected: -math.log1p(-power)}
+    enough = max(c / (rel_entr(middle, p) + rel_entr(1 - middle, 1 - p)) for p, c in costs.items())
+    failures = np.arange(math.ceil(rate * enough) + 2)
+    # For each count of failures, the fewest examples among which it proves the rate.
+    fewest = failures + 1 + nbinom.isf(level, failures + 1, rate)
+    falls_short = binom.cdf(failures[:-1], fewest[1:] - 1, expected) < power
+    return int(fewest[np.flatnonzero(falls_short).max(initial=-1) + 1])
 
 
 class _LogTail:

@@ -34,7 +34,12 @@ def betting_upper(values: ArrayLike, counts: ArrayLike, delta_mc: float) -> floa
     mean each product has expectation at most 1 (AM-GM) and it grows with u, so Markov's inequality
     gives the bound. It beats `kl_upper` when the values vary little, as batch means do.
     """
-    threshold = math.log(len(_BETS)) - math.log(scalars.probability("delta_mc", delta_mc))
+    return betting_upper_at(values, counts, math.log(scalars.probability("delta_mc", delta_mc)))
+
+
+def betting_upper_at(values: ArrayLike, counts: ArrayLike, log_level: float) -> float:
+    """`betting_upper`, at a level that may be too small for a float."""
+    threshold = math.log(len(_BETS)) - log_level
     losses, repeats = _checked(values, counts)
 
     def is_excluded(u: float) -> bool:

@@ -111,14 +111,40 @@ def read_in_parts(path: str | Path, encoder: Encoder, options: ReadOptions) -> I
 
 def read_table(path: str | Path, wanted: Collection[str], options: ReadOptions) -> Table:
     """Read a whole table as it is. The `wanted` columns help to find its header."""
-    path = Path(path).expanduser()
+    (table,) = _as_it_is(Path(path).expanduser(), wanted, options, in_parts=False)
+    return table
+
+
+def read_table_in_parts(
+    path: str | Path, wanted: Collection[str], options: ReadOptions
+) -> Iterator[Table]:
+    """`read_table`, with a text or Parquet file in parts of bounded size."""
+    return _as_it_is(Path(path).expanduser(), wanted, options, in_parts=True)
+
+
+def read_arrays_or_images(path: Path, encoder: Encoder, options: ReadOptions) -> Source:
+    """New examples for a model that takes no table, with their targets if they come with any."""
     with _reading(path):
         kind = _format(path)
+        if kind == "folder" and any(part.is_dir() for part in path.glob("[!._]*")):
+            return images.read_labelled_images(path, replace(options, target=None))
+        if kind == "npz":
+            with np.load(path) as archive:
+                has_targets = len(archive.files) > 1
+            if has_targets:
+                return arrays.read_labelled_arrays(path, options)
+    return read_unlabelled(path, encoder, options)
+
+
+def _as_it_is(
+    path: Path, wanted: Collection[str], options: ReadOptions, in_parts: bool
+) -> Iterator[Table]:
+    with _reading(path):
+        kind = _format(path, in_parts)
         _refuse_idle_options(path, kind, options)
         if kind in ("folder", "image", "npz"):
             raise DataError(f"{path} is no table. Give a CSV, TSV, Excel or Parquet file.")
-        (table,) = _tables(path, kind, wanted, options)
-    return table
+        yield from _tables(path, kind, wanted, options, in_parts)
 
 
 def _unlabelled(

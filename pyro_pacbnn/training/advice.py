@@ -17,6 +17,7 @@ from pyro_pacbnn.model.likelihoods import Classification, Gaussian
 from pyro_pacbnn.model.overrides import is_overridden
 from pyro_pacbnn.training.feeding import Feed
 from pyro_pacbnn.training.options import Options
+from pyro_pacbnn.vocabulary import is_offered
 
 _EXAMPLES_READ = 1024
 _FAR = 20.0  # A scale is far from 1 beyond this factor.
@@ -71,7 +72,7 @@ class Adviser:
         hint = "" if self.has_warned_of_scale else "".join(f". Also, {cause}" for cause in causes)
         if self._is_like_a_constant(last):
             lighter = ""
-            if self.bnn.sites:
+            if self.bnn.sites and is_offered("kl_weight"):
                 step = 'pass kl_weight="auto"' if self.has_whole_kl else "lower kl_weight"
                 lighter = f"; {step} or widen the prior, if the KL outweighs the data"
             _warn(
@@ -80,10 +81,15 @@ class Adviser:
                 f"say anything about the targets{hint}"
             )
         elif self._is_held_back(last):
+            tempering = ""
+            if is_offered("kl_weight"):
+                tempering = (
+                    'pass kl_weight="auto", which tempers the posterior as far as validation rows '
+                    "support, or "
+                )
             _warn(
                 f"the KL, at {last['kl'] / self.n:.2g} nats an example, seems to hold the fit "
-                'back. For a more accurate model pass kl_weight="auto", which tempers the '
-                f"posterior as far as validation rows support, or train for more epochs{hint}"
+                f"back. For a more accurate model {tempering}train for more epochs{hint}"
             )
         elif _fall(losses) * self._unexplained(last) > _FALL_THAT_MATTERS:
             _warn(f"the loss was still falling when training ended. Train for more epochs{hint}")

@@ -31,11 +31,21 @@ class Portion:
 class Batching:
     """Batch norm cannot train on one example, so a last one joins the batch before it.
 
+    With `weights`, an epoch takes each example about as often as its weight over their mean.
+
     Attributes:
         steps: The number of batches in an epoch.
     """
 
-    def __init__(self, examples: int, size: int, loader: Any, trains_batch_norm: bool) -> None:
+    def __init__(
+        self,
+        examples: int,
+        size: int,
+        loader: Any,
+        trains_batch_norm: bool,
+        weights: Tensor | None = None,
+    ) -> None:
+        self.weights = weights
         self.loader = loader
         self.follows_loader = loader is not None and not is_dealt_out(loader)
         if loader is not None and not self.follows_loader:
@@ -59,7 +69,10 @@ class Batching:
             if self.joins_last:
                 batches[-2:] = [torch.cat(batches[-2:])]
         else:
-            batches = [*torch.randperm(sum(self.sizes)).to(device).split(self.sizes)]
+            order = torch.randperm(sum(self.sizes))
+            if self.weights is not None:
+                order = _resampled(self.weights)[order]
+            batches = [*order.to(device).split(self.sizes)]
         if team.size > 1:  # The order is the same in all processes, and the noise is not.
             reseed(derive_seed(int(torch.randint(2**62, ())), *team.purpose))
         return [_own_part(rows, team) for rows in batches]
@@ -70,6 +83,13 @@ class Batching:
         options = {name: getattr(self.loader, name) for name in kept}
         rows = [batch.tolist() for batch in batches]
         return iter(DataLoader(self.loader.dataset, batch_sampler=rows, **options))
+
+
+def _resampled(weights: Tensor) -> Tensor:
+    """Systematic resampling: each count is its expectation, rounded up or down at random."""
+    ends = weights.cumsum(0)
+    points = (torch.arange(len(weights)).to(ends) + torch.rand((), dtype=ends.dtype)) / len(weights)
+    return torch.searchsorted(ends, points * ends[-1], right=True).clamp_max(len(ends) - 1)
 
 
 def _own_part(rows: Tensor, team: Team) -> tuple[Tensor, Portion]:

@@ -98,7 +98,13 @@ class Feed:
             is_batch_norm(layer) and name not in bnn.frozen_norms
             for name, layer in bnn.net.named_modules()
         )
-        self.batching = Batching(len(self.examples), batch_size, self.loader, trains_batch_norm)
+        self.batching = Batching(
+            len(self.examples),
+            batch_size,
+            self.loader,
+            trains_batch_norm,
+            self.examples.row_weights,
+        )
         self.steps = self.batching.steps
 
     def run_frozen_part_once(self, progress: bool) -> None:

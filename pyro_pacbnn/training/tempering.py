@@ -218,12 +218,12 @@ def _validated(bnn: BNN, held: Examples, seed: int) -> tuple[float, Tensor | Non
             for x, y in placed
         ]
     if bnn.observer is not None:
-        return _nll_of_the_average([run.score for run in runs]), None
+        return _nll_of_the_average([run.score for run in runs], held), None
     targets = [likelihood.targets(run.outputs, run.targets) for run in runs]
 
     def nll() -> float:
         outputs = (run.outputs for run in runs)
-        return _nll_of_the_average([*map(likelihood.score, outputs, targets)])
+        return _nll_of_the_average([*map(likelihood.score, outputs, targets)], held)
 
     if not (isinstance(likelihood, Gaussian) and likelihood.scale == "learned"):
         return nll(), None
@@ -237,6 +237,9 @@ def _validated(bnn: BNN, held: Examples, seed: int) -> tuple[float, Tensor | Non
     return tried[shift], learned + shift
 
 
-def _nll_of_the_average(scores: list[Any]) -> float:
+def _nll_of_the_average(scores: list[Any], held: Examples) -> float:
     """`scores` are the log-likelihoods of each batch, for one draw after another."""
-    return math.log(_DRAWS) - float(torch.cat(scores).view(_DRAWS, -1).logsumexp(0).mean())
+    of_each = torch.cat(scores).view(_DRAWS, -1).logsumexp(0)
+    if (weights := held.row_weights) is not None:
+        of_each = of_each * (weights / weights.mean()).to(of_each)
+    return math.log(_DRAWS) - float(of_each.mean())

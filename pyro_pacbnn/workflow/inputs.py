@@ -25,7 +25,7 @@ from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.table import Table
 from pyro_pacbnn.workflow import groupings, named_sets, related_rows, sources
 from pyro_pacbnn.workflow.backbones import Embedder, embedder_for, text_columns
-from pyro_pacbnn.workflow.claims import grouping_columns, parse_claim
+from pyro_pacbnn.workflow.claims import grouping_columns, parse_claims
 from pyro_pacbnn.workflow.named_sets import Opened, Pair
 from pyro_pacbnn.workflow.networks import apply_features, is_table_network
 from pyro_pacbnn.workflow.settings import Settings
@@ -67,8 +67,12 @@ class Inputs:
 
     def claims(self, asked: Sequence[str | ClaimSpec]) -> tuple[ClaimSpec, ...]:
         """The objects that `certify` takes, with each class by the user's label."""
-        labels = dict(zip(self.encoder.classes, self.classes, strict=True))
-        return tuple(parse_claim(claim, labels, self.groupings) for claim in asked)
+        return parse_claims(asked, self.labels, self.groupings)
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """The user's label for each class, by its text."""
+        return dict(zip(self.encoder.classes, self.classes, strict=True))
 
     def only(self, rows: Tensor, *, by_subject: bool = True) -> "Inputs":
         """With these rows of `train`, all of which count."""

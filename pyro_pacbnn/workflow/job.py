@@ -47,12 +47,13 @@ class Job:
     bnn: BNN | None
 
     @classmethod
-    def set_up(cls, inputs: Inputs, settings: Settings) -> "Job":
-        """All that can fail before training."""
+    def set_up(cls, inputs: Inputs, settings: Settings, *, adds_claims: bool = True) -> "Job":
+        """All that can fail before training. A rare class gets claims, if it `adds_claims`."""
         encoder = inputs.encoder
-        if settings.predictor == "ensemble" and not settings.claims and settings.prior == "split":
+        if settings.predictor == "ensemble" and adds_claims and settings.prior == "split":
             first_labels = inputs.train[1][inputs.split.first_rows].numpy()
-            settings = replace(settings, claims=for_a_rare_class(encoder.classes, first_labels))
+            added = for_a_rare_class(settings.claims, inputs.labels, first_labels)
+            settings = replace(settings, claims=(*settings.claims, *added))
         targets = [part[1] for part in (inputs.train, inputs.test) if part is not None]
         losses = make_losses(settings, encoder, targets)
         net = make_network(settings, encoder)

@@ -72,6 +72,11 @@ class ScoringSystem:
         return () if self.labels is None else self.labels.names
 
     @property
+    def gives_probabilities(self) -> bool:
+        """Whether `log_probabilities` are the system's own, and do not only rank."""
+        return not self.is_raw and self.threshold == ScoringSystem.threshold
+
+    @property
     def digest(self) -> str:
         content = asdict(self)
         if self.measured_in is None:  # The hash of a system without a unit stays what it was.

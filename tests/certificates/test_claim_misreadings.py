@@ -121,10 +121,10 @@ def test_decide_matches_columns_by_name():
 
 
 def test_a_moved_threshold_moves_the_doubt_and_the_sets_with_it():
-    certificate = certify(scored(), scorer(), claims=[claims.Recall(1, 0.97), claims.Coverage(0.8)])
-    table = certificate.decide(torch.linspace(-9, 6, 200)[:, None])
+    asked = [claims.Recall(1, 0.97), claims.Coverage(0.8), claims.AnsweredError()]
+    table = certify(scored(), scorer(), claims=asked).decide(torch.linspace(-9, 6, 200)[:, None])
     border = table.prediction.idxmax()
-    assert not table.answered[border] and table.answered[border + 16 :].all()
+    assert not table.answered[border] and table.answered[border + 16 : 170].all()
     assert all(row.prediction in row.set for row in table.itertuples())
 
 

@@ -72,8 +72,9 @@ def test_a_recall_target_is_free_and_whatever_reads_its_threshold_pays():
     most = allowed(ill.sum(), 0.1, level)
     assert recall.met and recall.count == wrong[ill].sum() and most - 4 <= recall.count <= most
     assert 1 - recall.bound == pytest.approx(exact_upper(most, ill.sum(), level))
-    assert certificate.bound == by_hand(wrong, level / FREE_OFFSETS)
-    assert 1 - precision.bound == by_hand(wrong[rows.prediction == 1], level / FREE_OFFSETS)
+    moved = 2 * (FREE_OFFSETS - 1)
+    assert certificate.bound == by_hand(wrong, level / moved)
+    assert 1 - precision.bound == by_hand(wrong[rows.prediction == 1], level / moved)
 
 
 def test_thresholds_that_are_read_together_pay_the_product_of_their_grids():
@@ -81,11 +82,13 @@ def test_thresholds_that_are_read_together_pay_the_product_of_their_grids():
     asked = claims.Precision(1, at_least=0.85), claims.AnsweredError(at_most=0.03)
     certificate = certify(data, *asked)
     (precision, error, share), rows = certificate.claims, decided(certificate, data)
-    wrong, level = rows.prediction != rows.y, 0.05 / 4 / OFFSETS
+    wrong, level = rows.prediction != rows.y, 0.05 / 4 / (2 * (OFFSETS - 1))
+    assert certificate.rule.offsets[1] < -1 and certificate.rule.confidence
+    moved = 2 * (CONFIDENCES - 1)
     assert precision.met and error.met and 0.3 < rows.answered.mean() < 0.95
     assert 1 - precision.bound == by_hand(wrong[rows.prediction == 1], level)
-    assert error.bound == by_hand(wrong[rows.answered], level / CONFIDENCES)
-    assert 1 - share.bound == by_hand(~rows.answered, level / CONFIDENCES)
+    assert error.bound == by_hand(wrong[rows.answered], level / moved)
+    assert 1 - share.bound == by_hand(~rows.answered, level / moved)
 
 
 def test_ties_do_not_shrink_the_count_that_a_free_search_pays_for():

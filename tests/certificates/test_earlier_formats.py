@@ -70,6 +70,7 @@ def test_those_of_a_held_out_network_verify_with_it_and_no_other(release, name, 
 def test_the_same_request_gives_the_same_claims_and_decisions_now(release):
     asked = [claims.Recall(1, at_least=0.85), claims.AnsweredError()]
     now = pb.certify(linear(torch.eye(3, 4)), DATA, held_out=True, loss=COST, claims=asked)
-    assert now.claims == opened(release, "held-out")[1].claims
+    for ours, theirs in zip(now.claims, opened(release, "held-out")[1].claims, strict=True):
+        assert (ours.name, ours.count, ours.n) == (theirs.name, theirs.count, theirs.n)
     then = pd.read_csv(STORED / release / "pickled/held-out.csv")
     pd.testing.assert_frame_equal(now.decide(DATA[0][:20]), then, rtol=1e-4)

@@ -270,7 +270,7 @@ def test_an_unfinished_run_of_format_5_ends_where_the_unbroken_one_did(pacbnn, f
     command = f"run visits.parquet --target outcome {options} --out unfinished-run --resume"
     assert "Resuming" in pacbnn(command).stdout
     resumed, unbroken = (certificate_in(Path(name)) for name in ("unfinished-run", "run"))
-    assert resumed.bound == pytest.approx(unbroken.bound, abs=0.015)
+    assert resumed.empirical_risk == pytest.approx(unbroken.empirical_risk, abs=0.015)
 
 
 def softmax_of_three(x):

@@ -12,12 +12,22 @@ from pyro_pacbnn.certificates.claims.rates import Rate
 # off round scores, and the ends lie beyond every log-probability.
 _SHIFT = 1e-4 * math.pi
 _END = 200.0
+NO_LIMIT = 1e30
 _FINE_STEPS = np.concatenate([np.arange(241) / 20, 12 * 1.05 ** np.arange(1, 44), [_END]])
 FINE_OFFSETS = (np.union1d(-_FINE_STEPS, _FINE_STEPS) + _SHIFT).tolist()
 COARSE_STEPS = [*(np.arange(38) / 8).tolist(), *(5 * 1.3 ** np.arange(12)).tolist()]
 _CONFIDENT_LOGITS = np.concatenate([0.3 * np.arange(21), 6 * 1.19 ** np.arange(1, 11)])
 CONFIDENCES = [0.0, *(1 / (1 + np.exp(-_SHIFT - _CONFIDENT_LOGITS))).tolist()]
+LIMITS = [*(1e-3 * 1.025 ** np.arange(660)).tolist(), NO_LIMIT]
 _MOST_RULES = 256
+
+
+def price(size: int, is_unmoved: bool) -> int:
+    """What a level is divided by for one rule of a grid: the least moved has half, the rest share.
+
+    A target that is met as it is then costs the other claims log 2, whatever the grid's size.
+    """
+    return 2 if is_unmoved else 2 * (size - 1)
 
 
 def offset_grid(
@@ -26,7 +36,7 @@ def offset_grid(
     """The offsets of all the classes, for each rule that may be tried.
 
     Args:
-        targets: The recalls and precisions that are to be met.
+        targets: The recalls, precisions and F1 scores that are to be met.
         moved: The classes whose offsets may differ from 0.
         classes: The number of classes.
         is_free: Whether the targets pay nothing for the grid, which can then be fine.
@@ -47,6 +57,8 @@ def offset_grid(
 def _of_one_class(targets: Sequence[Rate], moved: int) -> list[tuple[float, ...]]:
     """A recall raises its class and a precision lowers it. A side that none needs is not paid."""
     signs = {1 if rate.is_monotone == (rate.label == moved) else -1 for rate in targets}
+    if any(rate.measure == "f1" for rate in targets):
+        signs = {-1, 1}
     return sorted({(sign * step + _SHIFT,) for sign in signs for step in COARSE_STEPS})
 
 

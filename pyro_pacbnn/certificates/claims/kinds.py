@@ -1,50 +1,32 @@
-"""The claims that come with the library."""
+"""The claims that are simply a rate: recall, precision, the answers and coverage."""
 
-from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-import torch
-
-from pyro_pacbnn._checks import require_probability
-from pyro_pacbnn.certificates.claims.rates import DECLINED_TOO, ClaimSpec, Rate, Scope
+from pyro_pacbnn.certificates.claims.groups import Groupable
+from pyro_pacbnn.certificates.claims.plain import PlainClaim
+from pyro_pacbnn.certificates.claims.rates import DECLINED_TOO, Rate, Scope
 from pyro_pacbnn.errors import CertificateError
-from pyro_pacbnn.wording import listed
-
-_MOST_GROUPS = 100
 
 
 @dataclass(frozen=True)
-class _Plain(ClaimSpec):
-    """Its fields are a label and levels, which a certificate can store."""
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name != "label" and value is not None:
-                try:
-                    require_probability(f"{type(self).__name__}'s {name}", value)
-                except ValueError as error:
-                    raise CertificateError(*error.args) from None
-            if hasattr(value, "item"):  # JSON cannot hold NumPy's numbers.
-                object.__setattr__(self, name, value.item())
-
-    def stored(self) -> dict[str, Any] | None:
-        is_shipped = STORABLE.get(type(self).__name__) is type(self)
-        return {"type": type(self).__name__, **asdict(self)} if is_shipped else None
-
-
-@dataclass(frozen=True)
-class Recall(_Plain):
+class Recall(PlainClaim, Groupable):
     """A lower bound on the share of a class's examples that are predicted as that class.
 
     Attributes:
         label: The class. None gives a claim for each.
         at_least: Move the class's threshold until this is proven.
+        by: Prove it within each group, as in `GroupError`. One threshold serves all the groups.
+        name: What the sentences call that grouping.
     """
 
     label: Any = None
     at_least: float | None = None
+    _: KW_ONLY
+    by: Any = field(default=None, repr=False)
+    name: str | None = field(default=None, repr=False)
 
-    def rates(self, scope: Scope) -> list[Rate]:
+    def overall_rates(self, scope: Scope) -> list[Rate]:
         def rate(label: int) -> Rate:
             return Rate(
                 name=f"recall:{scope.classes[label]}",
@@ -60,18 +42,23 @@ class Recall(_Plain):
 
 
 @dataclass(frozen=True)
-class Precision(_Plain):
+class Precision(PlainClaim, Groupable):
     """A lower bound on the share of a class's predictions that are right.
 
     Attributes:
         label: The class. None gives a claim for each.
         at_least: Move the class's threshold until this is proven.
+        by: Prove it within each group, as in `GroupError`. One threshold serves all the groups.
+        name: What the sentences call that grouping.
     """
 
     label: Any = None
     at_least: float | None = None
+    _: KW_ONLY
+    by: Any = field(default=None, repr=False)
+    name: str | None = field(default=None, repr=False)
 
-    def rates(self, scope: Scope) -> list[Rate]:
+    def overall_rates(self, scope: Scope) -> list[Rate]:
         def rate(label: int) -> Rate:
             name = scope.classes[label]
             return Rate(
@@ -84,13 +71,14 @@ class Precision(_Plain):
                 is_lower=True,
                 target=self.at_least,
                 label=label,
+                baseline=lambda rows: rows.share_of(label),
             )
 
         return [rate(label) for label in scope.labels(self.label, "Precision")]
 
 
 @dataclass(frozen=True)
-class AnsweredError(_Plain):
+class AnsweredError(PlainClaim):
     """An upper bound on the error among the answered examples, and a lower one on their share.
 
     Attributes:
@@ -127,17 +115,26 @@ class AnsweredError(_Plain):
 
 
 @dataclass(frozen=True)
-class Coverage(_Plain):
-    """Sets of classes, or intervals, that hold the target at least `level` of the time."""
+class Coverage(PlainClaim, Groupable):
+    """Sets of classes, or intervals, that hold the target at least `level` of the time.
+
+    Attributes:
+        level: The share of the examples that is to be covered.
+        by: Prove it within each group, as in `GroupError`. One threshold serves all the groups.
+        name: What the sentences call that grouping.
+    """
 
     level: float
+    _: KW_ONLY
+    by: Any = field(default=None, repr=False)
+    name: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.level is None:
             raise CertificateError("Coverage needs a level, such as 0.9")
         super().__post_init__()
 
-    def rates(self, scope: Scope) -> list[Rate]:
+    def overall_rates(self, scope: Scope) -> list[Rate]:
         holds = "set holds the true class" if scope.classes else "interval holds the true value"
         return [
             Rate(
@@ -150,54 +147,3 @@ class Coverage(_Plain):
                 is_monotone=True,
             )
         ]
-
-
-@dataclass(frozen=True, eq=False)
-class GroupError(ClaimSpec):
-    """An upper bound on the error in each group that occurs outside the bound's examples.
-
-    Attributes:
-        by: The group of each row of the data, or the name of a column of a DataFrame of inputs.
-        name: What the sentences call the grouping. By default the column's name, or "group".
-    """
-
-    by: Any = field(repr=False)
-    _: KW_ONLY
-    name: str | None = None
-    lists_groups = True
-
-    def rates(self, scope: Scope) -> list[Rate]:
-        scope.require_wrong("GroupError")
-        values = scope.column(self.by)
-        own = self.by if isinstance(self.by, str) else getattr(self.by, "name", None)
-        title = self.name or own or "group"
-        groups = sorted(set(values[scope.split.reference_rows.numpy()]))
-        counted = values[scope.split.counted_rows.numpy()]
-        require_few_groups(title, len(groups))
-
-        def rate(group: str) -> Rate:
-            members = torch.from_numpy(counted == group)
-            where = f"Where {title} is {repr(group) if group else 'missing'}"
-            return Rate(
-                name=f"error:{title}={group}",
-                words=(f"{where}, it is wrong at most", f"of the time{DECLINED_TOO}"),
-                among=lambda _: members,
-            )
-
-        rates = [rate(group) for group in groups]
-        if unlisted := sorted(set(counted) - set(groups)):
-            before, after = rates[-1].words
-            after += f". No claim covers {listed(unlisted)}, which only the bound's examples have"
-            rates[-1] = replace(rates[-1], words=(before, after))
-        return rates
-
-
-def require_few_groups(title: str, count: int) -> None:
-    if count > _MOST_GROUPS:
-        raise CertificateError(
-            f"{title} has {count:,} values, and each would get a claim. Join them into at most "
-            f"{_MOST_GROUPS} groups"
-        )
-
-
-STORABLE: dict[str, Any] = {k.__name__: k for k in (Recall, Precision, AnsweredError, Coverage)}

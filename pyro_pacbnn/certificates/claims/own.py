@@ -78,7 +78,7 @@ class Outcomes:
 
     @property
     def _positions(self) -> np.ndarray:
-        return self._scope.split.counted_rows[self._rows].numpy()
+        return self._decided.positions[self._rows].numpy()
 
     def _as_labels(self, values: Tensor) -> Any:
         values = values[self._rows]

@@ -1,18 +1,22 @@
-"""What every claim comes down to: the rate of a failure among some of the examples."""
+"""What every claim comes down to: the mean of a failure among some of the examples."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_pacbnn.certificates.claims.scales import Scale
 from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.data.subjects import require_aligned, row_labels
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.vocabulary import setting
+
+# Each value of a failure, with the number of times that it occurs.
+Tally = tuple[tuple[float, int], ...]
 
 DECLINED_TOO = ", declined examples included"
 _CLASSES_SHOWN = 20
@@ -29,6 +33,7 @@ class Decided:
         outputs: The log-probabilities of the classes, or the predicted number.
         answered: Whether the rule gives an answer.
         covered: Whether its set or interval holds the target.
+        positions: Where each row is in the data.
     """
 
     y: Tensor
@@ -37,6 +42,27 @@ class Decided:
     outputs: Tensor
     answered: Tensor
     covered: Tensor
+    positions: Tensor
+
+    def of_rows(self, rows: Tensor) -> "Decided":
+        return Decided(**{name: values[rows] for name, values in vars(self).items()})
+
+    def share_of(self, label: int) -> float:
+        """That of a class among the rows."""
+        return int((self.y == label).sum()) / max(1, len(self.y))
+
+
+@dataclass(frozen=True)
+class Group:
+    """The rows in which a grouping has one value, and the name of the rate that is taken there."""
+
+    title: str
+    value: str
+    rate: str
+
+    @property
+    def shown(self) -> str:
+        return repr(self.value) if self.value else "missing"
 
 
 def everyone(rows: Decided) -> Tensor:
@@ -44,40 +70,68 @@ def everyone(rows: Decided) -> Tensor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rate:
+class Rate(Scale):
     """One bound of a certificate.
 
     Attributes:
         words: Its sentence, before and after the amount.
         among: The rows that it is about.
-        failed: The rows that count against the model.
-        is_lower: Whether it is stated as a lower bound on one minus the rate.
+        failed: The rows that count against the model, or how far each does, from 0 to 1.
         target: The bound that is asked for, as it is stated.
         reads: The last threshold that it reads. The answer reads the prediction too.
         label: The class whose threshold its target moves.
         is_monotone: Whether `among` reads no threshold, and loosening its own adds no failure.
+        baseline: What learning nothing achieves on the rows, as it is stated.
+        group: The group that `among` lies in.
+        gap: The name of the gap of which it is one end.
+        is_implied: Whether another claim brought it along, so that it may be asked for too.
     """
 
     name: str
     words: tuple[str, str]
     among: Callable[[Decided], Tensor] = everyone
     failed: Callable[[Decided], Tensor] = lambda rows: rows.wrong
-    is_lower: bool = False
     target: float | None = None
-    reads: Literal["prediction", "answer", "set"] = "prediction"
+    reads: Literal["scores", "prediction", "answer", "set"] = "prediction"
     label: int | None = None
     is_monotone: bool = False
+    baseline: Callable[[Decided], float] | None = None
+    group: Group | None = None
+    gap: str | None = None
+    is_implied: bool = False
 
     @property
     def allowed_rate(self) -> float:
         """The rate of failures that meets the target."""
         assert self.target is not None
-        return 1 - self.target if self.is_lower else self.target
+        return self.failure(self.target)
+
+    @property
+    def is_a_recall(self) -> bool:
+        return self.is_monotone and self.label is not None
 
     def counts(self, rows: Decided) -> tuple[int, int]:
         """The failures, and the rows that they are among."""
+        if self.measure == "auc":
+            # Only as many pairs are independent as the smaller side has rows.
+            own = int(rows.y.eq(self.label or 0).sum())
+            pairs = min(own, len(rows.y) - own)
+            return round(float(self.failed(rows).mean()) * pairs), pairs
         among = self.among(rows)
-        return int((self.failed(rows) & among).sum()), int(among.sum())
+        return int((self.failed(rows).bool() & among).sum()), int(among.sum())
+
+    def tally(self, rows: Decided) -> Tally:
+        """What `counts` cannot say of a failure that is a matter of degree."""
+        if self.is_a_count:
+            return ()
+        failures = self.failed(rows)[self.among(rows)]
+        if self.measure == "auc":
+            return ((min(1.0, float(failures.mean())), self.counts(rows)[1]),)
+        values, times = failures.unique(return_counts=True)
+        return tuple(zip(values.tolist(), times.tolist(), strict=True))
+
+
+ERROR = Rate(name="error", words=("It is wrong at most", f"of the time{DECLINED_TOO}"))
 
 
 @dataclass(frozen=True)
@@ -124,17 +178,17 @@ class Scope:
                 f"{setting('tolerance')}, as losses.Tolerance(t) is"
             )
 
-    def column(self, by: Any) -> np.ndarray:
+    def column(self, by: Any, claim: str) -> np.ndarray:
         """A text for each row of the data, from a column's name or from an entry for each row."""
         if isinstance(by, str):
             if self.split.columns is None or by not in self.split.columns:
                 raise CertificateError(
-                    f"the inputs have no column {by!r}: give GroupError an entry for each row"
+                    f"the inputs have no column {by!r}: give {claim} an entry for each row"
                 )
             by = self.split.columns[by]
         else:
-            require_aligned(by, self.split.given, "GroupError")
-        return row_labels(by, len(self.split.examples), "GroupError")
+            require_aligned(by, self.split.given, claim)
+        return row_labels(by, len(self.split.examples), claim)
 
 
 class ClaimSpec:
@@ -142,11 +196,18 @@ class ClaimSpec:
 
     Attributes:
         reads_novelty: Whether it needs rows by which an input counts as familiar.
-        lists_groups: Whether it needs rows, other than the counted ones, to list its bounds by.
     """
 
     reads_novelty = False
-    lists_groups = False
+
+    @property
+    def grouping(self) -> Any:
+        """The `Groupable` whose groups it lists, from rows other than the counted ones, if any."""
+        return None
+
+    def grouped_by(self, by: Any, name: str) -> Self:
+        """For a claim with a `grouping`, the same claim with these groups."""
+        raise NotImplementedError
 
     def rates(self, scope: Scope) -> list[Rate]:
         """The bounds that it comes down to."""

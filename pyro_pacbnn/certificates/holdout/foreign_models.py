@@ -11,7 +11,7 @@ import torch
 from sklearn.base import BaseEstimator, is_classifier, is_regressor
 from sklearn.exceptions import NotFittedError
 
-from pyro_pacbnn.certificates.claims.kinds import Precision, Recall
+from pyro_pacbnn.certificates.claims import AUC, F1, Cost, Precision, Recall
 from pyro_pacbnn.certificates.holdout.proof import HoldOut
 from pyro_pacbnn.certificates.losses import Tolerance
 from pyro_pacbnn.certificates.proof import Terms
@@ -42,7 +42,7 @@ from pyro_pacbnn.wording import listed
 _ROWS_TRIED = 8
 _ROWS_PINNED = 32
 _MOVED = (
-    "A target has moved the thresholds. The bounds are about the predictions with these "
+    "The claims have moved the thresholds. The bounds are about the predictions with these "
     "thresholds, as `decide` gives them, and do not hold for the model's own."
 )
 
@@ -203,7 +203,8 @@ def _classes_of_a_function(
                 f"none of 0 to {columns - 1}: pass the label of each column as classes=[...]"
             )
         return tuple(range(columns))
-    asks_for_classes = any(isinstance(claim, Recall | Precision) for claim in request.claims)
+    asked = (claim.grouping or claim for claim in request.claims)
+    asks_for_classes = any(isinstance(c, Recall | Precision | F1 | AUC | Cost) for c in asked)
     may_be_labels = are_labels(values) or len(np.unique(y)) == 2 or _are_all_among(values, y)
     if request.task or asks_for_classes or (request.loss is None and may_be_labels):
         raise CertificateError(

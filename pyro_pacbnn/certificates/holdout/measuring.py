@@ -10,6 +10,7 @@ import torch
 from pyro_pacbnn._processes import Team
 from pyro_pacbnn._random import generator
 from pyro_pacbnn.certificates import assumptions
+from pyro_pacbnn.certificates.claims.cost import Cost
 from pyro_pacbnn.certificates.claims.kinds import AnsweredError
 from pyro_pacbnn.certificates.claims.own import Claim
 from pyro_pacbnn.certificates.claims.rates import ClaimSpec, Rate, Scope
@@ -76,6 +77,7 @@ class Measurement:
         start = starting_rule(loss, class_count, request.claims)
         has_wrong = has_classes or start.tolerance is not None
         scope = Scope(classes or tuple(range(class_count)), has_wrong, split)
+        start = _for_the_claims(start, request, scope)
         mean_loss = MeanLoss(loss, predictor, rows, split.counted, classes)
         positive("the width of the loss's range", mean_loss.limits[1] - mean_loss.limits[0])
         terms = Terms(
@@ -97,6 +99,7 @@ class Measurement:
             note=assumptions.note_on_labels(predictor.likelihood, several_targets),
             classes=tuple(c if isinstance(c, int | float) else str(c) for c in classes),
             columns=predictor.columns,
+            format=request.format,
         )
         return cls(terms, rows, _rates(request, scope), start, mean_loss)
 
@@ -125,6 +128,18 @@ def starting_rule(loss: Loss, class_count: int, claims: Sequence[ClaimSpec] = ()
     return replace(rule, confidence=answers.threshold or 0.0)
 
 
+def _for_the_claims(rule: Rule, request: Request, scope: Scope) -> Rule:
+    """A model declines the unsure only where a claim says how many it declines.
+
+    Up to format 5 it always did, and a recall then counted as finds what it never answered.
+    """
+    asks_for_answers = any(isinstance(claim, AnsweredError) for claim in request.claims)
+    if rule.offsets and not asks_for_answers and request.format > 5:
+        rule = replace(rule, top_probability=0.0, most_spread=1.0)
+    costs = [claim.of_the_classes(scope) for claim in request.claims if isinstance(claim, Cost)]
+    return replace(rule, costs=costs[0]) if costs else rule
+
+
 def _unknown_classes(predictor: Predictor, rows: ScoredRows) -> list[str]:
     unknown = int((rows.y < 0).sum()) if predictor.classes else 0
     caution = (
@@ -136,6 +151,8 @@ def _unknown_classes(predictor: Predictor, rows: ScoredRows) -> list[str]:
 
 def _rates(request: Request, scope: Scope) -> list[Rate]:
     rates = [rate for claim in request.claims for rate in claim.rates(scope)]
+    asked = {(rate.name, rate.target) for rate in rates if not rate.is_implied}
+    rates = [rate for rate in rates if not (rate.is_implied and (rate.name, rate.target) in asked)]
     for name, times in Counter(rate.name for rate in rates).items():
         if times > 1:
             raise CertificateError(f"the claim {name!r} is asked for twice: keep one of them")

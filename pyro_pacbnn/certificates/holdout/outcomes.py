@@ -56,7 +56,7 @@ def scored_rows(
         team.gathered(lambda: require_row_by_row(predictor, split.counted, scores))
     if split.is_declined is not None:
         scores = scores.declining(split.is_declined[split.counted_rows])
-    return ScoredRows(scores, y)
+    return ScoredRows(scores, y, split.counted_rows)
 
 
 def require_row_by_row(predictor: Predictor, examples: Examples, scores: Scores) -> None:

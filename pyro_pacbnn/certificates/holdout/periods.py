@@ -14,6 +14,7 @@ from pyro_pacbnn.data.timeline import Times
 from pyro_pacbnn.errors import TimeOrderError
 from pyro_pacbnn.predictors.rule import Rule
 from pyro_pacbnn.stats import series
+from pyro_pacbnn.wording import quantity
 
 BLOCKS = 5
 LOSS = "the loss"
@@ -84,7 +85,8 @@ def refusal(cause: str, periods: tuple[Period, ...], measurement: Measurement) -
     """It keeps the measurements, which are what shows a drift."""
     is_rate = named(measurement.terms.loss, measurement.terms.loss_settings).is_rate
     measured = "; ".join(
-        f"{p.risk:{'.1%' if is_rate else '.4g'}} from {p.start} to {p.end}" for p in periods
+        f"{format(p.risk, '.1%') if is_rate else quantity(p.risk, 4)} from {p.start} to {p.end}"
+        for p in periods
     )
     error = TimeOrderError(
         f"No certificate for these rows in time order: {cause} The "

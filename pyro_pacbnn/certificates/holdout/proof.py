@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, ClassVar, Self
 
 from torch import nn
 
 from pyro_pacbnn._processes import Team
 from pyro_pacbnn.certificates import rechecking
-from pyro_pacbnn.certificates.claims.results import ProvenClaim, stated_bound
+from pyro_pacbnn.certificates.claims.results import ProvenClaim
 from pyro_pacbnn.certificates.claims.thresholds import Search
 from pyro_pacbnn.certificates.holdout.measuring import Measurement
 from pyro_pacbnn.certificates.losses.choosing import is_a_count
@@ -26,13 +26,15 @@ from pyro_pacbnn.stats.inequalities import kl_inverse
 
 # Of the length of all outputs together. Rounding in float32 moves a projection far less.
 _SAME_OUTPUTS = 1e-5
+_OF_SOME_CLAIMS = ("measure", "span", "tally", "group", "gap", "baseline", "answers", "by_row")
 
 
 @dataclass(frozen=True, kw_only=True)
 class HoldOut(Proof[Sequence[Predictor]]):
     """The exact binomial tail of each count, at a level that pays for every choice that was made.
 
-    With J choices, K candidates, C bounds and G rules tried, the level is delta / (J K C G).
+    With J choices, K candidates, C bounds and a price G for the thresholds that were tried, the
+    level is delta / (J K C G).
 
     Attributes:
         draws: K, the number of candidates of which this one is the best.
@@ -45,7 +47,8 @@ class HoldOut(Proof[Sequence[Predictor]]):
         asked: The claims as they were passed.
         rule: The thresholds.
         grid: G, for the bound on the loss.
-        claims: The further bounds.
+        claims: The further bounds. A gap is there as its ends.
+        risk_by_row: Where subjects differ in size, the mean loss over all their rows.
         projections: The length of the model's outputs on the counted rows, and random sums of them.
     """
 
@@ -65,6 +68,7 @@ class HoldOut(Proof[Sequence[Predictor]]):
     rule: Rule = field(default=Rule(), repr=False)
     grid: int = field(default=1, repr=False)
     claims: tuple[ProvenClaim, ...] = field(default=(), repr=False)
+    risk_by_row: float | None = field(default=None, repr=False)
     projections: tuple[float, ...] = field(default=(), repr=False, compare=False)
 
     def proven(
@@ -78,7 +82,13 @@ class HoldOut(Proof[Sequence[Predictor]]):
         """This proof with its thresholds chosen, and with what they give on the counted rows."""
         terms = measurement.terms
         level = self._log_level(terms, len(measurement.rates), grid=1)
-        search = Search(measurement.rates, measurement.rows, measurement.start, level)
+        search = Search(
+            measurement.rates,
+            measurement.rows,
+            measurement.start,
+            level,
+            shares_equally=terms.format <= 5,
+        )
         loss = measurement.loss
         follows_rule = loss_follows_rule and loss.can_follow_the_rule
         return replace(
@@ -101,7 +111,7 @@ class HoldOut(Proof[Sequence[Predictor]]):
     def bound_of(self, claim: ProvenClaim, terms: Terms) -> float:
         """That of one of its claims, from the claim's counts."""
         level = self._log_level(terms, len(self.claims), claim.grid)
-        return stated_bound(max(claim.count, claim.allowed), claim.n, level, claim.is_lower)
+        return claim.stated_bound(claim.failure_bound(level))
 
     def recheck(
         self,
@@ -129,11 +139,11 @@ class HoldOut(Proof[Sequence[Predictor]]):
         subject = "this one fixed model"
         if not self.rule.is_moved:
             return subject
-        if self.grid > 1:
+        if self.grid > 1 or (self.rule.costs and terms.loss != "nll"):
             return f"{subject}, with the thresholds that it decides by,"
         if terms.loss == "nll":
             return f"{subject}, whose probabilities no threshold changes,"
-        return f"{subject}, before its thresholds are moved for the claims below,"
+        return f"{subject}, before its thresholds are moved for its claims,"
 
     def figures(self) -> dict[str, str]:
         rows = {}
@@ -147,8 +157,11 @@ class HoldOut(Proof[Sequence[Predictor]]):
 
     def stored(self) -> dict[str, Any]:
         entries = super().stored() | {"is_hold_out": self.is_hold_out}
-        if self.columns_with_gaps is None:  # As in every certificate up to format 4.
-            del entries["columns_with_gaps"]
+        entries["rule"] = _without_defaults(self.rule, ("most_spread", "costs"))
+        entries["claims"] = [_without_defaults(claim, _OF_SOME_CLAIMS) for claim in self.claims]
+        for name in ("columns_with_gaps", "risk_by_row"):
+            if entries[name] is None:
+                del entries[name]
         return entries
 
     def _require_whole(self) -> None:
@@ -167,7 +180,7 @@ class HoldOut(Proof[Sequence[Predictor]]):
     ) -> str:
         request = request_of(terms, again, candidates[0])
         # Where the loss did not pay for the thresholds, its sentence says that it ignores them.
-        follows_rule = self.grid > 1 or not self.rule.is_moved or terms.loss == "zero-one"
+        follows_rule = self.grid > 1 or not any(self.rule.offsets) or terms.loss == "zero-one"
 
         def measure(rounding: AbstractContextManager[Any] | None) -> tuple[HoldOut, Terms]:
             found = (Measurement.of(c, again.split, request, Team(), rounding) for c in candidates)
@@ -207,16 +220,18 @@ class HoldOut(Proof[Sequence[Predictor]]):
             )
 
     def _form(self) -> tuple[object, ...]:
-        """All that the request alone decides."""
-        claims = [(c.name, c.target, c.is_lower, c.grid) for c in self.claims]
-        rule = self.rule
-        return self.grid, claims, len(rule.offsets), rule.top_probability, rule.tolerance, rule.clip
+        """All that rounding does not change."""
+        claims = [
+            (c.name, c.target, c.is_lower, c.measure, c.span, c.gap, c.grid) for c in self.claims
+        ]
+        fixed = replace(self.rule, offsets=(), confidence=0.0, limit=None)
+        return self.grid, claims, len(self.rule.offsets), fixed
 
     def _measured_figures(self, terms: Terms) -> dict[str, float]:
         """All that was measured, in the loss's units, so that one tolerance fits them all."""
         shares = {}
         for claim in self.claims:
-            shares[f"bound on {claim.name}"] = claim.bound
+            shares[f"bound on the failures of {claim.name}"] = claim.failure(claim.bound)
             shares[f"share of failures of {claim.name}"] = claim.count / terms.n
             shares[f"share of examples of {claim.name}"] = claim.n / terms.n
             shares[f"best bound on {claim.name}"] = claim.alone or 0.0
@@ -239,4 +254,11 @@ def request_of(terms: Terms, again: Remeasuring, predictor: Predictor) -> Reques
         delta=terms.delta,
         choices=terms.choices,
         seed=terms.seed,
+        format=terms.format,
     )
+
+
+def _without_defaults(record: Any, optional: Sequence[str]) -> dict[str, Any]:
+    """An entry that says nothing is left out, so an earlier certificate is written as it was."""
+    defaults = {f.name: f.default for f in fields(record) if f.name in optional}
+    return {n: v for n, v in asdict(record).items() if n not in defaults or v != defaults[n]}

@@ -20,7 +20,7 @@ from pyro_pacbnn.data.timeline import ROW_ORDER, Timeline
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.predictors.base import Predictor
 from pyro_pacbnn.stats import series
-from pyro_pacbnn.wording import shown
+from pyro_pacbnn.wording import quantity, shown
 
 _FEWEST_SPACED_ROWS = 50
 _ATTEMPTS_AT_THE_TARGETS = 8
@@ -87,14 +87,20 @@ class InTimeOrder(HoldOut):
         return split.changed(held_rows=_timeline(split).later_rows[int(offset) :: self.spacing])
 
     def measured(self, measurement: Measurement, *, loss_follows_rule: bool = True) -> Self:
-        """Under `margins` the thresholds are stricter, and each bound pays as it did without."""
+        """Under `margins` the thresholds are stricter, and a free one pays as it did without."""
         proof = super().measured(measurement, loss_follows_rule=loss_follows_rule)
         claims = proof.claims
         if self.margins:
             stricter = replace(measurement, rates=[*map(self._tightened, measurement.rates)])
             proof = super().measured(stricter, loss_follows_rule=loss_follows_rule)
             claims = tuple(
-                replace(plain, count=strict.count, n=strict.n, mean_size=strict.mean_size)
+                replace(
+                    strict,
+                    target=plain.target,
+                    allowed=plain.allowed,
+                    alone=plain.alone,
+                    needed=plain.needed,
+                )
                 for plain, strict in zip(claims, proof.claims, strict=True)
             )
         bounded = (replace(c, bound=proof.bound_of(c, measurement.terms)) for c in claims)
@@ -106,8 +112,8 @@ class InTimeOrder(HoldOut):
 
     def bound_of(self, claim: ProvenClaim, terms: Terms) -> float:
         by_counts = super().bound_of(claim, terms)
-        by_blocks = self._by_blocks(self.claim_rates.get(claim.name, ()), terms)
-        return min(by_counts, 1 - by_blocks) if claim.is_lower else max(by_counts, by_blocks)
+        by_blocks = claim.stated_bound(self._by_blocks(self.claim_rates.get(claim.name, ()), terms))
+        return min(by_counts, by_blocks) if claim.is_lower else max(by_counts, by_blocks)
 
     def condition(self) -> str:
         order = "" if self.time == ROW_ORDER else f" in the order of {shown(self.time)}"
@@ -119,7 +125,7 @@ class InTimeOrder(HoldOut):
         )
 
     def figures(self) -> dict[str, str]:
-        risks = ", ".join(f"{period.risk:.3g}" for period in self.periods)
+        risks = ", ".join(quantity(period.risk, 3) for period in self.periods)
         rows = sum(period.rows for period in self.periods)
         spacing = f"{self.spacing:,}, in {rows:,} later rows"
         return super().figures() | {"spacing": spacing, "by period": risks}
@@ -142,7 +148,7 @@ class InTimeOrder(HoldOut):
             risks = terms.scaled(stored.risk), terms.scaled(period.risk)
             rechecking.require_close("risk of a period", *risks, absolute=2 / period.rows)
         for claim in self.claims:
-            bounds = claim.bound, found.bound_of(claim, terms)
+            bounds = claim.failure(claim.bound), claim.failure(found.bound_of(claim, terms))
             rechecking.require_close(f"bound on {claim.name}", *bounds, absolute=0.005)
         return f"{said}, and the risk of each period matches too"
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn.errors import CertificateError
+from pyro_pacbnn.wording import quantity
 
 SHIPPED: dict[str, type["Loss"]] = {}
 
@@ -103,8 +104,9 @@ def within_limits(name: str, values: Tensor, count: int, low: float, high: float
     inside = (values >= low) & (values <= high)
     if not inside.all():
         raise CertificateError(
-            f"the loss {name!r} returned {values[~inside][0]:g}, outside its declared range "
-            f"[{low:g}, {high:g}]. Clip it, or declare its true range"
+            f"the loss {name!r} returned {quantity(float(values[~inside][0]), 6)}, outside its "
+            f"declared range [{quantity(low)}, {quantity(high)}]. Clip it, or declare its true "
+            "range"
         )
     return values.flatten()
 

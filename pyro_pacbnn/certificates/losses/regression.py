@@ -8,6 +8,7 @@ from pyro_pacbnn._checks import require_positive
 from pyro_pacbnn.certificates.losses.base import Loss, mean_per_example
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.likelihoods import Gaussian
+from pyro_pacbnn.wording import quantity
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class ClippedSquaredError(Loss):
         outside = (targets < self.low - rounding) | (targets > self.high + rounding)
         if outside.any():
             raise CertificateError(
-                f"the target {targets[outside][0]:g} lies outside the declared range "
-                f"[{self.low:g}, {self.high:g}]. If no range is known in advance, certify "
+                f"the target {quantity(float(targets[outside][0]), 6)} lies outside the declared "
+                f"range {self._range}. If no range is known in advance, certify "
                 "losses.Tolerance or losses.CappedSquaredError"
             )
         return ClippedSquaredError.unchecked(self, likelihood, outputs, targets)
@@ -50,11 +51,15 @@ class ClippedSquaredError(Loss):
         return _squared_error(likelihood, outputs, targets)
 
     def promise(self, amount: str, several_targets: bool) -> str:
-        clipped = f"with predictions clipped to [{self.low:g}, {self.high:g}]"
+        clipped = f"with predictions clipped to {self._range}"
         return f"{_mean_square(several_targets)}, {clipped}, of {amount}"
 
     def assumptions(self, likelihood: Gaussian) -> list[str]:
-        return [f"Every target lies in [{self.low:g}, {self.high:g}], a range known in advance."]
+        return [f"Every target lies in {self._range}, a range known in advance."]
+
+    @property
+    def _range(self) -> str:
+        return f"[{quantity(self.low)}, {quantity(self.high)}]"
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,8 @@ class CappedSquaredError(Loss):
         return self.cap * square / (self.cap + square)
 
     def promise(self, amount: str, several_targets: bool) -> str:
-        return f"{_mean_square(several_targets)}, with each one capped at {self.cap:g}, of {amount}"
+        capped = f"with each one capped at {quantity(self.cap)}"
+        return f"{_mean_square(several_targets)}, {capped}, of {amount}"
 
 
 @dataclass(frozen=True)
@@ -107,7 +113,7 @@ class Tolerance(Loss):
 
     def promise(self, amount: str, several_targets: bool) -> str:
         misses = "misses any of an example's targets" if several_targets else "misses"
-        return f"{misses} by more than {self.tolerance:g} {amount} of the time"
+        return f"{misses} by more than {quantity(self.tolerance)} {amount} of the time"
 
 
 def _squared_error(likelihood: Gaussian, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -1,8 +1,11 @@
 """The terms of a certificate about a BNN: its rows, its assumptions, and its stream of draws."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+
+from torch import nn
 
 from pyro_pacbnn._random import derive_seed
 from pyro_pacbnn.certificates import assumptions
@@ -19,6 +22,7 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.dry_run import matched, prepare, require_bnn, require_untransformed
 from pyro_pacbnn.model.likelihoods import Poisson, StudentT
 from pyro_pacbnn.model.priors.patterns import some_names
+from pyro_pacbnn.nets.tables import TableFeatures
 from pyro_pacbnn.predictors.base import platform_of
 
 _KNOWN_GUIDES = ("pyro.infer.autoguide", "pyro_pacbnn.")
@@ -94,7 +98,7 @@ def terms_again(stored: Terms, risks: Risks, split: Split) -> Terms:
 def assumptions_of(bnn: BNN) -> list[str]:
     """What the audit cannot check about this model."""
     listed = []
-    if given := bnn.provenance.given:
+    if given := _of_the_user(bnn.net, bnn.provenance.given):
         listed.append(
             f"The pretrained or fixed values of {some_names(given)} do not depend on the bound's "
             "examples."
@@ -116,6 +120,13 @@ def assumptions_of(bnn: BNN) -> list[str]:
     if inner is not None and not type(inner).__module__.startswith(_KNOWN_GUIDES):
         listed.append("The hand-written guide samples from the densities that it reports.")
     return [*listed, assumptions.EXACT_ARITHMETIC]
+
+
+def _of_the_user(net: nn.Module, given: Sequence[str]) -> list[str]:
+    """Our table network's constants come from the first part, and mean nothing to a reader."""
+    layers = ((name, layer) for name, layer in net.named_modules() if type(layer) is TableFeatures)
+    ours = {full for name, layer in layers for full, _ in layer.named_buffers(name)}
+    return [name for name in given if name not in ours]
 
 
 def _has_own_prior(bnn: BNN) -> bool:

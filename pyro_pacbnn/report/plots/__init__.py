@@ -6,6 +6,7 @@ None changes matplotlib's settings, and names from the user's data are always dr
 from pyro_pacbnn.report.plots._bounds import bound_curve, certificate_parts, training_curves
 from pyro_pacbnn.report.plots._claims import claims
 from pyro_pacbnn.report.plots._comparison import comparison
+from pyro_pacbnn.report.plots._evidence import evidence
 from pyro_pacbnn.report.plots.classification import (
     declined_examples,
     entropy,
@@ -26,6 +27,7 @@ __all__ = [
     "comparison",
     "declined_examples",
     "entropy",
+    "evidence",
     "interval_coverage",
     "layers",
     "predicted_against_observed",

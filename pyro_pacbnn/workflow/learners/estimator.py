@@ -1,12 +1,18 @@
 """Any scikit-learn estimator as a learner."""
 
 from dataclasses import dataclass
+from inspect import Parameter, signature
+from typing import Any
 
+from sklearn import get_config
 from sklearn.base import BaseEstimator
+from sklearn.pipeline import Pipeline
+from torch import Tensor
 
 from pyro_pacbnn.certificates.holdout.foreign_models import estimator_predictor
 from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.split import TrainingPart
+from pyro_pacbnn.errors import UsageError
 from pyro_pacbnn.predictors.foreign import EstimatorPredictor
 from pyro_pacbnn.predictors.gaps import columns_with_gaps
 from pyro_pacbnn.workflow.learners.cloning import unfitted_clone
@@ -22,7 +28,21 @@ class EstimatorLearner:
         x, y = train.examples.take(slice(None))
         with_gaps = columns_with_gaps(x)  # Before a model that works in place fills them in.
         fitted = unfitted_clone(self.estimator)
-        fitted.fit(x, y)
+        fitted.fit(x, y, **_weighing(fitted, train.examples.row_weights))
         predictor = estimator_predictor(fitted, column_names(x))
         predictor.columns_with_gaps = with_gaps
         return predictor
+
+
+def _weighing(estimator: BaseEstimator, weights: Tensor | None) -> dict[str, Any]:
+    """The keyword by which its `fit` takes the weights. In a `Pipeline` the last step does."""
+    if weights is None:
+        return {}
+    steps = []
+    while isinstance(estimator, Pipeline) and not get_config()["enable_metadata_routing"]:
+        name, estimator = estimator.steps[-1]
+        steps.append(name)
+    parameters = signature(estimator.fit).parameters.values()
+    if not any(p.name == "sample_weight" or p.kind is Parameter.VAR_KEYWORD for p in parameters):
+        raise UsageError(f"{type(estimator).__name__} takes no weights: leave them out")
+    return {"__".join([*steps, "sample_weight"]): weights.numpy()}

@@ -1,0 +1,1 @@
+"""Watching a certificate's claims on rows that are labelled after deployment."""

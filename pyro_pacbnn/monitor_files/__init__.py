@@ -1,0 +1,1 @@
+"""`pacbnn monitor`: files of newly labelled rows, for the monitor of a folder."""
