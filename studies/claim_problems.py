@@ -68,17 +68,19 @@ def failure_bounds(certificate: pb.Certificate) -> dict[str, float]:
     return {"error": certificate.bound, **stated}
 
 
-def held_out(data: Any, *asked: Any, bounds: int, **options: Any) -> pb.Certificate:
+def held_out(
+    data: Any, *asked: Any, bounds: int, each: float = DELTA, **options: Any
+) -> pb.Certificate:
     certificate = pb.certify(
         IDENTITY,
         data,
         held_out=True,
         claims=asked,
-        delta=bounds * DELTA,
+        delta=bounds * each,
         independent=True,
         **options,
     )
-    assert 1 + len(certificate.claims) == bounds
+    assert 1 + len(certificate.proof.stored()["claims"]) == bounds
     return certificate
 
 

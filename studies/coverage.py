@@ -14,7 +14,14 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from studies import claim_faults, claim_problems, foreign_problems, time_problems
+from studies import (
+    claim_faults,
+    claim_problems,
+    foreign_problems,
+    monitor_problems,
+    score_problems,
+    time_problems,
+)
 from studies import coverage_faults as faults
 from studies import coverage_problems as problems
 from studies.coverage_problems import DELTA, DELTA_MC, SAMPLE_SIZE
@@ -23,6 +30,9 @@ from studies.runner import Cell, Plot, Preset, Result, Table, cell, new_figure
 CERTIFICATES = ("classification", "priors", "learned priors", "own code", "regression")
 CLAIMS = {
     "claims on classes": claim_problems.of_classes,
+    "claims on scores": score_problems.of_scores,
+    "claims within groups": score_problems.of_groups,
+    "another prevalence": score_problems.of_another_prevalence,
     "claims on intervals": claim_problems.of_intervals,
     "claims by subject": claim_problems.of_subjects,
     "claims of posteriors": claim_problems.of_posteriors,
@@ -46,6 +56,9 @@ FAULTS = {
     "rate averaged within subjects": claim_faults.rate_averaged_within_subjects,
     "columns selected on all rows": foreign_problems.selection_on_all_rows,
     "series counted as independent": time_problems.series_counted_as_independent,
+    "pairs counted as the AUC's n": score_problems.pairs_counted_as_examples,
+    "gap between upper bounds": score_problems.gap_between_upper_bounds,
+    "monitor's test repeated, unpaid": monitor_problems.at_the_bound,
 }
 # The smaller a fault, the more trials it takes to show.
 _TRIALS = {
@@ -56,6 +69,7 @@ _TRIALS = {
     "count left by ties": 4000,
     "claims in time order": 100,
     "series counted as independent": 200,
+    "monitor's test repeated, unpaid": 200,
 }
 PROBLEMS: dict[str, tuple[Callable[[int], problems.Trial], float]] = {
     "classification": (problems.classification, DELTA),
@@ -123,7 +137,11 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table | Pl
     note = "One fixed model and sample, 8 passes. The truth is the exact Gibbs empirical risk."
     yield Table("monte-carlo", "The Monte Carlo step alone", rows("Monte Carlo step"), [note])
     planted = [{"fault": fault, **row} for fault in FAULTS for row in rows(fault)]
-    note = "Each faulty row should be rejected, and each sound one should hold."
+    note = (
+        "Each faulty row should be rejected, and each sound one should hold. For the monitor, a "
+        "failure is a false alarm: the bound is its threshold, and the truth the highest evidence, "
+        "both as logarithms."
+    )
     yield Table("faults", "Planted faults", planted, [note])
 
     figure, (ax,) = new_figure(panel=(6.4, 5.2))

@@ -14,12 +14,14 @@ import typer
 from pyro_pacbnn.cli.flags import Flags
 from pyro_pacbnn.errors import TrainingError
 from pyro_pacbnn.vocabulary import speaking
+from pyro_pacbnn.wording import quantity
 
+# The label of each, and whether it is a rate.
 _METRICS = {
-    "error": ("error", ".2%"),
-    "nll": ("NLL", ".4g"),
-    "rmse": ("RMSE", ".4g"),
-    "coverage": ("inside the 90% interval", ".1%"),
+    "error": ("error", True),
+    "nll": ("NLL", False),
+    "rmse": ("RMSE", False),
+    "coverage": ("inside the 90% interval", True),
 }
 _PREDICTORS = {"gibbs": "one draw of the weights (Gibbs)", "average": "average of the draws"}
 
@@ -76,25 +78,31 @@ def say_certified(certificate: str, thresholds: Sequence[str], out: Path) -> Non
 def _test_lines(test: dict[str, Any], certificate: dict[str, Any]) -> list[str]:
     rows = {
         label: ", ".join(
-            f"{name} {value:{form}}"
-            for metric, (name, form) in _METRICS.items()
+            f"{name} {_written(value, is_rate)}"
+            for metric, (name, is_rate) in _METRICS.items()
             if (value := test[predictor].get(metric)) is not None
         )
         for predictor, label in _PREDICTORS.items()
     }
     if certificate["predictor"] != "gibbs" or certificate["loss"] != "zero-one":
-        form = ".2%" if certificate["loss"] in ("zero-one", "tolerance") else ".4g"
-        certified = {"what the certificate bounds": f"{test['risk']:{form}}"}
+        is_rate = certificate["loss"] in ("zero-one", "tolerance")
+        certified = {"what the certificate bounds": _written(test["risk"], is_rate)}
         if "answered" in test:
             certified["share answered"] = f"{test['answered']:.1%}"
         rows = certified | rows
-    if certificate.get("grid", 1) > 1:  # The draws' own figures are not of the moved thresholds.
+    rule = certificate.get("rule") or {}
+    # The draws' own figures are not of the moved thresholds.
+    if certificate.get("grid", 1) > 1 or rule.get("costs"):
         rows = {label: text for label, text in rows.items() if label not in _PREDICTORS.values()}
     examples = f"{test['examples']:,} test examples"
     if test.get("rows") == "counted":
         examples = f"the {test['examples']:,} rows that the certificate counts"
     heading = f"Measured on {examples}, with {test['draws']} draws:"
     return [heading, *(f"  {label:<33}{figures}" for label, figures in rows.items())]
+
+
+def _written(value: float, is_rate: bool) -> str:
+    return f"{value:.2%}" if is_rate else quantity(value, 4)
 
 
 def _estimate_line(estimate: dict[str, Any]) -> str:

@@ -18,7 +18,7 @@ from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior
 from pyro_pacbnn.paper.estimates.estimate import Estimate
 from pyro_pacbnn.report import plots
 from pyro_pacbnn.report._measurements import BINS, LEVEL, Measurements
-from pyro_pacbnn.report.plots._claims import answers
+from pyro_pacbnn.report.plots._claims import answers, on_one_scale
 from pyro_pacbnn.report.plots._periods import periods
 from pyro_pacbnn.uncertainty.classification import ClassificationPrediction
 from pyro_pacbnn.uncertainty.evaluation import Labelled
@@ -53,9 +53,7 @@ def picture(title: str, caption: str, plot: Callable[..., Any], height: float = 
     return Picture(title, caption, source)
 
 
-def of_bounds(
-    certificate: Certificate | None, estimate: Estimate | None, measured: Measurements | None
-) -> Iterator[Picture]:
+def of_bounds(certificate: Certificate | None, measured: Measurements | None) -> Iterator[Picture]:
     if certificate is not None and certificate.periods:
         yield picture(
             "The error of each period" if certificate.is_rate else "The loss of each period",
@@ -63,19 +61,20 @@ def of_bounds(
             "like them, which a trend would put in doubt.",
             partial(periods, certificate),
         )
-    if certificate is not None and certificate.claims:
+    if certificate is not None and (charted := on_one_scale(certificate)):
         yield picture(
             "The claims",
             "Each bar runs from what was measured on the certificate's examples to what is proven. "
             "The fewer examples a claim has, the longer its bar.",
             partial(plots.claims, certificate),
-            max(_HEIGHT, 1 + 0.22 * len(certificate.claims)),
+            max(_HEIGHT, 1 + 0.22 * len(charted)),
         )
     if certificate is not None and measured is not None and measured.decisions is not None:
         yield picture(
             "Error against the share answered",
             "The curve and the dot are measured on the test examples. The curve answers the "
-            "surest first, and the dot is the certified rule, which also declines unfamiliar ones.",
+            "surest first. The dot is the certified rule, which declines unfamiliar ones, and the "
+            "unsure only under a claim about its answers.",
             partial(answers, measured.decisions, certificate),
         )
     if certificate is not None:
@@ -89,6 +88,9 @@ def of_bounds(
             "seeing only some examples.",
             partial(plots.certificate_parts, certificate, measured=risk),
         )
+
+
+def of_the_estimate(estimate: Estimate | None) -> Iterator[Picture]:
     if estimate is not None:
         yield picture(
             "The estimated gap against λ",

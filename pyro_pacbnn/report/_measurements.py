@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyro_pacbnn.certificates.certificate import Certificate
+from pyro_pacbnn.certificates.claims.thresholds import ScoredRows
 from pyro_pacbnn.certificates.losses.base import SHIPPED
 from pyro_pacbnn.certificates.on_test_data import fixed_model_risk, scored
 from pyro_pacbnn.certificates.pac_bayes.gibbs import Gibbs
@@ -39,7 +40,12 @@ _RATES = ("error", "ece", "coverage")
 
 @dataclass(frozen=True, eq=False)
 class Measurements:
-    """One prediction of the test examples. `risk` is the certified quantity on them, if known."""
+    """One prediction of the test examples.
+
+    Attributes:
+        risk: The certified quantity on them, if it is known.
+        certified: The scores that the certified function gives them, if it has a rule.
+    """
 
     bnn: BNN
     examples: Examples
@@ -50,6 +56,7 @@ class Measurements:
     risk: float | None
     risk_is_rate: bool
     decisions: pd.DataFrame | None
+    certified: ScoredRows | None
 
     @classmethod
     def of(
@@ -74,8 +81,11 @@ class Measurements:
         if certificate is not None:
             risk = _certified_risk(bnn, certificate, examples, prediction, y, scores)
         is_rate = certificate is not None and certificate.is_rate
-        decisions = None if certificate is None else _decisions(certificate, examples, is_declined)
-        return cls(bnn, examples, prediction, y, threshold, scores, risk, is_rate, decisions)
+        rows = decisions = None
+        if certificate is not None and certificate.function is not None and certificate.rule:
+            rows = scored(certificate.function.predictor, examples, is_declined)
+            decisions = _decisions(certificate, rows)
+        return cls(bnn, examples, prediction, y, threshold, scores, risk, is_rate, decisions, rows)
 
     @property
     def risk_text(self) -> str:
@@ -127,16 +137,11 @@ class Measurements:
         )
 
 
-def _decisions(
-    certificate: Certificate, examples: Examples, is_declined: Tensor | None
-) -> pd.DataFrame | None:
+def _decisions(certificate: Certificate, rows: ScoredRows) -> pd.DataFrame | None:
     """What the certified rule does with each example, where one can be right or wrong."""
     rule = certificate.rule
-    if rule is None or certificate.function is None or certificate.several_targets:
+    if rule is None or certificate.several_targets or not (rule.offsets or rule.tolerance):
         return None
-    if not (rule.offsets or rule.tolerance):
-        return None
-    rows = scored(certificate.function.predictor, examples, is_declined)
     decided = rows.under(rule, "answer")
     sure = rule.chance_right(rows.scores)
     columns = {"wrong": decided.wrong, "answered": decided.answered, "sure": sure}

@@ -1,4 +1,4 @@
-"""report.html: what is certified, then what is only estimated, then the plots, in one file."""
+"""report.html: what is certified, then what is only measured, then the plots, in one file."""
 
 from collections.abc import Sequence
 from importlib.resources import files
@@ -17,6 +17,7 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior
 from pyro_pacbnn.paper.estimates.estimate import Estimate
 from pyro_pacbnn.report import _figures, diagnostics
+from pyro_pacbnn.report._audit import Audit, of_the_columns
 from pyro_pacbnn.report._measurements import Measurements
 
 
@@ -36,6 +37,7 @@ def write_report(
     target_name: str | None = None,
     image_shape: Sequence[int] | None = None,
     threshold: float | None = None,
+    importances: pd.Series | None = None,
     notes: Sequence[str] = (),
     draws: int = 20,
     seed: int = 0,
@@ -56,6 +58,7 @@ def write_report(
         target_name: What is predicted.
         image_shape: To show inputs as images where they are not [N, C, H, W] already.
         threshold: As in `abstain`. The default is 0.5, or 0.75 for two classes.
+        importances: How much the model relies on each column of a table.
         notes: Sentences to add at the end.
         draws: As in `predict`.
         seed: As in `predict`.
@@ -67,8 +70,11 @@ def write_report(
         )
     fitted = bnn.prior if isinstance(bnn.prior, FittedPrior) else None
     layers = diagnostics.layers(bnn, draws=draws, seed=seed)
+    audit = None
+    if certificate is not None and measured is not None and measured.certified is not None:
+        audit = Audit.of(certificate, measured.certified, class_names)
     figures = {
-        "The bounds": _figures.of_bounds(certificate, estimate, measured),
+        "The bounds": _figures.of_bounds(certificate, measured),
         "Predictions on the test examples": _figures.of_predictions(
             measured, class_names, target_name, image_shape
         ),
@@ -81,6 +87,9 @@ def write_report(
         title=title,
         certificate=certificate,
         estimate=estimate,
+        estimate_figures=list(_figures.of_the_estimate(estimate)),
+        audit=audit,
+        audit_figures=[*(audit.curves() if audit else ()), *of_the_columns(importances)],
         measured=measured,
         is_counted=is_counted,
         figures={heading: list(group) for heading, group in figures.items()},

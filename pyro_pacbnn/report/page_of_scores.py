@@ -10,7 +10,9 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from pyro_pacbnn.certificates.certificate import Certificate
+from pyro_pacbnn.certificates.claims.thresholds import ScoredRows
 from pyro_pacbnn.report import _figures
+from pyro_pacbnn.report._audit import Audit
 from pyro_pacbnn.report.page import write_page
 from pyro_pacbnn.report.plots._axes import BLUE, GREY, RED, percent, plain
 
@@ -36,11 +38,13 @@ def write_report_of_scores(
     target_name: str,
     thresholds: Sequence[str],
     scores: ScoresShown | None,
+    counted: ScoredRows,
     notes: Sequence[str],
 ) -> None:
     """The page of `write_report`, with the rule in sentences in place of all about a network."""
+    audit = Audit.of(certificate, counted, None)
     figures = {
-        "The bounds": list(_figures.of_bounds(certificate, None, None)),
+        "The bounds": list(_figures.of_bounds(certificate, None)),
         "The scores": list(_of_scores(scores, certificate, target_name)),
     }
     write_page(
@@ -49,7 +53,10 @@ def write_report_of_scores(
         certificate=certificate,
         thresholds=thresholds,
         estimate=None,
+        audit=audit,
+        audit_figures=list(audit.curves()) if audit else [],
         measured=None,
+        is_counted=True,
         figures=figures,
         weights=0,
         class_names=list(certificate.classes),

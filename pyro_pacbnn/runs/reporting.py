@@ -4,6 +4,7 @@ Their sizes come from a count of operations, not from the clock, so a seed repea
 """
 
 import math
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from pyro_pacbnn.predictors.foreign import UNKNOWN_LABEL
 from pyro_pacbnn.runs import folder
 from pyro_pacbnn.runs.stored import is_the_digits
 from pyro_pacbnn.sampling.kl import kl
+from pyro_pacbnn.tables.encode.table_inputs import TableInputs
 from pyro_pacbnn.uncertainty.evaluation import evaluate
 from pyro_pacbnn.uncertainty.predicting import predict
 from pyro_pacbnn.workflow.certified_model import CertifiedModel
@@ -34,6 +36,8 @@ from pyro_pacbnn.workflow.settings import Settings
 _BUDGET = 3e11  # Operations in the forward passes of one step: some seconds on one core.
 _DRAWS = 20
 _ESTIMATE_DRAWS = 30  # The fewest that give a Pareto k.
+_FEWEST_SHUFFLED = 50
+_MOST_SHUFFLED = 1000
 _TEST_METRICS = ("error", "nll", "ece", "rmse", "coverage")
 
 
@@ -107,11 +111,32 @@ def write_reports(
         class_names=class_names,
         target_name=model.encoder.target,
         image_shape=(8, 8) if is_the_digits(plan) else None,
+        importances=shown and _importances(model, shown, passes),
         notes=(*notes, *remarks),
         draws=_DRAWS,
         seed=seed,
     )
     return {"estimate": estimate and estimate.to_dict(), "notes": [*inputs.notes, *remarks]}
+
+
+def _importances(model: CertifiedModel, test: Pair, passes: int) -> pd.Series | None:
+    """For a table of several columns, if there are rows enough within the budget."""
+    from pyro_pacbnn.report._audit import column_importances
+
+    inputs = model.encoder.inputs
+    certificate = model.proven[None]
+    if not isinstance(inputs, TableInputs) or certificate.function is None:
+        return None
+    affordable = passes // (max(1, certificate.members) * len(inputs.columns))
+    if len(inputs.columns) < 2 or affordable < _FEWEST_SHUFFLED or model.settings.features:
+        return None
+    ends = list(accumulate(column.width for column in inputs.columns))
+    columns = {
+        c.name: slice(end - c.width, end) for c, end in zip(inputs.columns, ends, strict=True)
+    }
+    seed = model.settings.seed
+    x, y = _sample(test, min(affordable, _MOST_SHUFFLED), seed)
+    return column_importances(certificate.function.predictor, x, y, columns, seed)
 
 
 def _unseen_examples(inputs: Inputs, settings: Settings) -> Pair | None:

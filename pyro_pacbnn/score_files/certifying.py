@@ -7,6 +7,7 @@ from typing import Any
 
 from pyro_pacbnn import __version__
 from pyro_pacbnn._files import write_json
+from pyro_pacbnn.certificates import on_test_data
 from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.runs import folder
 from pyro_pacbnn.runs.description import relative_path
@@ -102,7 +103,8 @@ def _report(
     from pyro_pacbnn.report.page_of_scores import ScoresShown, write_report_of_scores
 
     system = scored.predictor.model
-    rows = certificate.proof.counted(scored.split).counted_rows.numpy()
+    split = certificate.proof.counted(scored.split)
+    rows = split.counted_rows.numpy()
     scores = None
     if system.kind in ("one score", "numbers"):
         threshold = thresholds.values.get("predict_positive_from")
@@ -115,5 +117,6 @@ def _report(
         target_name=scored.target.name,
         thresholds=thresholds.sentences,
         scores=scores,
+        counted=on_test_data.scored(scored.predictor, split.counted),
         notes=notes,
     )

@@ -1,13 +1,16 @@
 import base64
+import re
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
 import torch
+from sklearn.metrics import confusion_matrix
 from torch import nn
 
 import pyro_pacbnn as pb
 from pyro_pacbnn._random import seeded
+from pyro_pacbnn.report._audit import column_importances
 from pyro_pacbnn.report._measurements import Measurements
 from pyro_pacbnn.report.page import write_report
 
@@ -114,3 +117,40 @@ def test_the_figure_beside_a_certificate_is_of_its_own_loss_and_predictor(loss, 
     measured = Measurements.of(bnn, data, certificate, 0.5, draws=50, seed=0)
     tolerance = 1e-6 if predictor == "draw" else 0.01
     assert measured.risk == pytest.approx(certificate.empirical_risk, abs=tolerance)
+
+
+def test_an_auditor_gets_the_claims_the_mistakes_and_the_curves(tmp_path):
+    bnn = pb.BNN(LINEAR, pb.priors.Gaussian(1.0))
+    pb.fit(bnn, (X, Y), epochs=10, lr=0.1, progress=False)
+    names = [NAME, "b", "c"]
+    asked = [pb.claims.Recall(NAME), pb.claims.Cost(1 - torch.eye(3))]
+    certificate = pb.certify(bnn, (X, Y), claims=asked, classes=names)
+    path = tmp_path / "report.html"
+    estimate = pb.gradient_bound(bnn, (X, Y), draws=3)
+    write_report(path, title="", bnn=bnn, certificate=certificate, estimate=estimate, test=(X, Y))
+    page = Page(path)
+    recall = certificate.claims[0]
+    assert page.text.index(recall.statement) < page.text.index(certificate.statement)
+    assert f"Measured: {recall.about(recall.measured)}, on {recall.n}" in page.text
+    assert f"ROC curve for “{NAME}”" in page.text and "b" not in page.tags
+    html = path.read_text(encoding="utf-8")
+    cells = re.findall(
+        r"<td[^>]*>(\d+)</td>", html.partition("Confusion")[2].partition("</table")[0]
+    )
+    predicted = certificate.decide(X).prediction.map(names.index)
+    assert list(map(int, cells)) == confusion_matrix(Y, predicted).ravel().tolist()
+    assert "gradient bound" not in html.partition('<details id="research">')[0]
+
+
+def test_the_column_that_a_model_relies_on_matters_most():
+    net = nn.Linear(4, 1)
+    with torch.no_grad():
+        net.weight.copy_(torch.tensor([[1.0, 1.0, 0.5, 0.0]]))
+        net.bias.zero_()
+        x = torch.randn(4000, 4, generator=torch.Generator().manual_seed(0))
+        y = net(x)[:, 0] + x[:, 3]
+    predictor = pb.certify(net, (x, y), held_out=True).function.predictor
+    columns = {"pair": slice(0, 2), "half": slice(2, 3), "unused": slice(3, 4)}
+    # Shuffling adds twice a column's variance, to a squared error of 1.
+    found = column_importances(predictor, x, y, columns, seed=0).to_dict()
+    assert found == pytest.approx({"pair": 4, "half": 0.5, "unused": 0}, rel=0.1)

@@ -7,15 +7,16 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from pyro_pacbnn.certificates.certificate import Certificate
+from pyro_pacbnn.certificates.claims.results import ProvenClaim
 from pyro_pacbnn.report.plots._axes import BLUE, GREEN, GREY, RED, axes_or_new, percent, plain, say
 
 _ABOVE: Any = {"loc": "lower right", "bbox_to_anchor": (1, 1), "ncols": 4, "frameon": False}
 
 
 def claims(certificate: Certificate, *, ax: Axes | None = None) -> Axes:
-    """Each claim's proven bound, beside its measured rate and its target."""
+    """Each claim's proven bound, beside its measured value and its target. A cost is left out."""
     ax = axes_or_new(ax)
-    proven = certificate.claims
+    proven = on_one_scale(certificate)
     if not proven:
         return say(ax, "This certificate has no claims.")
     at = np.arange(len(proven))
@@ -34,6 +35,11 @@ def claims(certificate: Certificate, *, ax: Axes | None = None) -> Axes:
     ax.xaxis.set_major_formatter(percent())
     ax.legend(**_ABOVE, columnspacing=0.6, handletextpad=0)
     return ax
+
+
+def on_one_scale(certificate: Certificate) -> list[ProvenClaim]:
+    """The claims whose values lie between 0 and 1."""
+    return [claim for claim in certificate.claims if claim.measure != "cost"]
 
 
 def answers(decisions: pd.DataFrame, certificate: Certificate, *, ax: Axes) -> Axes:
