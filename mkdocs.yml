@@ -10,6 +10,7 @@ nav:
   - gallery.md
   - goals.md
   - claims.md
+  - monitoring.md
   - any-model.md
   - related-rows.md
   - tables.md
