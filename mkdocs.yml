@@ -6,27 +6,34 @@ theme:
   features: [content.code.copy]
 nav:
   - index.md
-  - tutorial.md
-  - gallery.md
   - goals.md
-  - claims.md
-  - monitoring.md
-  - any-model.md
-  - related-rows.md
-  - tables.md
-  - pretrained.md
-  - priors.md
-  - comparing.md
-  - training.md
-  - gpu.md
-  - bounds.md
-  - estimates.md
-  - uncertainty.md
-  - command-line.md
-  - data.md
-  - records.md
-  - studies.md
-  - performance.md
+  - gallery.md
+  - Study priors and bounds:
+      - tutorial-priors.md
+      - How to:
+          - priors.md
+          - training.md
+          - comparing.md
+          - uncertainty.md
+          - gpu.md
+      - Reference:
+          - bounds.md
+          - estimates.md
+          - studies.md
+          - records.md
+          - performance.md
+  - Ship a guarantee:
+      - tutorial.md
+      - How to:
+          - claims.md
+          - tables.md
+          - any-model.md
+          - pretrained.md
+          - related-rows.md
+          - monitoring.md
+      - Reference:
+          - command-line.md
+          - data.md
   - api.md
   - architecture.md
 validation:

@@ -23,6 +23,10 @@ _METRICS = {
     "rmse": ("RMSE", False),
     "coverage": ("inside the 90% interval", True),
 }
+_ASSUMED = (
+    "This assumes independent examples, and settings that were chosen without seeing the counted "
+    "ones. {} lists every assumption."
+)
 _PREDICTORS = {"gibbs": "one draw of the weights (Gibbs)", "average": "average of the draws"}
 
 
@@ -52,7 +56,12 @@ def summary_text(summary: dict[str, Any], out: Path) -> str:
     """The result of a run: what is proven, then what is measured, then what is estimated."""
     from pyro_pacbnn import Certificate
 
-    lines = ["", *str(Certificate.from_dict(summary["certificate"])).splitlines()]
+    certificate = Certificate.from_dict(summary["certificate"])
+    report = out / "report.html"
+    first, *others = certificate.sentences
+    lines = ["", f"Certificate. {first}", *others]
+    lines += [f"Caution: {caution}" for caution in certificate.cautions]
+    lines.append(_ASSUMED.format(report.name if report.exists() else "certificate.json"))
     for further in map(Certificate.from_dict, summary["further_certificates"].values()):
         lines += ["", f"A separate certificate, with a delta of its own. {further.statement}"]
     if summary["kl"]["kind"] == "monte-carlo":
@@ -61,7 +70,6 @@ def summary_text(summary: dict[str, Any], out: Path) -> str:
         lines += ["", *_test_lines(summary["test"], summary["certificate"])]
     if summary["estimate"]:
         lines += ["", _estimate_line(summary["estimate"])]
-    report = out / "report.html"
     where = f"The report is {report}." if report.exists() else f"The run is in {out}."
     lines += ["", f"Took {summary['seconds']['wall']:.0f} s. {where}"]
     return "\n".join(map(_wrapped, lines))
@@ -106,11 +114,10 @@ def _written(value: float, is_rate: bool) -> str:
 
 
 def _estimate_line(estimate: dict[str, Any]) -> str:
-    diverges = " for typical draws from the prior; its formula is infinite for this network"
+    diverges = ", for typical draws from the prior" if estimate["diverges"] else ""
     return (
-        "The paper's estimate (Theorem 2), which guarantees nothing: the NLL on new data exceeds "
-        f"that on the training data by up to {estimate['gap']:.3g} nats"
-        f"{diverges if estimate['diverges'] else ''}."
+        "The paper's estimate, which guarantees nothing: the NLL on new data exceeds that on the "
+        f"training data by up to {estimate['gap']:.3g} nats{diverges}."
     )
 
 
