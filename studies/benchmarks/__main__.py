@@ -8,6 +8,7 @@ from studies.benchmarks.any_model import boosting_costs
 from studies.benchmarks.estimators import estimator_race
 from studies.benchmarks.inference import ensemble_costs, full_certificate, inference_costs
 from studies.benchmarks.memory import memory_growth
+from studies.benchmarks.monitor import monitor_costs
 from studies.benchmarks.problems import DEVICE
 from studies.benchmarks.race import time_to_an_elbo
 from studies.benchmarks.training import final_elbos, precision_times, step_times
@@ -19,6 +20,7 @@ PARTS = {
     "certificate": full_certificate,
     "ensemble": ensemble_costs,
     "boosting": boosting_costs,
+    "monitor": monitor_costs,
     "memory": memory_growth,
     "estimators": estimator_race,
 }

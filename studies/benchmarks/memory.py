@@ -2,7 +2,7 @@
 
 import multiprocessing
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 
 import psutil
@@ -37,6 +37,22 @@ class Endless(Dataset[tuple[Tensor, Tensor]]):
         return self.x[row % 1000], self.y[row % 1000]
 
 
+def with_peak(work: Callable[[], object]) -> tuple[float, float]:
+    """Its seconds, and the peak resident size above that at its start, in MB."""
+    process = psutil.Process()
+    finished = threading.Event()
+    resident = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not finished.wait(0.01):
+            resident.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    time = seconds(work)
+    finished.set()
+    return time, (max(resident) - resident[0]) / 1e6
+
+
 def measure(call: str, examples: int, count: int) -> Row:
     bnn = pb.BNN(PROBLEMS["784-300-10"].build()).to(DEVICE)
 
@@ -47,22 +63,13 @@ def measure(call: str, examples: int, count: int) -> Row:
         return pb.gradient_bound(bnn, loader, draws=count)
 
     work(10)  # Imports and caches are not what is measured.
-    process, finished = psutil.Process(), threading.Event()
-    resident = [process.memory_info().rss]
-
-    def watch() -> None:
-        while not finished.wait(0.01):
-            resident.append(process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    time = seconds(lambda: work(examples))
-    finished.set()
+    time, megabytes = with_peak(lambda: work(examples))
     return {
         "call": call,
         "examples": examples,
         "draws or passes": count,
         "seconds": time,
-        "peak above start, MB": (max(resident) - resident[0]) / 1e6,
+        "peak above start, MB": megabytes,
     }
 
 
