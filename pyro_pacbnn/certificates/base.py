@@ -45,14 +45,8 @@ class CertificateBase(ABC):
         trivial = self._promise("about", self.trivial_risk, ROUND_HALF_EVEN)
         sentence += f" Measured on the same examples, the best constant answer {trivial}."
         if self.vacuous and self._claims():
-            sentence += " So only the other claims say anything for this model."
-        return f"{sentence} {self.note}".rstrip()
-
-    @property
-    def confidence(self) -> str:
-        """The probability that all of it holds, in per cent and rounded down."""
-        percent = 100 * (1 - Decimal(repr(self._stated_delta())))
-        return significant_digits(percent, 12, ROUND_FLOOR) + "%"
+            sentence += " So this bound by itself shows no skill."
+        return " ".join([sentence, *self._remarks(), self.note]).rstrip()
 
     @property
     def heading_of_claims(self) -> str:
@@ -83,7 +77,9 @@ class CertificateBase(ABC):
         return {"bound": rounded(self.bound, 4), meaning: quantity(self.trivial_risk, 4)}
 
     def _opening(self) -> str:
-        return f"With {self.confidence} confidence, on {self._population()} from the same source,"
+        percent = 100 * (1 - Decimal(repr(self._stated_delta())))
+        confidence = significant_digits(percent, 12, ROUND_FLOOR)
+        return f"With {confidence}% confidence, on {self._population()} from the same source,"
 
     def _stated_delta(self) -> float:
         return self.delta
@@ -99,6 +95,10 @@ class CertificateBase(ABC):
 
     def _conditions(self) -> list[str]:
         """Sentences without which the promise would mislead."""
+        return []
+
+    def _remarks(self) -> list[str]:
+        """Measurements without which it would."""
         return []
 
     def _claims(self) -> list[str]:

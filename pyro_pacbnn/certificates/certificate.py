@@ -29,6 +29,8 @@ from pyro_pacbnn.predictors.rule import Rule
 from pyro_pacbnn.storage import migrations
 from pyro_pacbnn.wording import quantity
 
+_EQUAL_SUBJECTS = "Each subject weighs the same, so the rate over all rows may be far worse."
+
 PROOFS: dict[str, type[Proof[Any]]] = {
     proof.kind: proof for proof in (HoldOut, InTimeOrder, UpdatedEnsemble, OneDraw, Gibbs)
 }
@@ -206,7 +208,9 @@ class Certificate(Terms, CertificateBase):
         """
         names = self.classes or range(len(self.rule.offsets if self.rule else ()))
         labels = (self.function and self.function.classes) or names
-        return at_prevalence(shares, recalls_of(self.claims, names, labels), self.confidence)
+        recalls = recalls_of(self.claims, names, labels)
+        conditions = self._conditions() + ([_EQUAL_SUBJECTS] if self.by_subject else [])
+        return at_prevalence(shares, recalls, self._opening(), conditions)
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for JSON. The certified function is left out."""
@@ -251,18 +255,17 @@ class Certificate(Terms, CertificateBase):
 
     def _conditions(self) -> list[str]:
         conditions = [self.proof.condition()]
-        if self.risk_by_row is not None:
-            by_row = self._promise("about", self.risk_by_row, ROUND_HALF_EVEN)
-            conditions.append(
-                f"Subjects differ in size: measured over all their rows, it {by_row}."
-            )
-        elif self.by_subject and not isinstance(self.proof, HoldOut):
-            conditions.append("Each subject weighs the same, so the rate over rows may be higher.")
         if self.distinct:
             conditions.append("That is among distinct rows: one of each set of equal rows counts.")
         if self.independent:
             conditions.append("It rests on the caller's word that the rows are independent.")
         return [sentence for sentence in conditions if sentence]
+
+    def _remarks(self) -> list[str]:
+        if self.risk_by_row is not None:
+            by_row = self._promise("about", self.risk_by_row, ROUND_HALF_EVEN)
+            return [f"Subjects differ in size: measured over all their rows, the model {by_row}."]
+        return [_EQUAL_SUBJECTS] if self.by_subject and not isinstance(self.proof, HoldOut) else []
 
     def _subject(self) -> str:
         return self.proof.subject(self)

@@ -24,20 +24,22 @@ class AtPrevalence:
         shares: The share of each class.
         error: An upper bound on the error.
         precision: For each class that occurs, a lower bound on its precision.
-        confidence: That of the certificate, in words.
+        opening: How the certificate's sentence begins: with its confidence and its population.
+        conditions: What the certificate says of its rows.
     """
 
     shares: dict[Any, float]
     error: float
     precision: dict[Any, float]
-    confidence: str = field(repr=False)
+    opening: str = field(repr=False)
+    conditions: tuple[str, ...] = field(repr=False)
 
     @property
     def statement(self) -> str:
         """The bounds in words, rounded to the safe side."""
         mix = ", ".join(f"{quantity(100 * s, 6)}% {label!r}" for label, s in self.shares.items())
         said = [
-            f"With {self.confidence} confidence, where the examples are {mix}, it is wrong at most "
+            f"{self.opening} but mixed as {mix}, it is wrong at most "
             f"{rounded(self.error, 3, ROUND_CEILING, 100)}% of the time{DECLINED_TOO}.",
             *(
                 f"When it predicts {label!r}, it is right at least "
@@ -47,6 +49,7 @@ class AtPrevalence:
             f"Always predicting the commonest class would be wrong "
             f"{quantity(100 * (1 - max(self.shares.values())), 3)}% of the time.",
             "This assumes that the examples of each class are like the certified ones.",
+            *self.conditions,
         ]
         return " ".join(said)
 
@@ -55,7 +58,10 @@ class AtPrevalence:
 
 
 def at_prevalence(
-    shares: Mapping[Any, float], recalls: Mapping[Any, ProvenClaim], confidence: str
+    shares: Mapping[Any, float],
+    recalls: Mapping[Any, ProvenClaim],
+    opening: str,
+    conditions: Sequence[str],
 ) -> AtPrevalence:
     """With u_c the bound on class c's misses, the error is at most the sum of share_c u_c.
 
@@ -76,7 +82,7 @@ def at_prevalence(
         false_alarms = math.fsum(part for other, part in missed.items() if other != label)
         precision[label] = found / round_up(found + false_alarms)
     error = min(1.0, round_up(math.fsum(missed.values())))
-    return AtPrevalence(shares, error, precision, confidence)
+    return AtPrevalence(shares, error, precision, opening, tuple(conditions))
 
 
 def recalls_of(

@@ -48,7 +48,8 @@ _CLAIM = (
     "Also prove recall:CLASS, precision:CLASS, f1:CLASS, auc:CLASS, answered-error, or "
     "cost:TRUE/PREDICTED=10,... A target follows =, as in recall:ill=0.9 or coverage=0.95. "
     "by:COLUMN:CLAIM proves error, a recall, a precision or a coverage in each group, and "
-    "gap:COLUMN:CLAIM its largest gap. no-automatic drops a rare class's own claims. Repeatable."
+    "gap:COLUMN:CLAIM its largest gap. In a run, no-automatic drops a rare class's own "
+    "claims. Repeatable."
 )
 _BACKBONE = (
     "A frozen pretrained network that reads the images or the text: a model on the Hugging Face "
@@ -336,7 +337,7 @@ def monitor(
         Number, option("The chance of ever raising a false alarm. Default: 0.05.", "P")
     ] = None,
     state: Annotated[Text, option("Where the state is kept. Default: DIR/monitor.", "DIR")] = None,
-    batch: Annotated[Text, option("A name for these rows. Default: the file's.", "NAME")] = None,
+    batch: Annotated[Text, option("A name for these rows, if they are very few.", "NAME")] = None,
     data: Annotated[Text, option("The run's data, if it has subjects and moved.", "FILE")] = None,
     net: shared.OwnNet = None,
     prior: shared.OwnPrior = None,

@@ -1,27 +1,23 @@
 """A file of new rows as the parts that a monitor counts."""
 
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.certificates.monitoring.batches import Part
 from pyro_pacbnn.certificates.monitoring.watchlist import Watchlist
 from pyro_pacbnn.data.timeline import ROW_ORDER
 from pyro_pacbnn.data.user_rows import quick_keys
-from pyro_pacbnn.errors import DataError
-from pyro_pacbnn.predictors.base import Scores
 from pyro_pacbnn.tables.encode.encoder import Encoder
 from pyro_pacbnn.tables.encode.labels import Labels
 from pyro_pacbnn.tables.encode.spellings import like_the_labels, taken_literally
 from pyro_pacbnn.tables.encode.table_inputs import TableInputs
 from pyro_pacbnn.tables.encode.target_cells import absent_targets, as_target
 from pyro_pacbnn.tables.encode.targets import quantities
-from pyro_pacbnn.tables.read.cells import Cells, name_key
+from pyro_pacbnn.tables.read.cells import Cells
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.table import Table
@@ -57,7 +53,7 @@ class NewRows:
         )
         for source in self._sources(path, options):
             target = self._target(source)
-            part = Part(self._scores(source), self._keys(source), np.full(len(source), np.nan))
+            part = self._unlabelled(replace(source, target=None))
             if target is None:
                 self.notes[:] = [f"{path.name} has no labels under {shown(self._target_name)}."]
                 yield part
@@ -97,11 +93,14 @@ class NewRows:
             options = replace(options, target=self.certified.target)
             yield read_arrays_or_images(path, predictor.encoder, options)
 
-    def _scores(self, source: Source) -> Scores:
+    def _unlabelled(self, source: Source) -> Part:
         predictor = self._predictor
+        unknown = np.full(len(source), np.nan)
         if isinstance(predictor, ScoresInATable):
-            return predictor(source.inputs)
-        return predictor.scores_and_notes(replace(source, target=None))[0]
+            values = predictor.as_read(source.inputs)
+            return Part(predictor.inner(values), quick_keys(values), unknown)
+        scores = predictor.scores_and_notes(source)[0]
+        return Part(scores, quick_keys(predictor.as_read(source)), unknown)
 
     def _target(self, source: Source) -> Cells | None:
         table = source.inputs
@@ -139,29 +138,3 @@ class NewRows:
         is_timed = self.certificate.spacing > 1 and time != ROW_ORDER
         times = groupings.times(source, time).values if is_timed else None
         return replace(part, groups=groups, subjects=subjects, times=times)
-
-    def _keys(self, source: Source) -> np.ndarray:
-        """The same for the same rows, however the file is written."""
-        inputs = source.inputs
-        if isinstance(inputs, np.ndarray):
-            return quick_keys(inputs)
-        if isinstance(inputs, tuple):
-            return quick_keys([hashlib.sha256(file.read_bytes()).hexdigest() for file in inputs])
-        if not isinstance(inputs, Table):
-            raise DataError("These inputs cannot be told from those of another batch.")
-        target = {id(cells) for cells in inputs.named(self._target_name)}
-        others = (cells for cells in inputs.columns if id(cells) not in target)
-        keys = np.zeros(len(source), dtype=np.uint64)
-        for cells in sorted(others, key=lambda cells: name_key(cells.name)):
-            keys = pd.util.hash_array(keys ^ _hashes(cells))
-        return keys
-
-
-def _hashes(cells: Cells) -> np.ndarray:
-    """Of each row's number, or else of its text. All gaps are alike."""
-    hashes = pd.util.hash_array(np.nan_to_num(cells.values) + 0.0)
-    is_text = np.isnan(cells.values)
-    texts = cells.texts.filter(is_text).to_numpy(zero_copy_only=False)
-    texts = np.where(cells.is_missing[is_text], "", texts).astype(object)
-    hashes[is_text] = pd.util.hash_array(texts)
-    return hashes[cells.codes]

@@ -41,7 +41,7 @@ def watch_file(
         options: How to read them.
         state: The monitor's own folder. By default it lies inside `home`, outside its manifest.
         false_alarm: As in `Monitor`.
-        batch: A name for these rows. By default it is that of the file.
+        batch: A name for these rows.
         data: Where the certified data is now, for the ids of its subjects.
         own_code: `net`, `prior` and `backbone`, as in `load_run`.
     """
@@ -62,7 +62,8 @@ def watch_file(
         known = _subjects_in(original, rows.group, certified)
         monitor = Monitor(certificate, false_alarm, path=path, known_subjects=known)
     source = Path(file).expanduser()
-    monitor.take(rows.parts(source, options, monitor.watchlist), batch or source.name)
+    stamp = f"{source.name}, {source.stat().st_mtime_ns}" if source.exists() else None
+    monitor.take(rows.parts(source, options, monitor.watchlist), batch, stamp)
     _draw(monitor, path / PLOT)
     return monitor, [*rows.notes, f"The plot of the evidence is {path / PLOT}."]
 

@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from pyro_pacbnn import __version__
 from pyro_pacbnn.data.examples import Examples
+from pyro_pacbnn.data.frames import in_order
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.model.likelihoods import Categorical, Gaussian
 from pyro_pacbnn.sampling.rounding import ANY_PLATFORM, SUMMED_OTHERWISE, CoarseRounding
@@ -113,6 +115,10 @@ class Predictor(ABC):
     def device(self) -> torch.device:
         """Where it computes."""
         return torch.device("cpu")
+
+    def as_read(self, x: Any) -> Any:
+        """What it reads of a batch, without running a model. Equal rows give equal values."""
+        return in_order(x, self.columns) if isinstance(x, pd.DataFrame) else x
 
     def for_counting(self) -> Callable[[Any], Scores]:
         """The same function for one pass over the counted rows, by a shortcut if it has one."""

@@ -103,7 +103,7 @@ class Rule:
             # Beyond the least cost of the true class, so that it has a logarithm.
             costs = merits.new_tensor(self.costs)
             regrets = costs - costs.amin(1, keepdim=True)
-            regrets = regrets / regrets.amax().clamp_min(_LEAST_REGRET)
+            regrets = regrets / regrets.max().clamp_min(_LEAST_REGRET)
             merits = -(merits.exp() @ regrets).clamp_min(_LEAST_REGRET).log()
         return merits + merits.new_tensor(self.offsets)
 

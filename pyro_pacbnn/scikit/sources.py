@@ -9,7 +9,7 @@ import pandas as pd
 from pyro_pacbnn.certificates.claims.rates import ClaimSpec
 from pyro_pacbnn.certificates.row_structure import RowStructure
 from pyro_pacbnn.data.related.copies import keys_of_user_rows
-from pyro_pacbnn.data.subjects import require_aligned
+from pyro_pacbnn.data.subjects import require_aligned, subjects_column
 from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.tables.encode.columns import checked_numbers
 from pyro_pacbnn.tables.encode.target_cells import in_unit, unit_of
@@ -19,7 +19,7 @@ from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.totals import find_total
 from pyro_pacbnn.tables.read.typed import frame_table
-from pyro_pacbnn.workflow.claims import grouping_columns
+from pyro_pacbnn.workflow.claims import LISTED, grouping_columns
 from pyro_pacbnn.workflow.related_rows import COPIES
 
 SUBJECTS = "(groups)"
@@ -124,17 +124,23 @@ def with_groupings(
             groupings = {}
         else:
             title = claim.grouping.title
-            groupings = {title: claim.grouping.by}
-            claim = claim.grouped_by(title, title)
+            column = subjects_column(claim.grouping.by, X)
+            groupings = {column or LISTED + title: column or claim.grouping.by}
+            claim = claim.grouped_by(column or LISTED + title, title)
         for name, by in groupings.items():
             if name in source.beside or not _are_equal(given.setdefault(name, by), by):
-                raise CertificateError(f"two groupings are called {name!r}: give one a name")
+                title = name.removeprefix(LISTED)
+                raise CertificateError(f"two groupings are called {title!r}: give one a name")
         asked.append(claim)
     beside = dict(source.beside)
     for name, by in given.items():
         values = _values(by, X, source.options)
         is_read = isinstance(values, Cells)
-        beside[name] = values if is_read else as_cells(name, values, len(source), source.options)
+        beside[name] = (
+            values
+            if is_read
+            else as_cells(name.removeprefix(LISTED), values, len(source), source.options)
+        )
     return replace(source, beside=beside), tuple(asked)
 
 

@@ -11,7 +11,6 @@ import torch
 from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.data.subjects import require_aligned
 from pyro_pacbnn.errors import DataError
-from pyro_pacbnn.wording import listed
 
 UNWEIGHTED = (
     "The weights shaped training alone, and no row's weight was fitted to other rows. In every "
@@ -46,7 +45,12 @@ class Weights:
         if self.of_rows is None:
             return np.ones(rows)
         require_aligned(self.of_rows, (X, None), "sample_weight")
-        weights = np.asarray(self.of_rows, dtype=np.float64)
+        try:
+            weights = np.asarray(self.of_rows, dtype=np.float64)
+        except (TypeError, ValueError):
+            raise DataError(
+                "sample_weight takes a number for each row, and no column's name."
+            ) from None
         if weights.shape not in ((), (rows,)):
             raise DataError(
                 f"sample_weight needs one entry for each of the {rows:,} rows, and has shape "
@@ -67,7 +71,7 @@ class Weights:
         codes, labels = pd.factorize(y)
         if unknown := [label for label in weights if label not in labels.tolist()]:
             raise DataError(
-                f"class_weight names {unknown[0]!r}, and the classes are {listed(labels, 20)}."
+                f"class_weight names {unknown[0]!r}, and the classes are {labels.tolist()[:20]}."
             )
         by_label = np.array([weights.get(label, 1.0) for label in labels.tolist()], dtype=float)
         return _checked(by_label, "class_weight")[codes]

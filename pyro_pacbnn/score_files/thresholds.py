@@ -18,6 +18,7 @@ from pyro_pacbnn.tables.read.limits import MAX_MAGNITUDE
 from pyro_pacbnn.workflow.scoring_system import ScorePredictor, ScoresInATable
 
 FORMAT = 1
+FORMAT_WITH_COSTS = 2
 
 
 @dataclass(frozen=True)
@@ -190,7 +191,8 @@ def _of_a_score_per_class(asked: _Asked) -> Thresholds:
         "set_share_from": least_in_a_set,
     }
     if rule.costs:
-        values["costs"] = list(map(list, rule.costs))
+        # A program that knows only the offsets must not take them for the whole rule.
+        values |= {"format": FORMAT_WITH_COSTS, "costs": list(map(list, rule.costs))}
     return Thresholds(values, sentences)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pyro_pacbnn.certificates import claims as kinds
-from pyro_pacbnn.certificates.claims.groups import groupings_of, require_few_groups
+from pyro_pacbnn.certificates.claims.groups import ReadColumn, groupings_of, require_few_groups
 from pyro_pacbnn.certificates.claims.rates import ClaimSpec
 from pyro_pacbnn.errors import UsageError
 from pyro_pacbnn.tables.encode.spellings import name_like
@@ -15,7 +15,9 @@ from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import listed
 
 NO_AUTOMATIC = "no-automatic"
-_RARE_SHARE = 0.1
+# Before the name of a grouping that was given row by row, and so is no column of the inputs.
+LISTED = "(listed) "
+RARE_SHARE = 0.1
 # The claim, and the sign that may stand before its level in place of "=".
 _KINDS: dict[str, tuple[Any, str]] = {
     "recall": (kinds.Recall, ">"),
@@ -61,7 +63,7 @@ def for_a_rare_class(
         alike = (claim for claim in claims if isinstance(claim, _KINDS[kind][0]))
         return any(claim.label is None or claim.label == labels[name] for claim in alike)
 
-    rare = [name for i, name in enumerate(labels) if (first_labels == i).mean() < _RARE_SHARE]
+    rare = [name for i, name in enumerate(labels) if (first_labels == i).mean() < RARE_SHARE]
     wanted = [(kind, name) for name in rare for kind in ("recall", "precision")]
     return tuple(f"{kind}:{name}" for kind, name in wanted if not is_asked(kind, name))
 
@@ -83,8 +85,10 @@ def parse_claims(
         try:
             claim = _of_a_text(given, labels) if isinstance(given, str) else given
             for name in grouping_columns([claim]):
-                require_few_groups(name, len({*columns[name]}))
-                claim = claim.grouped_by(columns[name], claim.grouping.title)
+                values = columns[name]
+                require_few_groups(claim.grouping.title, len({*values}))
+                by = values if name.startswith(LISTED) else ReadColumn(name, values)
+                claim = claim.grouped_by(by, claim.grouping.title)
         except ValueError as error:
             raise UsageError(f"{setting('claims')} {given}: {error}.") from None
         claims.append(claim)

@@ -1,9 +1,13 @@
 """A predictor behind its encoder, so that it takes the user's own tables, texts and images."""
 
+import hashlib
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 
 from pyro_pacbnn._guard import in_full_precision
@@ -11,7 +15,9 @@ from pyro_pacbnn._warn import warn_of_cautions
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.predictors.base import OuterPredictor, Predictor, Scores
 from pyro_pacbnn.tables.encode.encoder import Encoder
+from pyro_pacbnn.tables.encode.table_inputs import TableInputs
 from pyro_pacbnn.tables.read.source import Source
+from pyro_pacbnn.tables.read.table import Table
 from pyro_pacbnn.workflow.backbones import Embedder, recorded
 from pyro_pacbnn.workflow.networks import apply_features
 from pyro_pacbnn.workflow.new_inputs import InputReader
@@ -62,3 +68,19 @@ class EncodedPredictor(OuterPredictor):
         parts = [self.inner(apply_features(self.settings.features, chunk)) for chunk in chunks]
         scores = Scores.joined(parts).declining(torch.from_numpy(encoded.is_declined))
         return scores, (*source.notes, *encoded.notes)
+
+    def as_read(self, x: Any) -> Any:
+        """The encoded inputs. A backbone's features round by the batch, so there the raw ones."""
+        source = x if isinstance(x, Source) else self.reader.source(x, self.encoder)
+        inputs = source.inputs
+        if isinstance(inputs, tuple):
+            return [hashlib.sha256(_content(image)).hexdigest() for image in inputs]
+        if self.encoder.backbone is None:
+            return self.encoder.encode(source).x
+        if isinstance(self.encoder.inputs, TableInputs) and isinstance(inputs, Table):
+            return pd.DataFrame({c.name: c.strings() for c in self.encoder.inputs.match(inputs)})
+        return inputs
+
+
+def _content(image: Any) -> bytes:
+    return image.read_bytes() if isinstance(image, Path) else np.asarray(image).tobytes()

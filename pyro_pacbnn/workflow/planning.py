@@ -15,6 +15,7 @@ from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.errors import UsageError
 from pyro_pacbnn.stats.binomial import examples_for_power
 from pyro_pacbnn.wording import quantity
+from pyro_pacbnn.workflow.claims import RARE_SHARE
 from pyro_pacbnn.workflow.defaults import first_share
 
 _CLOSEST = 2e-3  # Nearer to the target than this share of its failures, it takes millions of them.
@@ -54,7 +55,7 @@ def rows_needed(
     share: float | None = None,
     power: float = 0.8,
     delta: float = 0.05,
-    other_claims: int = 0,
+    other_claims: int | None = None,
     choices: int = 1,
 ) -> RowsNeeded:
     """How many labelled rows it takes to prove a target, if the model is as good as you expect.
@@ -68,13 +69,15 @@ def rows_needed(
             Without it, `counted` and `total` are known only for a coverage of all rows.
         power: The chance that the target is then met.
         delta: As in `certify`.
-        other_claims: How many other bounds the certificate will have, beside that on its loss. A
-            class under 10% gets two, its recall and its precision, unless they are asked for.
+        other_claims: How many other bounds the certificate will have, beside that on its loss. By
+            default there are none, but for the precision that a class under 10% gets by itself.
         choices: As in `certify`.
     """
     for name, value in {"power": power, "delta": delta}.items():
         require_probability(name, value)
     require_count("choices", choices)
+    if other_claims is None:
+        other_claims = int(type(claim) is Recall and share is not None and share < RARE_SHARE)
     require_count("other_claims + 1", other_claims + 1)
     if share is not None and not 0 < share <= 1:
         raise UsageError(f"share must be above 0 and at most 1, not {share}")

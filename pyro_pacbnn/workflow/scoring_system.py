@@ -210,7 +210,10 @@ class ScoresInATable(Predictor):
         self.likelihood = self.inner.likelihood
 
     def __call__(self, x: Any) -> Scores:
-        return self.inner(self.system.values(x if isinstance(x, Table) else self._table(x)))
+        return self.inner(self.as_read(x))
+
+    def as_read(self, x: Any) -> np.ndarray:
+        return self.system.values(x if isinstance(x, Table) else self._table(x))
 
     @property
     def system(self) -> ScoringSystem:

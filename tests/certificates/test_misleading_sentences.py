@@ -49,7 +49,7 @@ def test_the_claims_come_first_and_a_precision_is_set_beside_the_base_rate():
     heading, recall, precision, error = str(model.certificate_).splitlines()[:4]
     assert "95% confidence" in heading and "It finds at least 9" in recall
     assert "no better than the base rate" in precision
-    assert "wrong at most" in error and "only the other claims say anything" in error
+    assert "wrong at most" in error and "by itself shows no skill" in error
     assert model.certificate_.vacuous and "vacuous" not in str(model.certificate_)
 
 
@@ -74,8 +74,12 @@ def test_subjects_of_unequal_size_get_the_rates_over_their_rows_too():
     certificate = certify((x, torch.ones(len(ids)).long()), claims.Recall(1), groups=ids)
     assert certificate.empirical_risk == pytest.approx(10 / 300)
     assert certificate.risk_by_row == pytest.approx(500 / 790)
-    assert "over all their rows, it is wrong about 63.3% of the time" in certificate.statement
+    assert (
+        "over all their rows, the model is wrong about 63.3% of the time" in certificate.statement
+    )
     assert "over all rows, not subjects, it is 36.7%" in certificate.claims[0].statement
+    mixed = str(certificate.at_prevalence({1: 1.0}))
+    assert "random row of a new subject" in mixed and "over all rows may be far worse" in mixed
     assert certify(scored(200), groups=np.arange(200) // 2).risk_by_row is None
 
 

@@ -211,3 +211,41 @@ def test_a_certificate_of_fresh_weights_cannot_be_watched():
     certificate = pb.certify(pb.BNN(torch.nn.Linear(1, 2)), scored(100), passes=1)
     with pytest.raises(pb.CertificateError, match="one fixed function"):
         pb.Monitor(certificate)
+
+
+def test_a_certificate_about_distinct_rows_cannot_be_watched():
+    with pytest.raises(pb.CertificateError, match="cannot tell a copy"):
+        pb.Monitor(of_a_network(distinct=True))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("learner", ["logistic", "network"])
+def test_a_grouping_is_read_from_a_column_only_if_it_is_that_column(learner):
+    x, y = patients(600, 0)
+    asked = [claims.GroupError(x["marker"] > 1), claims.Recall("ill", by=x["ward"], name="site")]
+    model = pb.CertifiedClassifier(LogisticRegression(), asked)
+    if learner == "network":
+        model = pb.BNNClassifier(asked, net="linear", epochs=20, options={"lr": 0.1})
+    monitor = pb.Monitor(model.fit(x, y))
+    x, y = patients(300, 1)
+    with pytest.raises(pb.DataError, match="'marker' were given row by row"):
+        monitor.update(x, y)
+    counts = monitor.update(x, y, by={"marker": x["marker"] > 1}).table()["n"]
+    assert counts["error:marker=True"] == (x["marker"] > 1).sum()
+    assert counts["recall:ill:site=2"] == ((x["ward"] == 2) & (y == "ill")).sum()
+    assert monitor.update(x.assign(id=1, y=y), y, by={"marker": x["marker"] > 1}).repeats == 1
+
+
+def test_inputs_from_a_calendar_count_under_a_new_name():
+    monitor = pb.Monitor(of_a_network())
+    x = torch.linspace(-3, 3, 48)[:, None]
+    first, second = (scored(48, seed=seed)[1] for seed in (1, 2))
+    monitor.update(x, first, batch="week 1").update(x, second, batch="week 2")
+    assert len(monitor.batches) == 2
+    with pytest.raises(pb.DataError, match="begin with those of batch 1"):
+        monitor.update(x.repeat(2, 1), torch.cat([first, second]), batch="both")
+
+
+def test_a_blank_label_is_none(model):
+    x, y = patients(100, 1)
+    assert pb.Monitor(model).update(x, y.mask(y.index < 40, "")).latest.counted == 60

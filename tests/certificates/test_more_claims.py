@@ -163,6 +163,13 @@ def test_targets_that_pull_both_ways_within_groups_pay_for_a_grid():
     assert all(claim.grid > 1 and not claim.allowed for claim in certificate.claims)
 
 
+def test_two_groupings_cannot_share_a_name():
+    x, y = scored()
+    asked = claims.Recall(1, by=x[:, 0] > 0), claims.Precision(1, by=x[:, 0] > 1)
+    with pytest.raises(pb.CertificateError, match="two groupings are called 'group'"):
+        certify((x, y), *asked)
+
+
 def test_sets_cover_each_group():
     x, y = table()
     certificate = certify((x, y), claims.Coverage(0.93, by="ward"), model=by_its_logit)

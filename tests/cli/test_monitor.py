@@ -1,5 +1,6 @@
 """`pacbnn monitor`, on the folders of both other commands."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -43,9 +44,10 @@ def test_from_a_certificate_to_an_alarm(pacbnn, command):
     pd.testing.assert_frame_equal(stored.table(), ours.table())
 
     good.iloc[::-1, ::-1].to_csv("again.csv", index=False, sep=";", decimal=",")
-    good.to_parquet("again.parquet")
+    good.assign(note=True).to_parquet("again.parquet")
     for again in ("good.csv", "again.csv", "again.parquet"):
         assert "count once" in pacbnn(f"monitor model {again}").stdout
+    assert stored.update(good, good.state, groups="patient").repeats == 1
     visits(100, 2).drop(columns="state").to_csv("unlabelled.csv", index=False)
     assert "are unfamiliar" in pacbnn("monitor model unlabelled.csv").stdout
 
@@ -66,3 +68,15 @@ def test_arrays_are_watched_with_their_targets_or_without(pacbnn):
     pacbnn("run old.npz --net linear --epochs 40 --lr 0.1 --tolerance 1 --no-reports --out model")
     assert "tests no claim" in pacbnn("monitor model inputs.npz").stdout
     assert "measured 100% on 300" in pacbnn("monitor model new.npz", status=3).stdout
+
+
+def test_an_equal_small_file_of_another_day_is_not_dropped(pacbnn):
+    rows = visits(400, 0).assign(said=lambda t: np.where(t.risk > 0.5, "ill", "well"))
+    rows.to_csv("old.csv", index=False)
+    pacbnn("certify old.csv --target state --scores said --independent --out model")
+    rows[:3].to_csv("today.csv", index=False)
+    pacbnn("monitor model today.csv")
+    assert "count once" in pacbnn("monitor model today.csv").stdout
+    os.utime("today.csv", (0, 0))
+    assert "--batch NAME" in pacbnn.error("monitor model today.csv")
+    assert "on 6 new rows" in pacbnn("monitor model today.csv --batch tuesday").stdout

@@ -4,15 +4,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from pyro_pacbnn.certificates.claims.rates import ERROR, ClaimSpec, Decided, Group, Rate, Scope
+from pyro_pacbnn.data.subjects import subjects_column
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.wording import listed
 
 _MOST_GROUPS = 100
+
+
+@dataclass(frozen=True, eq=False)
+class ReadColumn:
+    """As `by`: a column of the inputs, with each row's group as the reader of the table has it."""
+
+    name: str
+    values: np.ndarray
 
 
 class Groupable(ClaimSpec):
@@ -34,6 +44,11 @@ class Groupable(ClaimSpec):
     def grouped_by(self, by: Any, name: str) -> Self:
         return replace(self, by=by, name=name)  # type: ignore[type-var]
 
+    def values(self, scope: Scope) -> np.ndarray:
+        """Each row's group, as a text."""
+        by = self.by.values if isinstance(self.by, ReadColumn) else self.by
+        return scope.column(by, type(self).__name__)
+
     def overall_rates(self, scope: Scope) -> list[Rate]:
         """Its bounds without the groups."""
         raise NotImplementedError
@@ -48,7 +63,9 @@ class Groupable(ClaimSpec):
     def rates_of_groups(self, scope: Scope) -> tuple[list[Rate], str]:
         """For each group outside the counted rows, and a remark on any others."""
         overall = self.overall_rates(scope)
-        values = scope.column(self.by, type(self).__name__)
+        values = self.values(scope)
+        is_read = isinstance(self.by, ReadColumn)
+        column = self.by.name if is_read else subjects_column(self.by, scope.split.columns)
         groups = sorted(set(values[scope.split.reference_rows.numpy()]))
         require_few_groups(self.title, len(groups))
         codes = torch.from_numpy(pd.Index(groups).get_indexer(values))
@@ -57,7 +74,7 @@ class Groupable(ClaimSpec):
             return lambda rows: codes[rows.positions] == code
 
         rates = [
-            within(rate, Group(self.title, group, rate.name), members(code))
+            within(rate, Group(self.title, group, rate.name, column), members(code))
             for rate in overall
             for code, group in enumerate(groups)
         ]
@@ -86,6 +103,15 @@ def require_few_groups(title: str, count: int) -> None:
             f"{title} has {count:,} values, and each would get a claim. Join them into at most "
             f"{_MOST_GROUPS} groups"
         )
+
+
+def require_distinct_titles(claims: Sequence[ClaimSpec], scope: Scope) -> None:
+    """Or two sentences about "group" would be about different people."""
+    by_title: dict[str, np.ndarray] = {}
+    for grouping in groupings_of(claims):
+        values = grouping.values(scope)
+        if not np.array_equal(by_title.setdefault(grouping.title, values), values):
+            raise CertificateError(f"two groupings are called {grouping.title!r}: give one a name")
 
 
 def groupings_of(claims: Sequence[object]) -> list[Groupable]:

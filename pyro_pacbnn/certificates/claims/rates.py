@@ -54,11 +54,16 @@ class Decided:
 
 @dataclass(frozen=True)
 class Group:
-    """The rows in which a grouping has one value, and the name of the rate that is taken there."""
+    """The rows in which a grouping has one value, and the name of the rate that is taken there.
+
+    Attributes:
+        column: The column of the inputs that the grouping is, if it is one.
+    """
 
     title: str
     value: str
     rate: str
+    column: str | None = None
 
     @property
     def shown(self) -> str:

@@ -11,6 +11,7 @@ from pyro_pacbnn._processes import Team
 from pyro_pacbnn._random import generator
 from pyro_pacbnn.certificates import assumptions
 from pyro_pacbnn.certificates.claims.cost import Cost
+from pyro_pacbnn.certificates.claims.groups import require_distinct_titles
 from pyro_pacbnn.certificates.claims.kinds import AnsweredError
 from pyro_pacbnn.certificates.claims.own import Claim
 from pyro_pacbnn.certificates.claims.rates import ClaimSpec, Rate, Scope
@@ -150,6 +151,8 @@ def _unknown_classes(predictor: Predictor, rows: ScoredRows) -> list[str]:
 
 
 def _rates(request: Request, scope: Scope) -> list[Rate]:
+    if request.format > 5:
+        require_distinct_titles(request.claims, scope)
     rates = [rate for claim in request.claims for rate in claim.rates(scope)]
     asked = {(rate.name, rate.target) for rate in rates if not rate.is_implied}
     rates = [rate for rate in rates if not (rate.is_implied and (rate.name, rate.target) in asked)]

@@ -22,7 +22,7 @@ class Part:
     """Some new rows with their scores. Each field has an entry for each row.
 
     Attributes:
-        keys: A hash of the inputs.
+        keys: A hash of the inputs as the model reads them.
         y: The index of a class, -1 for an unknown one, or a number. It is NaN without a label.
         groups: By the title of each grouping that is watched, the group as a text.
         subjects: The subject's id as a text, if the certificate is about subjects.
@@ -44,7 +44,6 @@ class Batch:
     """What one update brought. It is all that a monitor keeps of those rows.
 
     Attributes:
-        name: The user's name for it, or that of its file.
         rows: The number of rows.
         unfamiliar: How many of them are unlike the training inputs, or lack a value.
         declined: How many are not answered, for that or another reason.
@@ -57,7 +56,6 @@ class Batch:
         skip: For a series, the rows to pass over before the next that counts.
     """
 
-    name: str | None
     fingerprint: Fingerprint
     rows: int
     unfamiliar: int
@@ -78,16 +76,19 @@ class Counter:
         watchlist: What to count.
         salt: That of the subjects' hashes.
         number: The batch's number, which seeds the choice among a subject's rows.
+        fingerprinter: It is shown each part.
     """
 
-    def __init__(self, watchlist: Watchlist, salt: str, number: int) -> None:
+    def __init__(
+        self, watchlist: Watchlist, salt: str, number: int, fingerprinter: Fingerprinter
+    ) -> None:
         certificate = watchlist.certificate
         self.watchlist = watchlist
         self.salt = salt
         self.spacing: int = certificate.spacing
-        self.has_units = certificate.by_subject or certificate.distinct
+        self.by_subject = certificate.by_subject
         self.random = np.random.default_rng(derive_seed(certificate.seed, f"batch {number}"))
-        self.fingerprinter = Fingerprinter()
+        self.fingerprinter = fingerprinter
         self.totals = dict.fromkeys(
             ("rows", "unfamiliar", "declined", "labelled", "unknown", "ungrouped"), 0
         )
@@ -108,13 +109,13 @@ class Counter:
                 "them as the model was trained on them."
             )
 
-    def batch(self, name: str | None, seen: np.ndarray, skip: int) -> tuple[Batch, np.ndarray]:
+    def batch(self, seen: np.ndarray, skip: int) -> tuple[Batch, np.ndarray]:
         """The batch, and its new subjects. `seen` and `skip` are what earlier batches left."""
         subjects = seen[:0]
         if self.waiting:
             outcomes, owners, times = map(np.concatenate, zip(*self.waiting, strict=True))
             rows = self.random.permutation(len(times))
-            if self.has_units:
+            if self.by_subject:
                 subjects, firsts = np.unique(owners[rows], return_index=True)
                 is_new = ~np.isin(subjects, seen)
                 subjects = subjects[is_new]
@@ -123,7 +124,6 @@ class Counter:
             self._count(outcomes[rows[skip :: self.spacing]])
             skip = (skip - len(rows)) % self.spacing
         batch = Batch(
-            name=name,
             fingerprint=self.fingerprinter.fingerprint(),
             counted=self.counted,
             failures=tuple(self.failures.tolist()),
@@ -137,8 +137,7 @@ class Counter:
         function = self.watchlist.certificate.function
         assert function is not None
         is_labelled = ~np.isnan(part.y)
-        with_targets = pd.util.hash_array(part.keys ^ pd.util.hash_array(part.y + 0.0))
-        self.fingerprinter.add(part.keys, with_targets)
+        self.fingerprinter.add(part.keys, part.y)
         times = self.totals["rows"] + np.arange(len(part.y)) if part.times is None else part.times
         self.totals["rows"] += len(part.y)
         self.totals["unfamiliar"] += int((part.scores.novelty > 1).sum())
@@ -156,10 +155,10 @@ class Counter:
         rows = ScoredRows(part.scores.of_rows(torch.from_numpy(is_labelled)), y)
         columns = None if part.columns is None else part.columns[is_labelled]
         outcomes = self.watchlist.outcomes(rows, groups, columns)
-        if not self.has_units and self.spacing == 1:
+        if not self.by_subject and self.spacing == 1:
             self._count(outcomes)
             return
-        owners = with_targets if part.subjects is None else subject_hashes(part.subjects, self.salt)
+        owners = part.keys if part.subjects is None else subject_hashes(part.subjects, self.salt)
         self.waiting.append((outcomes, owners[is_labelled], times[is_labelled]))
 
     def _count(self, outcomes: np.ndarray) -> None:

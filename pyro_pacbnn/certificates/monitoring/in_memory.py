@@ -42,7 +42,7 @@ def parts_in_memory(
     columns = {}
     if y is not None:
         y = _entries(y, x, "y")
-        columns = {t: _entries(by.get(t, t), x, f"by[{t!r}]") for t in watchlist.groupings}
+        columns = {title: _groups(watchlist, title, by, x) for title in watchlist.groupings}
     if y is not None and certificate.by_subject:
         if groups is None:
             raise DataError("the certificate is about subjects: pass each row's as groups")
@@ -60,7 +60,7 @@ def parts_in_memory(
         rows = np.arange(start, min(start + step, size))
         inputs = x[start : start + step] if is_bundle else take_rows(x, rows)
         # Both come before the model, which may work in place.
-        keys = quick_keys(as_rows(inputs) if is_bundle else inputs)
+        keys = quick_keys(as_rows(inputs) if is_bundle else function.predictor.as_read(inputs))
         frame = inputs.copy() if watchlist.own and isinstance(inputs, pd.DataFrame) else None
         has_subjects = y is not None and groups is not None
         yield Part(
@@ -82,6 +82,17 @@ def _inputs(x: Any, function: DeployedFunction) -> tuple[Any, bool]:
         first = next(iter(x.values() if isinstance(x, Mapping) else x))
         return as_batch((x, torch.zeros(len(first))))[0], True
     return as_indexable(x), False
+
+
+def _groups(watchlist: Watchlist, title: str, by: Mapping[str, Any], x: Any) -> pd.Series:
+    """A grouping such as `X["age"] > 65` has the name of a column, and is not that column."""
+    given = by.get(title, watchlist.column_of(title))
+    if given is None:
+        raise DataError(
+            f"the groups of {title!r} were given row by row: pass those of these rows as "
+            f"by={{{title!r}: groups}}"
+        )
+    return _entries(given, x, f"by[{title!r}]")
 
 
 def _entries(values: Any, x: Any, what: str) -> pd.Series:
@@ -118,7 +129,6 @@ def _ids(values: pd.Series) -> np.ndarray:
 
 def _targets(y: pd.Series, function: DeployedFunction) -> np.ndarray:
     """As `Part.y` has them."""
-    is_missing = y.isna().to_numpy()
     if not function.rule.offsets:
         return _quantities(y)
     if isinstance(function.predictor, NetworkPredictor) and y.dtype.kind in "biuf":
@@ -133,8 +143,10 @@ def _targets(y: pd.Series, function: DeployedFunction) -> np.ndarray:
                 f"outputs, from 0 to {len(function.labels) - 1}"
             )
         return indices
-    places = places_among(_texts(y), _texts(pd.Series(function.labels)).tolist())
-    return np.where(is_missing, np.nan, places)
+    texts = _texts(y)
+    places = places_among(texts, _texts(pd.Series(function.labels)).tolist())
+    is_blank = (texts == "") & (places < 0)
+    return np.where(y.isna().to_numpy() | is_blank, np.nan, places)
 
 
 def _quantities(y: pd.Series) -> np.ndarray:

@@ -17,7 +17,7 @@ from pyro_pacbnn.certificates.monitoring import summary
 from pyro_pacbnn.certificates.monitoring.batches import Batch, Counter, Part
 from pyro_pacbnn.certificates.monitoring.in_memory import parts_in_memory
 from pyro_pacbnn.certificates.monitoring.matching import subject_hashes
-from pyro_pacbnn.certificates.monitoring.repeats import repeated
+from pyro_pacbnn.certificates.monitoring.repeats import Fingerprinter
 from pyro_pacbnn.certificates.monitoring.state import (
     STATE,
     State,
@@ -164,24 +164,25 @@ class Monitor:
             y: Their targets. Without them only the unfamiliar and the declined rows are measured.
             groups: Under a certificate about subjects, each row's, or the column that has it. Send
                 all the rows of a subject together.
-            by: For the name of a grouping that is no column of `X`, each row's group.
+            by: For the name of a grouping that was given row by row, each row's group.
             time: Under a certificate about a series, each row's time, if that is no column of `X`.
             batch: A name for it. Very small batches need one each, as two may be equal by chance.
         """
         groups = self._subject_column if groups is None else groups
         return self.take(parts_in_memory(self.watchlist, X, y, groups, by or {}, time), batch)
 
-    def take(self, parts: Iterable[Part], name: str | None) -> Self:
-        """`update`, for rows that are scored already."""
+    def take(self, parts: Iterable[Part], name: str | None, stamp: str | None = None) -> Self:
+        """`update`, for rows that are scored already. `stamp` tells one file from another."""
         with nullcontext() if self.path is None else holding(self.path):
             self._catch_up()
             state = self._state
-            counter = Counter(self.watchlist, state.certificate, len(state.batches))
+            fingerprinter = Fingerprinter(None if name is None else str(name), stamp)
+            counter = Counter(self.watchlist, state.certificate, len(state.batches), fingerprinter)
             counter.read(parts)
             seen = np.union1d(state.seen, self._known)
             skip = state.batches[-1].skip if state.batches else 0
-            batch, subjects = counter.batch(None if name is None else str(name), seen, skip)
-            self.repeats = repeated(batch, state.batches)
+            batch, subjects = counter.batch(seen, skip)
+            self.repeats = fingerprinter.repeated([old.fingerprint for old in state.batches])
             if self.repeats is not None:
                 self.latest = state.batches[self.repeats - 1]
                 return self
@@ -196,7 +197,10 @@ class Monitor:
     def __str__(self) -> str:
         lines = summary.of_the_claims(self.watchlist, self.table(), self.false_alarm)
         if self.latest is not None:
-            lines += summary.of_a_batch(self.latest, self.repeats)
+            of_the_batch = summary.of_a_batch(self.latest, self.repeats)
+            # "No alarm" must not pass for a verdict on rows that tested nothing.
+            is_first = not self.latest.counted and not self.alarms
+            lines = [*of_the_batch, *lines] if is_first else [*lines, *of_the_batch]
         return "\n".join(lines)
 
     def _no_evidence(self) -> Evidence:

@@ -18,6 +18,8 @@ def of_the_claims(watchlist: Watchlist, table: pd.DataFrame, false_alarm: float)
         ]
     elif table["n"].any():
         lines = ["No alarm. That is no proof that the claims hold."]
+    elif not watchlist.watched:
+        lines = ["None of this certificate's bounds can be watched, so there will be no alarm."]
     else:
         lines = ["No claim has been tested yet."]
     for claim, row in zip(watchlist.watched, table.itertuples(), strict=True):
@@ -49,7 +51,7 @@ def of_a_batch(batch: Batch, repeats: int | None) -> list[str]:
     if batch.counted < batch.labelled:
         lines.append(
             f"Of its labelled rows {batch.counted:,} count, as the certificate's did: one of each "
-            "new subject or set of copies, and spaced ones of a series."
+            "new subject, and spaced ones of a series."
         )
     if batch.unknown:
         lines.append(

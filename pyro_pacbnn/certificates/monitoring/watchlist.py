@@ -67,6 +67,11 @@ class Watchlist:
         titles = dict.fromkeys(claim.group.title for claim in self.watched if claim.group)
         return {t: sorted({g.value for g in groups if g and g.title == t}) for t in titles}
 
+    def column_of(self, title: str) -> str | None:
+        """The column of the inputs that a grouping is known to be."""
+        groups = (claim.group for claim in self.watched if claim.group)
+        return next(group.column for group in groups if group.title == title)
+
     def outcomes(
         self, rows: ScoredRows, groups: Mapping[str, np.ndarray], columns: pd.DataFrame | None
     ) -> np.ndarray:
@@ -104,6 +109,12 @@ def _require_a_function(certificate: Certificate) -> None:
     if certificate.function is None:
         raise CertificateError(
             "this certificate came without its function: open it with pb.load_certificate"
+        )
+    if certificate.distinct and not certificate.by_subject:
+        raise CertificateError(
+            "this certificate is about distinct rows, and a monitor cannot tell a copy from a new "
+            "row with the same values: dropping those and counting them can both raise a false "
+            f"alarm. Certify with {setting('group')}, and an id that the copies of a row share"
         )
     if certificate.several_targets:
         raise CertificateError("a monitor needs one label or one target for each example")
