@@ -35,7 +35,8 @@ def encoded_as_described(frame, about):
 @pytest.mark.parametrize(
     "command",
     [
-        "fruit.csv --target fruit --claim recall:melon=0.8 --claim coverage=0.7",
+        "fruit.csv --target fruit --claim recall:melon=0.8 --claim coverage=0.7 "
+        "--claim cost:melon/=apple=3,=apple/melon=1",
         "prices.csv --target price --claim coverage=0.7 --claim answered-error=0.5",
     ],
 )
