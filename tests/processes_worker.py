@@ -120,7 +120,7 @@ def one_bad_batch():
 
 def features():
     class Backbone:
-        checksum, width = "0" * 64, 1
+        checksum, width, is_earlier = "0" * 64, 1, False
 
         def sample_outputs(self):
             return torch.ones(1)

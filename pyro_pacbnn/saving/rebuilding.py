@@ -27,6 +27,7 @@ from pyro_pacbnn.saving.stand_ins import Incomplete, WithoutCode
 from pyro_pacbnn.saving.writing import POSTERIOR
 from pyro_pacbnn.scikit.base import CertifiedEstimator
 from pyro_pacbnn.scikit.preprocessing import FittedStep, PreprocessedPredictor
+from pyro_pacbnn.storage.backbones import needs_earlier_backbones, with_earlier_backbones
 from pyro_pacbnn.storage.models import load
 from pyro_pacbnn.storage.specs import Spec
 from pyro_pacbnn.tables.encode.encoder import Encoder
@@ -106,6 +107,8 @@ class Rebuilder:
         if model is None:
             code = "the BNN" if description["needs_bnn"] else "the network, or its BNN,"
             raise _NotPassedError(f"{code} as model: the folder has its tensors, and no code")
+        if isinstance(model, nn.Module) and needs_earlier_backbones(model, self.tensors):
+            model = with_earlier_backbones(model)
         return build_network(description, self.tensors, model, self._file)
 
     def _incomplete(self, description: Spec, model: Any) -> Predictor:

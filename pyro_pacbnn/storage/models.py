@@ -267,6 +267,8 @@ class _StoredModel:
 
     def network(self, passed: nn.Module) -> nn.Module:
         """A copy of the user's network with the stored values, which a prior may be centred on."""
+        if backbones.needs_earlier_backbones(passed, self.tensors):
+            passed = backbones.with_earlier_backbones(passed)
         net = owned_copy(passed).to("cpu", self._dtype)
         left_out = self.description.get("backbones", {})
         backbones.require_the_same(net, left_out)

@@ -17,11 +17,12 @@ from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn._processes import Team
 from pyro_pacbnn.data.named import data_folder
 from pyro_pacbnn.errors import StorageError
-from pyro_pacbnn.nets.backbones import Backbone, ImageBackbone, TextBackbone
-from pyro_pacbnn.tables.read.images import load_rgb
+from pyro_pacbnn.nets.backbones.base import Backbone, is_same_sample
+from pyro_pacbnn.nets.backbones.language import LanguageBackbone
+from pyro_pacbnn.nets.backbones.vision import VisionBackbone
+from pyro_pacbnn.tables.read.pixels import Picture, load_rgb
 
-# A text, an image's file, or an image as bytes [C, H, W].
-Item = str | Path | np.ndarray
+Item = str | Picture
 
 # Small batches stay in a processor's cache, and large ones fill a GPU.
 _IMAGES_AT_ONCE = 4
@@ -86,7 +87,7 @@ def _features(
 
 def _cache_keys(backbone: Backbone, item_of: dict[bytes, Any]) -> Iterable[bytes]:
     """A text goes by its tokens, so that no tokenizer finds another's features."""
-    if not isinstance(backbone, TextBackbone):
+    if not isinstance(backbone, LanguageBackbone):
         return item_of
     cut = backbone.token_checksum()
     return (item_key(f"{cut}{ids}") for ids in backbone.uncut_tokens([*item_of.values()]))
@@ -100,17 +101,9 @@ def _as_bytes(vector: Tensor) -> bytes:
     return vector.cpu().numpy().astype("<f4").tobytes()
 
 
-def is_same_function(sample: Sequence[float], backbone: Backbone) -> bool:
-    """Whether `sample` is the start of its sample outputs, but for rounding."""
-    ours = backbone.sample_outputs()[: len(sample)]
-    theirs = torch.tensor(sample)
-    return ours.shape == theirs.shape and bool((ours - theirs).norm() <= 0.01 * theirs.norm())
-
-
 @contextmanager
 def _cache(backbone: Backbone, keep: bool) -> Iterator[sqlite3.Connection]:
-    name = f"{backbone.checksum[:24]}-{getattr(backbone, 'side', 'text')}.sqlite"
-    path = data_folder() / "features" / name
+    path = data_folder() / "features" / _cache_name(backbone)
     try:
         if keep:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -127,32 +120,37 @@ def _cache(backbone: Backbone, keep: bool) -> Iterator[sqlite3.Connection]:
         ) from error
 
 
+def _cache_name(backbone: Backbone) -> str:
+    parts = [backbone.checksum[:24], getattr(backbone, "side", "text")]
+    if not backbone.is_earlier:
+        parts += ["library", getattr(backbone, "bits", None) or "any"]
+    return f"{'-'.join(map(str, parts))}.sqlite"
+
+
 def _drop_if_stale(cache: sqlite3.Connection, backbone: Backbone) -> None:
     """The same weights give other features under other settings."""
     row = cache.execute(_READ, [b"sample"]).fetchone()
-    if not (row and is_same_function(np.frombuffer(row[0], "<f4").tolist(), backbone)):
+    sample = backbone.sample_outputs()
+    if not (row and is_same_sample(sample, np.frombuffer(row[0], "<f4").tolist())):
         cache.execute("DELETE FROM features")
-        cache.execute(_WRITE, [b"sample", _as_bytes(backbone.sample_outputs())])
+        cache.execute(_WRITE, [b"sample", _as_bytes(sample)])
 
 
 @torch.no_grad()
 def _computed(backbone: Backbone, items: Sequence[Any]) -> Iterator[tuple[Sequence[int], Tensor]]:
     device = next(backbone.parameters()).device
     factor = 1 if device.type == "cpu" else _GPU_FACTOR
-    if isinstance(backbone, ImageBackbone):
+    if isinstance(backbone, VisionBackbone):
         size = factor * _IMAGES_AT_ONCE
         for start in range(0, len(items), size):
-            pixels = (
-                load_rgb(i) if isinstance(i, Path) else i for i in items[start : start + size]
-            )
-            images = [backbone.resized(torch.tensor(p[None], device=device)) for p in pixels]
-            yield range(start, start + len(images)), backbone(torch.cat(images))
+            images = [torch.tensor(load_rgb(i, backbone.bits)) for i in items[start : start + size]]
+            yield range(start, start + len(images)), backbone.of_each(images)
         return
-    assert isinstance(backbone, TextBackbone)
+    assert isinstance(backbone, LanguageBackbone)
     # Texts of one length share a batch, so that little of it is padding.
     lengths = np.clip(backbone.lengths(items), 1, backbone.most_tokens)
     waiting = np.argsort(-lengths, kind="stable")
     while len(waiting):
-        places, waiting = np.split(waiting, [factor * _TOKENS_AT_ONCE // lengths[waiting[0]]])
-        tokens = backbone.tokenize([items[place] for place in places])
-        yield places.tolist(), backbone(**{n: part.to(device) for n, part in tokens.items()})
+        size = max(factor * _TOKENS_AT_ONCE // lengths[waiting[0]], 1)
+        places, waiting = np.split(waiting, [size])
+        yield places.tolist(), backbone.of_texts([items[place] for place in places])

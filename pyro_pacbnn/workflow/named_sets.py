@@ -1,6 +1,6 @@
 """Opening data by a name or a path, and the named data sets as the tensors of a run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,13 @@ from pyro_pacbnn.workflow.settings import Settings
 
 Pair = tuple[Tensor, Tensor]
 Opened = DataSet | Source
+
+
+@dataclass(frozen=True)
+class NamedSet(DataSet):
+    """It takes no options, but their edition says how a backbone reads its images."""
+
+    options: ReadOptions = field(default_factory=ReadOptions)
 
 
 @dataclass(frozen=True)
@@ -45,13 +52,15 @@ def open_data(data: str, options: ReadOptions) -> Opened:
     is_word = data == Path(data).stem and not Path(data).exists()
     if data not in (*NAMES, "sst2") and not is_word:
         return read_labelled(data, options)
-    named = _sst2() if data == "sst2" else load_dataset(data)
+    named = _sst2(options.edition) if data == "sst2" else load_dataset(data)
     unset = ReadOptions(edition=options.edition).to_dict()
     if given := [name for name, value in options.to_dict().items() if value != unset[name]]:
         raise UsageError(f"{setting(given[0])} applies to files, not to the set {data}.")
-    if isinstance(named, DataSet) and named.train is None:
+    if isinstance(named, Source):
+        return named
+    if named.train is None:
         raise DataError(f"{data} has test images only, so nothing can be trained on it.")
-    return named
+    return NamedSet(**vars(named), options=options)
 
 
 def size_of(opened: Opened) -> int:
@@ -127,7 +136,7 @@ def _with_features(named: DataSet, embedder: Embedder) -> tuple[DataSet, np.ndar
     return replace(named, train=(torch.from_numpy(features), named.train[1]), test=test), keys
 
 
-def _sst2() -> Source:
+def _sst2(edition: int) -> Source:
     """The Stanford Sentiment Treebank's whole sentences, which have no standard download."""
     paths = [data_folder() / f"sst2-{part}.csv" for part in ("train", "test")]
     if not all(path.exists() for path in paths):
@@ -135,6 +144,6 @@ def _sst2() -> Source:
             f"Put {paths[0].name} and {paths[1].name}, with the columns sentence and target, in "
             f"{data_folder()}. $PACBNN_DATA selects another folder."
         )
-    options = ReadOptions(target="target", text=("sentence",))
+    options = ReadOptions(target="target", text=("sentence",), edition=edition)
     train, test = (read_labelled(path, options) for path in paths)
     return replace(train, test=test, name="sst2")

@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 from sklearn.utils.validation import check_array
 
 from pyro_pacbnn._warn import warn
 from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.tables.encode.array_inputs import ArrayInputs
 from pyro_pacbnn.tables.encode.encoder import Encoder
 from pyro_pacbnn.tables.encode.table_inputs import TableInputs
+from pyro_pacbnn.tables.read import pixels
 from pyro_pacbnn.tables.read.arrays import as_inputs
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.source import Source
@@ -51,8 +54,14 @@ class InputReader:
     def source(self, x: Any, encoder: Encoder) -> Source:
         inputs = encoder.inputs
         if not isinstance(inputs, TableInputs):
-            array = as_images(x) if encoder.backbone else as_inputs(np.asarray(x), "X")
-            return Source(inputs=array, target=None, options=self.options, lines=range(len(array)))
+            rows: Any
+            if encoder.backbone is not None:
+                rows = as_images(x, as_earlier=not encoder.backbone.by_its_library)
+            elif _are_read_like_files(x, inputs):
+                rows = tuple(i if isinstance(i, Path) else pixels.of_array(i) for i in as_images(x))
+            else:
+                rows = as_inputs(np.asarray(x), "X")
+            return Source(inputs=rows, target=None, options=self.options, lines=range(len(rows)))
         if encoder.texts and isinstance(x, pd.Series):
             x = x.to_frame()
         options = inputs.with_spellings(self.options)
@@ -102,16 +111,47 @@ def _has_more_than_numbers(x: Any) -> bool:
     return any(isinstance(cell, _NO_NUMBERS) for cell in x.flat)
 
 
-def as_images(x: Any) -> np.ndarray | tuple[Path, ...]:
-    if isinstance(x, str | PathLike) or not len(x):
-        raise DataError("X must be an array of images, or a list of their files.")
-    if not all(isinstance(item, str | PathLike) for item in x):
-        if len({np.shape(item) for item in x}) > 1:
-            raise DataError("The images differ in size. Resize them, or pass their files.")
-        return as_inputs(np.asarray(x), "X")
-    if absent := [item for item in x if not os.path.isfile(item)]:  # noqa: PTH113 (any text)
+def as_images(x: Any, *, as_earlier: bool = False) -> np.ndarray | tuple[pixels.Picture, ...]:
+    """An array of images, or a list of files, PIL images and arrays of any sizes.
+
+    With `as_earlier`, a PIL image is read as the releases up to 0.6.0 read it.
+    """
+    if isinstance(x, str | PathLike) or not hasattr(x, "__len__") or not len(x):
+        raise DataError("X must be an array of images, or a list of files, PIL images or arrays.")
+    if hasattr(x, "shape") and (array := np.asarray(x)).dtype.kind not in "OU":
+        return as_inputs(array, "X")
+    if as_earlier and any(map(_was_misread, x)):
+        warn(
+            "This model is from an earlier release, which read a PIL image without its orientation "
+            "or palette, and it still does. If it was trained on files, pass the files."
+        )
+        x = [np.asarray(item) if _was_misread(item) else item for item in x]
+    return tuple(map(_as_picture, x))
+
+
+def _are_read_like_files(x: Any, inputs: ArrayInputs) -> bool:
+    """Whether a network on pixels is given files, PIL images, or scans like its own."""
+    if not inputs.eight_bit or not isinstance(x, list | tuple | np.ndarray | pd.Series):
+        return False
+    return any(
+        isinstance(item, str | PathLike | Image.Image)
+        or (inputs.bits is not None and getattr(item, "dtype", None) == np.uint16)
+        for item in x
+    )
+
+
+def _was_misread(item: Any) -> bool:
+    return isinstance(item, Image.Image) and (item.mode == "P" or pixels.orientation(item) != 1)
+
+
+def _as_picture(item: Any) -> pixels.Picture:
+    if isinstance(item, Image.Image):
+        return pixels.of_pil(item)
+    if not isinstance(item, str | PathLike):
+        return as_inputs(np.asarray(item)[None], "X")[0]
+    if not os.path.isfile(item):  # noqa: PTH113 (any text)
         raise DataError(
-            f"There is no image file {shown(absent[0])}. For texts, pass a DataFrame and name its "
+            f"There is no image file {shown(item)}. For texts, pass a DataFrame and name its "
             "column with text=."
         )
-    return tuple(map(Path, x))
+    return Path(item)

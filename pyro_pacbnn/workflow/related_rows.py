@@ -1,6 +1,5 @@
 """The check for related rows, and the removal of copies, for a run's data."""
 
-import hashlib
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Protocol
@@ -17,6 +16,7 @@ from pyro_pacbnn.tables.encode.table_inputs import columns_by_option
 from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.table import Table
 from pyro_pacbnn.vocabulary import setting
+from pyro_pacbnn.workflow.embedding import item_key
 
 COPIES = "(copies)"  # A column beside the inputs, which has one value for equal rows.
 
@@ -45,7 +45,7 @@ def distinct_rows(opened: object, declared: Declared) -> np.ndarray:
         compared = (c for c in _without_the_target(opened).columns if c.name not in ignored)
         return first_of_each(keys_of_cells(compared, opened.target))
     if isinstance(inputs, tuple):
-        inputs = np.array([hashlib.sha256(path.read_bytes()).hexdigest() for path in inputs])
+        inputs = np.array([item_key(image).hex() for image in inputs])
     return first_of_each(keys_of_user_rows(inputs, opened.target.codes))
 
 

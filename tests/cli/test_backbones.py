@@ -9,9 +9,17 @@ import pytest
 from PIL import Image
 
 import pyro_pacbnn as pb
-from pyro_pacbnn.nets.backbones import TextBackbone
+from pyro_pacbnn.nets.backbones.language import SentenceBackbone
 from pyro_pacbnn.workflow import backbones
-from tests.backbones import WORDS, image_model, reviews, text_model, timm_model
+from tests.backbones import (
+    WORDS,
+    image_model,
+    on_the_hub,
+    reviews,
+    text_model,
+    timm_model,
+    use_hub_cache,
+)
 
 RUN = "run reviews.csv --target liked --text review --backbone bert --prior-epochs 40 --no-reports"
 
@@ -29,14 +37,14 @@ def frame(pacbnn, tmp_path, monkeypatch):
 
 @pytest.fixture
 def texts_read(monkeypatch):
-    """The size of each batch, but for the single sentence by which a backbone is recognised."""
-    sizes, tokenize = [], TextBackbone.tokenize
+    """The size of each batch, but for those by which a backbone is recognised."""
+    sizes, tokenize = [], SentenceBackbone.tokenize
 
     def counting(self, texts):
         sizes.extend([len(texts)] * ("Fixed" not in texts[0]))
         return tokenize(self, texts)
 
-    monkeypatch.setattr(TextBackbone, "tokenize", counting)
+    monkeypatch.setattr(SentenceBackbone, "tokenize", counting)
     return sizes
 
 
@@ -61,25 +69,25 @@ def test_text_goes_from_a_file_to_claims_and_predictions(pacbnn, frame, tmp_path
 def test_a_run_verifies_where_the_features_round_otherwise(pacbnn, frame, tmp_path, monkeypatch):
     pacbnn(RUN)
     shutil.rmtree(tmp_path / "cache")
-    exact = TextBackbone.forward
-    monkeypatch.setattr(TextBackbone, "forward", lambda *a, **k: exact(*a, **k) * (1 + 3e-7))
+    exact = SentenceBackbone.forward
+    monkeypatch.setattr(SentenceBackbone, "forward", lambda *a, **k: exact(*a, **k) * (1 + 3e-7))
     assert "matches the data" in pacbnn("verify runs/reviews").stdout
     frame.assign(review=frame.review + " film").to_csv("reviews.csv", index=False)
     assert "not the data" in pacbnn.error("verify runs/reviews")
 
 
 def test_a_killed_run_keeps_the_features_that_it_had(pacbnn, frame, monkeypatch, texts_read):
-    counting = TextBackbone.tokenize
+    counting = SentenceBackbone.tokenize
 
     def dying(self, texts):
         if texts_read:
             raise KeyboardInterrupt
         return counting(self, texts)
 
-    monkeypatch.setattr(TextBackbone, "tokenize", dying)
+    monkeypatch.setattr(SentenceBackbone, "tokenize", dying)
     pacbnn(RUN, status=130)
     assert 0 < sum(texts_read) < frame.review.nunique()
-    monkeypatch.setattr(TextBackbone, "tokenize", counting)
+    monkeypatch.setattr(SentenceBackbone, "tokenize", counting)
     pacbnn(f"{RUN} --resume")
     assert sum(texts_read) == frame.review.nunique()
 
@@ -161,8 +169,77 @@ def test_the_estimator_reads_an_array_of_images_and_their_files_alike(frame, tmp
     assert model.predict_proba(["first.png"]) == pytest.approx(model.predict_proba(pixels[:1]))
     with pytest.raises(pb.DataError, match="name its column with text="):
         model.fit([*frame.review], frame.liked)
-    with pytest.raises(pb.DataError, match="differ in size"):
-        model.fit([*pixels[:-1], pixels[-1, :9]], labels)
+    with pytest.raises(pb.DataError, match="floats from 0 to 1"):
+        model.fit(pixels.astype(float), labels)
+
+
+@pytest.mark.usefixtures("few_draws")
+def test_an_image_is_the_same_as_a_file_a_pil_image_and_an_array(frame, tmp_path):
+    image_model(tmp_path / "eyes")
+    pixels, labels = photos(60)
+    uneven = [Image.fromarray(image[index % 5 :]) for index, image in enumerate(pixels)]
+    model = pb.BNNClassifier(backbone=tmp_path / "eyes", epochs=5, distinct=True)
+    model.fit([*uneven, uneven[0]], [*labels, labels[0]])
+    assert any("dropped 1 of 61" in note for note in model.notes_)
+
+    upright = pixels[0, :12]
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    Image.fromarray(np.rot90(upright)).save("turned.png", exif=turned)
+    with_palette = Image.fromarray(upright).quantize(16)
+    with_palette.save("palette.png")
+    clear = np.dstack([upright, np.tile(np.uint8([0, 255]), (12, 10))])
+    Image.fromarray(clear).save("clear.png")
+    deep = upright[..., 0].astype(np.uint16) * 16
+    Image.fromarray(deep).save("deep.png")
+    for file, *arrays in [
+        ("turned.png", upright, upright / 255, upright.transpose(2, 0, 1)),
+        ("palette.png", np.asarray(with_palette.convert("RGB"))),
+        ("clear.png", clear, np.where(clear[..., 3:] > 0, upright, 255)),
+        ("deep.png", deep),
+    ]:
+        expected = model.predict_proba([file])
+        with Image.open(file) as image:
+            for x in ([image], *([array] for array in arrays), arrays[0][None]):
+                assert model.predict_proba(x) == pytest.approx(expected, abs=1e-6), file
+
+
+@pytest.mark.parametrize("net", ["--backbone eyes", "--net linear"])
+@pytest.mark.usefixtures("few_draws")
+def test_scans_keep_their_detail_and_their_brightness(pacbnn, frame, tmp_path, net):
+    """Read as of 16 bits, 140 and 360 are one grey. Read each by itself, 127 and 511 are."""
+    image_model(tmp_path / "eyes")
+    noise = np.random.default_rng(0).integers(0, 2, (80, 8, 8))
+    for index, pattern in enumerate(noise):
+        label = ["dark", "light"][index % 2]
+        level = [140, 360, 127, 511][index % 4]
+        (tmp_path / "scans" / label).mkdir(parents=True, exist_ok=True)
+        Image.fromarray((level + pattern).astype(np.uint16)).save(f"scans/{label}/{index}.png")
+    pacbnn(f"run scans {net} --prior-epochs 60 --independent --no-reports")
+    assert '"bits": 10' in (tmp_path / "runs/scans/encoder.json").read_text()
+    table = pd.read_csv(io.StringIO(pacbnn("predict runs/scans scans").stdout))
+    assert (table.prediction == table.file.str.partition("/")[0]).all()
+    model = pb.load_run("runs/scans")
+    scan = (360 + noise[1]).astype(np.uint16)
+    turned = Image.fromarray(np.rot90(scan))
+    turned.getexif()[0x0112] = 6
+    for x in ([turned], [scan], scan[None]):
+        assert model.predict_proba(x) == pytest.approx(model.predict_proba(["scans/light/1.png"]))
+    Image.fromarray(np.full((8, 8), 4000, np.uint16)).save("bright.png")
+    assert "above 1,023" in " ".join(pacbnn("predict runs/scans bright.png").stderr.split())
+
+
+@pytest.mark.usefixtures("few_draws")
+def test_a_run_keeps_its_revision_when_the_hub_moves_on(pacbnn, frame, tmp_path, monkeypatch):
+    use_hub_cache(tmp_path / "hub", monkeypatch)
+    on_the_hub(tmp_path / "hub", "someone/bert", "a" * 40, tmp_path / "bert")
+    pacbnn(RUN.replace("--backbone bert", "--backbone someone/bert"))
+    before = pacbnn("predict runs/reviews reviews.csv").stdout
+    text_model(tmp_path / "newer", seed=1)
+    on_the_hub(tmp_path / "hub", "someone/bert", "b" * 40, tmp_path / "newer")
+    backbones._recorded.cache_clear()
+    assert pacbnn("predict runs/reviews reviews.csv").stdout == before
+    assert pacbnn("predict runs/reviews reviews.csv --backbone bert").stdout == before
 
 
 @pytest.mark.parametrize(

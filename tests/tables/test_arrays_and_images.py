@@ -4,6 +4,7 @@ from PIL import Image
 
 from pyro_pacbnn.data import files
 from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.tables.read.pixels import load_rgb
 
 X = np.random.default_rng(0).normal(5, 2, (40, 3))
 PIXELS = np.random.default_rng(1).integers(0, 256, (40, 6, 8, 3), dtype=np.uint8)
@@ -151,3 +152,29 @@ def test_plain_encoder_and_inputs_of_the_wrong_kind(npz, save, photos):
         predict(flat, photos())
     with pytest.raises(DataError, match="takes a table"):
         predict(files.Encoder.plain((1,), columns=["a"]), npz(x=X))
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_a_scan_keeps_every_grey_level(tmp_path, bits):
+    ramp = np.arange(2**bits, dtype=np.uint16).reshape(16, -1)
+    Image.fromarray(ramp).save(tmp_path / "scan.png")
+    found = load_rgb(tmp_path / "scan.png")
+    assert len(np.unique(found)) == 256
+    assert np.abs(found - 255 / (2**bits - 1) * ramp).max() <= 0.5
+
+
+def test_only_the_first_part_sets_the_depth_of_scans(tmp_path):
+    for index in range(20):
+        (tmp_path / str(index // 10)).mkdir(exist_ok=True)
+        scan = np.full((4, 4), 4000 if index == 19 else 50 * index, np.uint16)
+        Image.fromarray(scan).save(tmp_path / f"{index // 10}/{index:02}.png")
+    source = files.read_labelled(tmp_path)
+    assert files.fit_encoder(source, np.arange(20)).inputs.bits == 12
+    encoder = files.fit_encoder(source, np.arange(19))
+    assert encoder.inputs.bits == 10
+    assert any("white in 1 image" in note for note in encoder.encode(source).notes)
+    assert files.Encoder.from_dict(encoder.to_dict()) == encoder
+
+    source = files.read_labelled(tmp_path, files.ReadOptions(edition=2))
+    earlier = files.fit_encoder(source, [0, 19])
+    assert earlier.inputs.mean[0] == pytest.approx(round(255 * 4000 / 65535) / 255 / 2)

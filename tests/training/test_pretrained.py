@@ -1,5 +1,7 @@
 """Fine-tuning, and networks from transformers and timm."""
 
+import shutil
+
 import pytest
 import torch
 from torch import nn
@@ -84,6 +86,11 @@ def test_a_backbone_is_saved_as_a_name_and_a_hash(tmp_path):
     assert pb.verify(certificate, pb.load(tmp_path / "saved", network("bert")), data)
     with pytest.raises(pb.StorageError, match="has other weights"):
         pb.load(tmp_path / "saved", network("other"))
+
+    shutil.copytree(tmp_path / "bert", tmp_path / "shorter")
+    (tmp_path / "shorter/sentence_bert_config.json").write_text('{"max_seq_length": 20}')
+    with pytest.raises(pb.StorageError, match="gives other features"):
+        pb.load(tmp_path / "saved", network("shorter"))
 
     next(net.parameters()).data += 0.1  # No name leads to these weights, so they are kept.
     pb.save(changed := pb.BNN(net), tmp_path / "changed")

@@ -3,9 +3,11 @@ from dataclasses import replace
 import pytest
 from torch import nn
 from torch.nn import functional
+from torchvision.transforms.functional import to_tensor
 
 import pyro_pacbnn as pb
-from pyro_pacbnn.nets.backbones import ImageBackbone
+from pyro_pacbnn.nets.backbones.locations import Location
+from pyro_pacbnn.nets.backbones.vision import VisionBackbone
 from pyro_pacbnn.runs import pipeline
 from pyro_pacbnn.runs.verification import verify_run
 from pyro_pacbnn.workflow import backbones, inputs, named_sets, recipes
@@ -30,10 +32,9 @@ def test_a_shortened_recipe_learns_and_certifies_small_images(settings, tmp_path
 
     if settings.backbone:
         monkeypatch.setenv("PACBNN_DATA", str(tmp_path))
-        pixels = ImageBackbone(
-            "tiny", nn.Sequential(nn.Conv2d(3, 1, 1), nn.Flatten()), 10, 0.5, 0.5
-        )
-        monkeypatch.setattr(backbones, "backbone", lambda *_, **__: pixels)
+        grey = nn.Sequential(nn.Conv2d(3, 1, 1), nn.AdaptiveAvgPool2d(10), nn.Flatten())
+        pixels = VisionBackbone(Location("tiny", "tiny"), grey, to_tensor, 10)
+        monkeypatch.setattr(backbones, "load_backbone", lambda *_, **__: pixels)
         settings = replace(settings, backbone="tiny", subset=(480, 100))
     small = replace(
         digits, train=as_images(*digits.train), test=as_images(*digits.test), features=()

@@ -19,8 +19,11 @@ class BackboneRecord:
         name: That of a model on the Hub, or the path of a folder.
         checksum: A hash of its weights.
         sample: The start of its vector for a fixed input.
-        image_size: The side that images were resized to.
+        image_size: The side at which it saw images.
         tokens: A hash of a tokenizer's vocabulary and its limit on length.
+        by_its_library: Whether that prepared its inputs, which releases up to 0.6.0 did by hand.
+        revision: The commit that it was loaded from, if it is on the Hub.
+        bits: The depth of the first part's 16-bit images, if it had any.
     """
 
     name: str
@@ -29,6 +32,9 @@ class BackboneRecord:
     sample: tuple[float, ...]
     image_size: int | None
     tokens: str | None
+    by_its_library: bool = False
+    revision: str | None = None
+    bits: int | None = None
 
     @property
     def assumption(self) -> str:

@@ -1,28 +1,26 @@
 """Folders of images, with a subfolder for each class."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from PIL import Image, ImageOps
+from PIL import Image
 
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.tables.read.cells import parse_columns
 from pyro_pacbnn.tables.read.options import ReadOptions
+from pyro_pacbnn.tables.read.pixels import Picture, eight_bit, opened, orientation
 from pyro_pacbnn.tables.read.source import Source
-from pyro_pacbnn.wording import counted, first_line, listed
+from pyro_pacbnn.wording import counted, listed
 
 SUFFIXES = frozenset(
     [".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"]
 )
 DEFAULT_SIDE = 64
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _HELD_OUT = ("test", "testing", "val", "valid", "validation")
-_ORIENTATION = 0x0112
 
 
 def read_labelled_images(folder: Path, options: ReadOptions) -> Source:
@@ -106,17 +104,6 @@ def _classes(root: Path, folder: Path, options: ReadOptions) -> Source:
     )
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path, formats=_FORMATS) as image:
-            yield image
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        unknown = isinstance(error, Image.UnidentifiedImageError)
-        cause = "not an image" if unknown else first_line(error)
-        raise DataError(f"Cannot read {path} ({cause}). Replace or remove the file.") from error
-
-
 def common_shape(paths: Sequence[Path], side: int | None) -> tuple[int, int, int]:
     """The channels, height and width to load the images at. They are grey if all of them are.
 
@@ -125,8 +112,8 @@ def common_shape(paths: Sequence[Path], side: int | None) -> tuple[int, int, int
     sizes = []
     channels = 1
     for path in paths:
-        with _opened(path) as image:
-            turned = image.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8)
+        with opened(path) as image:
+            turned = orientation(image) in (5, 6, 7, 8)
             sizes.append(image.size[::-1] if turned else image.size)
             if image.mode == "P" or Image.getmodebase(image.mode) != "L":
                 channels = 3
@@ -137,35 +124,20 @@ def common_shape(paths: Sequence[Path], side: int | None) -> tuple[int, int, int
     return channels, int(height), int(width)
 
 
-def load_images(paths: Sequence[Path], shape: Sequence[int]) -> tuple[np.ndarray, int]:
-    """The images as bytes [N, *shape], and how many had to be resized."""
+def load_images(
+    pictures: Sequence[Picture], shape: Sequence[int], bits: int | None
+) -> tuple[np.ndarray, int]:
+    """The images as bytes [N, *shape], and how many had to be resized.
+
+    16-bit images are read as of `bits` bits, or else each as of its own depth.
+    """
     channels, height, width = shape
-    pixels = np.empty((len(paths), *shape), np.uint8)
+    pixels = np.empty((len(pictures), *shape), np.uint8)
     resized = 0
-    for index, path in enumerate(paths):
-        with _opened(path) as stored:
-            image = _eight_bit(ImageOps.exif_transpose(stored))
-            resized += image.size != (width, height)
-            image = image.convert("L" if channels == 1 else "RGB")
-            image = image.resize((width, height), Image.Resampling.BILINEAR)
-            pixels[index] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    for index, picture in enumerate(pictures):
+        image = eight_bit(picture, bits)
+        resized += image.size != (width, height)
+        image = image.convert("L" if channels == 1 else "RGB")
+        image = image.resize((width, height), Image.Resampling.BILINEAR)
+        pixels[index] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
     return pixels, resized
-
-
-def load_rgb(path: Path) -> np.ndarray:
-    """One image at its own size, as bytes [3, height, width]."""
-    with _opened(path) as stored:
-        image = _eight_bit(ImageOps.exif_transpose(stored)).convert("RGB")
-    return np.array(image).transpose(2, 0, 1)
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip 16-bit pixels, and show what transparency hides."""
-    if image.mode.startswith(("I", "F")):
-        values = np.asarray(image, np.float64) / (1 if image.mode == "F" else 65535)
-        if not ((values >= 0) & (values <= 1)).all():
-            raise ValueError("its pixels have no standard range; save such data as .npz")
-        return Image.fromarray(np.round(255 * values).astype(np.uint8))
-    if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image

@@ -10,9 +10,10 @@ from pyro_pacbnn.wording import shown
 
 Task = Literal["classification", "regression"]
 
-# The rules by which a file is read. Edition 1 is that of the releases up to 0.5.0. What they
-# stored is read by it for good, since a certificate is about one reading of its data.
-EDITION = 2
+# The rules by which a file is read. Edition 1 is that of the releases up to 0.5.0, and edition 2
+# that of 0.6.0. What a release stored is read by its edition for good, since a certificate is about
+# one reading of its data.
+EDITION = 3
 
 OPTION_HELP = {
     "target": "The column to predict (in an .npz file, the array).",
@@ -107,6 +108,11 @@ class ReadOptions:
     @property
     def is_first_edition(self) -> bool:
         return self.edition == 1
+
+    @property
+    def has_earlier_backbones(self) -> bool:
+        """Whether a backbone's inputs are prepared as they were before its library did it."""
+        return self.edition < 3
 
     @property
     def merges_every_spelling(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +17,7 @@ class Source:
     """The examples of a file, not yet encoded. `len` gives their number.
 
     Attributes:
+        inputs: A table, an array, or images. Those are files, or pixels from memory.
         lines: Where each example is: its line or row in a table, its index in an array, or its
             path in a folder of images.
         notes: What was skipped or guessed, in sentences for the user.
@@ -29,7 +30,7 @@ class Source:
         name: That of a named data set.
     """
 
-    inputs: Table | np.ndarray | tuple[Path, ...] = field(repr=False)
+    inputs: Table | np.ndarray | tuple[Any, ...] = field(repr=False)
     target: Cells | None = field(repr=False)
     options: ReadOptions = field(repr=False)
     lines: Sequence[int] | Sequence[str] = field(repr=False)
@@ -51,7 +52,7 @@ class Source:
         `notes`, `dropped` and `test` describe the whole file, and stay as they are.
         """
         positions = np.arange(len(self))[np.asarray(rows) if np.size(rows) else slice(0)]
-        inputs: Table | np.ndarray | tuple[Path, ...]
+        inputs: Table | np.ndarray | tuple[Any, ...]
         if isinstance(self.inputs, Table):
             inputs = self.inputs.take(positions)
         elif isinstance(self.inputs, np.ndarray):
