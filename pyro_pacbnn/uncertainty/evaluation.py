@@ -1,10 +1,9 @@
 """Every measure of a model's predictions, in one tidy table."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import pandas as pd
 import torch
@@ -13,23 +12,24 @@ from torch.nn.functional import pad
 
 from pyro_pacbnn._checks import require_count, require_probability
 from pyro_pacbnn._guard import in_full_precision
-from pyro_pacbnn.data.examples import Data
+from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.bnn import BNN
-from pyro_pacbnn.model.dry_run import require_bnn
+from pyro_pacbnn.model.dry_run import matched, require_bnn, require_untransformed
+from pyro_pacbnn.model.forward.calling import Takes
 from pyro_pacbnn.uncertainty import metrics
 from pyro_pacbnn.uncertainty.arrays import as_floats, as_labels, shaped
 from pyro_pacbnn.uncertainty.classification import ClassificationPrediction
-from pyro_pacbnn.uncertainty.predicting import (
-    BATCH_SIZE,
-    Prediction,
-    Samples,
-    predict,
-    predict_labelled,
-)
+from pyro_pacbnn.uncertainty.predicting import BATCH_SIZE, Prediction, Samples, predict_in_parts
 from pyro_pacbnn.uncertainty.regression import RegressionPrediction
 
 MetricValues = dict[tuple[str, str], float]  # By predictor and metric.
+# What is kept of a prediction: a number for each example or label, whatever the number of classes.
+# A column under a predictor and a metric has that metric as its mean.
+Columns = dict[tuple[str, str], Tensor]
+# The first words of the other columns' keys.
+_LABEL = "label"
+_DOUBT = "doubt"
 
 _LOSSES = ("error", "nll", "brier", "rmse")
 
@@ -51,6 +51,8 @@ def evaluate(
     seed: int = 0,
 ) -> pd.DataFrame:
     """Measure a model on held-out data. These are sample values, not bounds.
+
+    Predictions are scored a part at a time, so many examples and classes need little memory.
 
     Args:
         bnn: The model. The same drawn networks see every data set.
@@ -77,31 +79,43 @@ def evaluate(
     require_bnn(bnn)
     require_probability("level", level)
     require_count("bins", bins)
+    require_count("batch_size", batch_size)
     unfamiliar = _named_sets(bnn, ood)
     if taken := sorted({"test", "train", "gap"} & set(unfamiliar)):
         raise ValueError(f"{taken[0]!r} names other rows of the table: rename that ood set")
-    drawing: dict[str, Any] = {
-        "draws": draws,
-        "smoothing": smoothing,
-        "samples": samples,
-        "batch_size": batch_size,
-        "seed": seed,
-    }
-    scored = partial(score, bnn, bins=bins, level=level, threshold=threshold)
+    in_parts = partial(
+        predict_in_parts, bnn, draws=draws, smoothing=smoothing, samples=samples, seed=seed
+    )
 
-    familiar, y = predict_labelled(bnn, data, **drawing)
+    def of_labelled(labelled: Data) -> Columns:
+        examples = as_examples(matched(bnn, labelled))
+        require_untransformed(bnn, examples)
+        return _joined(
+            _columns(bnn, prediction, torch.cat(targets).cpu(), level, threshold)
+            | (_doubts(prediction) if unfamiliar else {})
+            for prediction, targets in in_parts(examples.batches(batch_size))
+        )
+
+    def of_unlabelled(inputs: object) -> Columns:
+        batches = Takes.of(bnn.net, bnn.input_form).batches(matched(bnn, inputs), batch_size)
+        return _joined(
+            _uncertainties(prediction, threshold) | _doubts(prediction)
+            for prediction, _ in in_parts((x, None) for x in batches)
+        )
+
+    familiar = of_labelled(data)
     if threshold is not None and bnn.output_likelihood.task != "classification":
         raise ValueError("threshold applies to class probabilities, and this is a regression")
-    tables = {"test": scored(familiar, y)}
+    tables = {"test": _scores(familiar, bins)}
     if train is not None:
-        tables["train"] = scored(*predict_labelled(bnn, train, **drawing))
+        tables["train"] = _scores(of_labelled(train), bins)
         tables["gap"] = {
             (predictor, metric): value - tables["train"][predictor, metric]
             for (predictor, metric), value in tables["test"].items()
             if metric in _LOSSES
         }
     for name, x in unfamiliar.items():
-        tables[name] = _ood_scores(familiar, predict(bnn, x, **drawing), threshold)
+        tables[name] = _ood_scores(familiar, of_unlabelled(x))
     return pd.DataFrame(
         [(name, *key, value) for name, table in tables.items() for key, value in table.items()],
         columns=["data", "predictor", "metric", "value"],
@@ -124,9 +138,7 @@ def score(
     bnn: BNN, prediction: Prediction, y: Tensor, *, bins: int, level: float, threshold: float | None
 ) -> MetricValues:
     """The rows of `evaluate` for one prediction."""
-    if isinstance(prediction, RegressionPrediction):
-        return _regression_scores(prediction, y, level)
-    return _classification_scores(Labelled.of(bnn, prediction, y), bins, threshold)
+    return _scores(_columns(bnn, prediction, y, level, threshold), bins)
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,85 +187,94 @@ class Labelled:
         sums = rows.new_zeros(len(rows), len(self.known)).index_add_(1, self.owners, rows)
         return sums[:, self.known]
 
-    def share(self, marked: Tensor) -> float:
-        """The marked share of each example's labels, averaged over examples and draws (axis 0)."""
+    def shares(self, marked: Tensor) -> Tensor:
+        """The marked share of each example's labels, averaged over the draws (axis 0)."""
         rows = marked.reshape(len(marked), len(self.y), -1).double().mean((0, 2))
-        return _mean(self.owners.bincount(rows) / self.owners.bincount())
+        return self.owners.bincount(rows) / self.owners.bincount()
 
 
 def _equal_to(values: Tensor, label: int | None) -> Tensor:
     return torch.zeros_like(values, dtype=torch.bool) if label is None else values == label
 
 
-def _nll_scores(log_likelihood: Tensor) -> MetricValues:
-    average = log_likelihood.logsumexp(0) - math.log(len(log_likelihood))
-    return {
-        ("gibbs", "nll"): -log_likelihood.mean().item(),
-        ("average", "nll"): -average.mean().item(),
-    }
+def _joined(parts: Iterable[Columns]) -> Columns:
+    pieces: dict[tuple[str, str], list[Tensor]] = {}
+    for part in parts:
+        for key, column in part.items():
+            pieces.setdefault(key, []).append(column.flatten())
+    return {key: torch.cat(columns) for key, columns in pieces.items()}
 
 
-def _mean(values: Tensor) -> float:
-    return values.double().mean().item()
+def _columns(
+    bnn: BNN, prediction: Prediction, y: Tensor, level: float, threshold: float | None
+) -> Columns:
+    if isinstance(prediction, RegressionPrediction):
+        return _regression_columns(prediction, y, level)
+    if _equal_to(y, bnn.output_likelihood.ignore_label).all():  # Another part may have labels.
+        return {}
+    return _classification_columns(Labelled.of(bnn, prediction, y), threshold)
 
 
-def _classification_scores(labelled: Labelled, bins: int, threshold: float | None) -> MetricValues:
+def _classification_columns(labelled: Labelled, threshold: float | None) -> Columns:
     prediction = labelled.prediction
     y = labelled.y
-    probs = prediction.probs
     choices = {
         "gibbs": prediction.draw_log_probs.argmax(-1),
         "average": prediction.labels[None],
         "vote": prediction.vote[None],
     }
-    scores: MetricValues = {}
+    columns: Columns = {}
     for predictor, labels in choices.items():
-        scores[predictor, "error"] = labelled.share(labels != y)
-        scores[predictor, "accuracy"] = labelled.share(labels == y)
-    scores |= _nll_scores(labelled.log_likelihood())
-    briers = [metrics.brier(draw, y) for draw in prediction.draw_probs]
-    scores["gibbs", "brier"] = sum(briers) / len(briers)
-    scores["average", "brier"] = metrics.brier(probs, y)
-    scores["average", "ece"] = metrics.ece(probs, y, bins)
-    scores["average", "mce"] = metrics.mce(probs, y, bins)
-    scores |= _uncertainty_scores(prediction, threshold)
-    if threshold is not None:
-        groups = metrics.selective_accuracy(probs, y, prediction.abstain(threshold))
-        for group, accuracy in groups["accuracy"].items():
-            scores["average", f"accuracy_{group}"] = accuracy
-    if not labelled.known.all():
-        scores["average", "unknown_label"] = _mean(~labelled.known)
-    return scores
+        columns[predictor, "error"] = labelled.shares(labels != y)
+        columns[predictor, "accuracy"] = labelled.shares(labels == y)
+    columns |= _nll_columns(labelled.log_likelihood())
+    briers = sum(metrics.brier_of_each(draw, y) for draw in prediction.draw_probs)
+    columns["gibbs", "brier"] = torch.as_tensor(briers / prediction.draws)
+    columns["average", "brier"] = torch.from_numpy(metrics.brier_of_each(prediction.probs, y))
+    columns[_LABEL, "confidence"] = prediction.confidence
+    columns[_LABEL, "correct"] = prediction.labels == y
+    columns |= _uncertainties(prediction, threshold)
+    columns["average", "unknown_label"] = ~labelled.known
+    return columns
 
 
-def _regression_scores(prediction: RegressionPrediction, y: Tensor, level: float) -> MetricValues:
+def _regression_columns(prediction: RegressionPrediction, y: Tensor, level: float) -> Columns:
+    """Those of the RMSE hold its square."""
     low, high = prediction.interval(level)
-    rmse = metrics.rmse(prediction.mean, y)
+    targets = torch.tensor(shaped(as_floats(y, "y"), tuple(prediction.mean.shape), "y"))
+    squares = (prediction.mean.double() - targets).square()
     return {
         # A draw's squared error is, on average, that of the mean plus the draws' variance.
-        ("gibbs", "rmse"): math.sqrt(rmse**2 + _mean(prediction.epistemic_variance)),
-        ("average", "rmse"): rmse,
-        **_nll_scores(prediction.log_likelihood(y)),
-        ("average", "coverage"): metrics.coverage(low, high, y),
-        ("average", "interval_width"): _mean(high - low),
-        **_uncertainty_scores(prediction, None),
+        ("gibbs", "rmse"): squares + prediction.epistemic_variance,
+        ("average", "rmse"): squares,
+        **_nll_columns(prediction.log_likelihood(y)),
+        ("average", "coverage"): (low <= targets) & (targets <= high),
+        ("average", "interval_width"): high - low,
+        **_uncertainties(prediction, None),
     }
 
 
-def _uncertainty_scores(prediction: Prediction, threshold: float | None) -> MetricValues:
+def _nll_columns(log_likelihood: Tensor) -> Columns:
+    return {
+        ("gibbs", "nll"): -log_likelihood.mean(0),
+        ("average", "nll"): math.log(len(log_likelihood)) - log_likelihood.logsumexp(0),
+    }
+
+
+def _uncertainties(prediction: Prediction, threshold: float | None) -> Columns:
     if isinstance(prediction, RegressionPrediction):
         names = ["epistemic_variance", "aleatoric_variance"]
-        return {("average", name): _mean(getattr(prediction, name)) for name in names}
-    scores = {
-        ("average", "entropy"): _mean(prediction.entropy),
-        ("average", "mutual_information"): _mean(prediction.mutual_information),
+        return {("average", name): getattr(prediction, name) for name in names}
+    columns = {
+        ("average", "entropy"): prediction.entropy,
+        ("average", "mutual_information"): prediction.mutual_information,
     }
     if threshold is not None:
-        scores["average", "declined"] = _mean(prediction.abstain(threshold))
-    return scores
+        columns["average", "declined"] = prediction.abstain(threshold)
+    return columns
 
 
-def _doubts(prediction: Prediction) -> dict[str, Tensor]:
+def _doubts(prediction: Prediction) -> Columns:
     """Scores that rise with uncertainty, one for each example."""
     if isinstance(prediction, RegressionPrediction):
         doubts = {
@@ -266,15 +287,45 @@ def _doubts(prediction: Prediction) -> dict[str, Tensor]:
             "mutual_information": prediction.mutual_information,
             "confidence": -prediction.confidence,
         }
-    return {name: doubt.reshape(len(prediction), -1).sum(1) for name, doubt in doubts.items()}
+    return {
+        (_DOUBT, name): doubt.reshape(len(prediction), -1).sum(1) for name, doubt in doubts.items()
+    }
 
 
-def _ood_scores(
-    familiar: Prediction, unfamiliar: Prediction, threshold: float | None
-) -> MetricValues:
-    scores = _uncertainty_scores(unfamiliar, threshold)
-    inside = _doubts(familiar)
-    for name, outside in _doubts(unfamiliar).items():
-        scores["average", f"auroc_{name}"] = metrics.auroc(inside[name], outside)
-        scores["average", f"fpr95_{name}"] = metrics.fpr_at_tpr(inside[name], outside)
+def _scores(columns: Columns, bins: int) -> MetricValues:
+    if all(kind == _DOUBT for kind, _ in columns):
+        raise DataError("every label is the ignored one")
+    scores: MetricValues = {}
+    for key, column in columns.items():
+        if key == (_LABEL, "confidence"):
+            correct = columns[_LABEL, "correct"]
+            table = metrics.binned(column.flatten().numpy(), correct.flatten().numpy(), bins)
+            scores["average", "ece"], scores["average", "mce"] = metrics.calibration_errors(table)
+        elif key == ("average", "declined"):
+            correct = columns[_LABEL, "correct"]
+            scores[key] = _mean(column)
+            scores["average", "accuracy_answered"] = _mean(correct[~column])
+            scores["average", "accuracy_declined"] = _mean(correct[column])
+        elif key[1] == "rmse":
+            scores[key] = math.sqrt(_mean(column))
+        elif key[0] not in (_LABEL, _DOUBT):
+            scores[key] = _mean(column)
+    if scores.get(("average", "unknown_label")) == 0:
+        del scores["average", "unknown_label"]
     return scores
+
+
+def _ood_scores(familiar: Columns, unfamiliar: Columns) -> MetricValues:
+    scores: MetricValues = {}
+    for key, column in unfamiliar.items():
+        kind, name = key
+        if kind == _DOUBT:
+            scores["average", f"auroc_{name}"] = metrics.auroc(familiar[key], column)
+            scores["average", f"fpr95_{name}"] = metrics.fpr_at_tpr(familiar[key], column)
+        else:
+            scores[key] = _mean(column)
+    return scores
+
+
+def _mean(values: Tensor) -> float:
+    return values.double().mean().item()

@@ -56,8 +56,12 @@ def nll(probs: ArrayLike, y: ArrayLike) -> float:
 
 def brier(probs: ArrayLike, y: ArrayLike) -> float:
     """The mean of sum_c (p_c - [y = c])^2, from 0 to 2. It sums over both of two classes too."""
+    return float(brier_of_each(probs, y).mean())
+
+
+def brier_of_each(probs: ArrayLike, y: ArrayLike) -> Floats:
     probs, y = labelled(probs, y)
-    return float((np.square(probs).sum(1) - 2 * probs[np.arange(len(y)), y] + 1).mean())
+    return np.square(probs).sum(1) - 2 * probs[np.arange(len(y)), y] + 1
 
 
 def reliability(probs: ArrayLike, y: ArrayLike, bins: int = 15) -> pd.DataFrame:
@@ -69,14 +73,18 @@ def reliability(probs: ArrayLike, y: ArrayLike, bins: int = 15) -> pd.DataFrame:
         A row a bin: `lower`, `upper`, `count`, and the mean `confidence` and `accuracy`, which
         are nan for an empty bin.
     """
+    is_float32 = as_array(probs).dtype == np.float32
+    probs, y = labelled(probs, y)
+    confidence = probs.max(1).astype(np.float32 if is_float32 else np.float64)
+    return binned(confidence, probs.argmax(1) == y, bins)
+
+
+def binned(confidence: np.ndarray, correct: np.ndarray, bins: int) -> pd.DataFrame:
+    """`reliability`, from each example's largest probability and whether its class is right."""
     require_count("bins", bins)
     edges = np.arange(bins + 1) / bins
-    inner = edges[1:-1]
-    if as_array(probs).dtype == np.float32:
-        inner = inner.astype(np.float32)  # So that a float32 0.6, just above 0.6, is on its edge.
-    probs, y = labelled(probs, y)
-    confidence = probs.max(1)
-    correct = probs.argmax(1) == y
+    # In the same type, a float32 0.6, which is just above 0.6, is on its edge.
+    inner = edges[1:-1].astype(confidence.dtype)
     which = np.searchsorted(inner, confidence, side="left")
     count = np.bincount(which, minlength=bins)
     divisor = np.where(count > 0, count, np.nan)
@@ -96,8 +104,7 @@ def ece(probs: ArrayLike, y: ArrayLike, bins: int = 15) -> float:
 
     The bins are those of `reliability`.
     """
-    table = reliability(probs, y, bins).dropna()
-    return float(np.average((table.accuracy - table.confidence).abs(), weights=table["count"]))
+    return calibration_errors(reliability(probs, y, bins))[0]
 
 
 def mce(probs: ArrayLike, y: ArrayLike, bins: int = 15) -> float:
@@ -105,8 +112,14 @@ def mce(probs: ArrayLike, y: ArrayLike, bins: int = 15) -> float:
 
     The bins are those of `reliability`. One that holds a single example can decide it.
     """
-    table = reliability(probs, y, bins).dropna()
-    return float((table.accuracy - table.confidence).abs().max())
+    return calibration_errors(reliability(probs, y, bins))[1]
+
+
+def calibration_errors(table: pd.DataFrame) -> tuple[float, float]:
+    """`ece` and `mce` of a table of `reliability`."""
+    occupied = table.dropna()
+    gaps = (occupied.accuracy - occupied.confidence).abs()
+    return float(np.average(gaps, weights=occupied["count"])), float(gaps.max())
 
 
 def entropy(probs: ArrayLike) -> Floats:

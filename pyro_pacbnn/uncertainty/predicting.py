@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
@@ -12,7 +13,7 @@ from torch.distributions import Distribution
 from pyro_pacbnn._checks import require_count
 from pyro_pacbnn._guard import in_full_precision
 from pyro_pacbnn._private_names import chain_diagnostics
-from pyro_pacbnn._random import seeded
+from pyro_pacbnn._random import derive_seed, seeded
 from pyro_pacbnn.data.examples import Data, as_examples
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.bnn import BNN
@@ -42,6 +43,8 @@ DRAWS = 20
 BATCH_SIZE = 1024
 # Inputs are read once and held a block at a time, so that a draw serves many batches.
 _BLOCK_BYTES = 2**28
+# Draws x examples x outputs in one part of a prediction, or else those of one batch.
+_NUMBERS_IN_A_PART = 2**24
 
 
 @in_full_precision()
@@ -111,6 +114,44 @@ def predict_labelled(
         batch_size=batch_size,
         seed=seed,
     )
+
+
+def predict_in_parts(
+    bnn: BNN,
+    batches: Iterable[tuple[Tensor, Tensor | None]],
+    *,
+    draws: int | None,
+    smoothing: float,
+    samples: Samples | None,
+    seed: int,
+) -> Iterator[tuple[Any, list[Any]]]:
+    """`predict`, with the same draws, in parts of bounded size, each with its batches' targets."""
+    samples = samples_of(samples)
+    count = draw_count(bnn, draws, samples, DRAWS)
+    waiting = iter(batches)
+    first = next(waiting, None)
+    if first is None:
+        raise DataError("there are no examples to predict")
+    with torch.no_grad(), evaluating(bnn):
+        numbers = count * trial_outputs(bnn, first[0][:2])[0].numel()
+    targets: list[Tensor | None] = []
+
+    def inputs(start: tuple[Tensor, Tensor | None]) -> Iterator[Tensor]:
+        held = 0
+        for x, y in chain([start], waiting):
+            targets.append(y)
+            yield x
+            held += numbers * len(x)
+            if held >= _NUMBERS_IN_A_PART:
+                return
+
+    def networks() -> Iterable[Weights]:
+        return weight_draws(bnn, count, seed, "predict", samples=samples)
+
+    for index, start in enumerate(chain([first], waiting)):
+        targets.clear()
+        noise = derive_seed(seed, "part", index) if index else seed
+        yield run_draws(bnn, inputs(start), networks, smoothing=smoothing, seed=noise), [*targets]
 
 
 @in_full_precision()

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_pacbnn as pb
 from pyro_pacbnn._random import seeded
+from pyro_pacbnn.uncertainty import predicting
 
 with seeded(0):
     X, Y, NET = torch.randn(60, 4), torch.randint(3, (60,)), nn.Linear(4, 3)
@@ -88,3 +89,29 @@ def test_regression_with_several_outputs():
     }
     assert {key: found["test", *key] for key in expected} == pytest.approx(expected, rel=1e-5)
     assert found["ood", "average", "auroc_epistemic_variance"] > 0.95
+
+
+@pytest.mark.parametrize("kind", ["classes", "ignored", "numbers"])
+def test_predictions_are_scored_in_parts_with_the_same_result(monkeypatch, kind):
+    likelihood, y, options = {
+        "classes": (None, Y, {"threshold": 0.45}),
+        # Whole parts have no label.
+        "ignored": (pb.likelihoods.Categorical(ignore_label=-100), Y.where(X[:, 0] > 1, -100), {}),
+        "numbers": (pb.likelihoods.Gaussian(), X[:, :3], {}),
+    }[kind]
+    bnn = pb.BNN(NET, likelihood=likelihood, init_scale=0.5)
+    options |= {"train": (X[:25], y[:25]), "ood": 3 * X, "batch_size": 4}
+    whole = values(bnn, (X, y), **options)
+    sizes = []
+    run_draws = predicting.run_draws
+
+    def measured(*arguments, **keywords):
+        sizes.append(len(prediction := run_draws(*arguments, **keywords)))
+        return prediction
+
+    monkeypatch.setattr(predicting, "run_draws", measured)
+    monkeypatch.setattr(predicting, "_NUMBERS_IN_A_PART", 20 * 8 * 3)
+    in_parts = values(bnn, (X, y), **options)
+    assert max(sizes) == 8 and sum(sizes) == 60 + 25 + 60
+    assert [*in_parts] == [*whole]
+    assert in_parts == pytest.approx(whole, rel=1e-5, abs=1e-7)
