@@ -3,13 +3,15 @@
 import errno
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 @contextmanager
@@ -24,11 +26,20 @@ def atomic_path(path: str | Path) -> Iterator[Path]:
             os.fsync(written.fileno())
         temporary.replace(target)
     except OSError as error:
-        if error.errno in NO_ROOM:  # It would name no file, or the temporary one.
+        if error.errno in NO_ROOM + NOT_ALLOWED:  # It would name no file, or the temporary one.
             raise OSError(error.errno, error.strerror, str(target)) from error
         raise
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):  # It would hide why the writing failed.
+            temporary.unlink()
+
+
+def remove_temporaries(path: Path) -> None:
+    """Remove what a killed process left of writing `path`. Nobody may be writing it now."""
+    name = re.compile(rf"\.{re.escape(path.stem)}-[0-9a-f]{{8}}{re.escape(path.suffix)}")
+    for found in path.parent.glob(".*"):
+        if name.fullmatch(found.name):
+            found.unlink()
 
 
 def write_bytes(path: str | Path, content: bytes | memoryview) -> None:

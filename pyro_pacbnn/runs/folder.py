@@ -14,8 +14,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from pyro_pacbnn._files import NO_ROOM, write_json
+from pyro_pacbnn._files import NO_ROOM, NOT_ALLOWED, remove_temporaries, write_json
 from pyro_pacbnn.errors import StorageError
+from pyro_pacbnn.storage import models
 from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.workflow.settings import FURTHER_LOSSES, Settings
 
@@ -64,6 +65,19 @@ class RunFolder:
         return _has_key(self.path / PLAN, "fingerprint") and (self.path / MANIFEST).is_file()
 
     @property
+    def is_damaged(self) -> bool:
+        """Whether it holds a run that has lost its plan or its manifest."""
+        if self.has_result or self.is_interrupted:
+            return False
+        has_manifest = all(_has_key(self.path / MANIFEST, key) for key in ("certified", "reports"))
+        has_certified_files = (
+            _has_key(self.path / CERTIFICATE, "bound")
+            and (_has_key(self.path / ENCODER, "inputs") or (self.path / THRESHOLDS).is_file())
+            and (self.path / PLAN).is_file()
+        )
+        return _has_key(self.path / PLAN, "fingerprint") or has_manifest or has_certified_files
+
+    @property
     def holds_scores(self) -> bool:
         """Whether it certifies another system's scores, and so has no model."""
         return _has_key(self.path / PLAN, "scores") and _has_key(self.path / PLAN, "command")
@@ -76,40 +90,57 @@ class RunFolder:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Hold the folder for one run. The system ends the lock if the process is killed."""
-        if self.path.exists() and not self.path.is_dir():
-            raise StorageError(f"{self.path} is a file. Give {setting('out')} a folder.")
-        created = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        lock = FileLock(self.path / _LOCK, blocking=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise StorageError(
-                f"Another run is using {self.path}. Wait for it to end, or choose another "
-                f"{setting('out')}."
-            ) from None
+        with self._explained():
+            if self.path.exists() and not self.path.is_dir():
+                raise StorageError(f"{self.path} is a file. Give {setting('out')} a folder.")
+            created = [path for path in (self.path, *self.path.parents) if not path.exists()]
+            lock = FileLock(self.path / _LOCK, blocking=False)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise StorageError(
+                    f"Another run is using {self.path}. Wait for it to end, or choose another "
+                    f"{setting('out')}."
+                ) from None
+            try:
+                yield
+            finally:
+                with suppress(OSError):  # Windows removes the file on release.
+                    (self.path / _LOCK).unlink()
+                lock.release()
+                for path in created:
+                    with suppress(OSError):  # Only if nothing was written.
+                        path.rmdir()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Word a full disk, and a lack of permission for the folder, with the way out."""
         try:
             yield
         except OSError as error:
-            if error.errno not in NO_ROOM:
-                raise
-            cure = "repeat the command"
-            if self.is_interrupted:
-                cure += f" with {setting('resume')}"
-            raise StorageError(
-                f"Cannot write {error.filename or self.path}: {error.strerror}. Make room, and "
-                f"{cure}."
-            ) from error
-        finally:
-            with suppress(OSError):  # Windows removes the file on release.
-                (self.path / _LOCK).unlink()
-            lock.release()
-            for path in created:
-                with suppress(OSError):  # Only if nothing was written.
-                    path.rmdir()
+            file = Path(str(error.filename or self.path))
+            if error.errno in NO_ROOM:
+                cure = "repeat the command"
+                if self.is_interrupted:
+                    cure += f" with {setting('resume')}"
+                raise StorageError(
+                    f"Cannot write {file}: {error.strerror}. Make room, and {cure}."
+                ) from error
+            home = self.path.absolute()
+            is_ours = file.absolute().is_relative_to(home) or home.is_relative_to(file.absolute())
+            if error.errno in NOT_ALLOWED and is_ours:
+                raise StorageError(
+                    f"Cannot write {self.path if file.name == _LOCK else file}: {error.strerror}. "
+                    f"Change its permissions, or choose another {setting('out')}."
+                ) from error
+            raise
 
     def check_writable(self, *, overwrite: bool, resume: bool) -> None:
         """Refuse, before any work is done, to write over something without being told to."""
-        if not self.is_interrupted and not self.has_result:
+        if self.is_damaged:
+            if not overwrite:
+                raise StorageError(self._why_no_result())
+        elif not self.is_interrupted and not self.has_result:
             if any(p.is_file() and not p.name.startswith(".") for p in self.path.rglob("*")):
                 raise StorageError(
                     f"{self.path} holds other files and is no run folder. Choose another "
@@ -150,6 +181,7 @@ class RunFolder:
                 )
 
     def begin(self, plan: dict[str, Any]) -> None:
+        self.remove_temporaries()
         self.remove_checkpoints()
         write_json(self.checkpoints / PLAN, plan)
 
@@ -157,6 +189,12 @@ class RunFolder:
         (self.checkpoints / PLAN).unlink(missing_ok=True)
         if self.checkpoints.exists():
             shutil.rmtree(self.checkpoints)
+
+    def remove_temporaries(self) -> None:
+        """Remove the half-written files of a run that was killed. Call it under `in_use`."""
+        own = (MANIFEST, *REPORTS, *_CERTIFIED, *_OF_SCORES, f"{CHECKPOINTS}/{PLAN}")
+        for name in (*own, f"{MODEL}/{models.TENSORS}", f"{MODEL}/{models.DESCRIPTION}"):
+            remove_temporaries(self.path / name)
 
     def abandon_if_untrained(self) -> None:
         """A run that failed before its first checkpoint should not block the corrected one."""
@@ -192,17 +230,17 @@ class RunFolder:
         if found not in (1, 3, 4, 5, FORMAT) or not (
             isinstance(sections[0], dict) and isinstance(sections[1], dict)
         ):
-            raise StorageError(f"{self.path / MANIFEST} is damaged. {_RESTORE}")
+            raise StorageError(f"{self.path / MANIFEST} is damaged. {_restore()}")
         present = self._present(self._certified)
         for name in (*sections[0], PLAN, FUNCTION if self.holds_scores else ENCODER, CERTIFICATE):
             if name not in present:
-                raise StorageError(f"{self.path / name} is missing. {_RESTORE}")
+                raise StorageError(f"{self.path / name} is missing. {_restore()}")
         present += self._present(REPORTS) if reports else []
         for name in present:
             if _checksum(self.path / name) != (sections[0] | sections[1]).get(name):
                 raise StorageError(
                     f"{self.path / name} was altered or cut: it does not match its checksum in "
-                    f"{MANIFEST}. {_RESTORE}"
+                    f"{MANIFEST}. {_restore()}"
                 )
         return len(present)
 
@@ -210,11 +248,11 @@ class RunFolder:
         try:
             content = json.loads((self.path / name).read_text(encoding="utf-8"))
         except FileNotFoundError:
-            raise StorageError(f"{self.path / name} is missing. {_RESTORE}") from None
+            raise StorageError(f"{self.path / name} is missing. {_restore()}") from None
         except ValueError:
             content = None
         if not isinstance(content, dict):
-            raise StorageError(f"{self.path / name} is cut or damaged. {_RESTORE}")
+            raise StorageError(f"{self.path / name} is cut or damaged. {_restore()}")
         return content
 
     def _present(self, names: tuple[str, ...]) -> list[str]:
@@ -228,12 +266,14 @@ class RunFolder:
                 f"The run in {self.path} is unfinished. Repeat its command with "
                 f"{setting('resume')}."
             )
-        if (self.path / PLAN).exists():
-            return f"{self.path / MANIFEST} is missing. {_RESTORE}"
+        if self.is_damaged:
+            lost = self.path / (PLAN if (self.path / MANIFEST).is_file() else MANIFEST)
+            return f"{lost} is {'cut or damaged' if lost.exists() else 'missing'}. {_restore()}"
         return f"{self.path} is not a run folder. Give the folder that `pacbnn run` wrote."
 
 
-_RESTORE = "Restore it from a copy, or run again."
+def _restore() -> str:
+    return f"Restore it from a copy, or run again with {setting('overwrite')}."
 
 
 def _has_key(path: Path, key: str) -> bool:

@@ -16,7 +16,7 @@ from pyro_pacbnn._processes import Team, alone
 from pyro_pacbnn.errors import NoisyNetworkError, RelatedRowsError, TimeOrderError
 from pyro_pacbnn.runs import description, folder, reporting
 from pyro_pacbnn.runs.folder import RunFolder
-from pyro_pacbnn.runs.stored import passed_again
+from pyro_pacbnn.runs.stored import open_run, passed_again
 from pyro_pacbnn.storage import migrations
 from pyro_pacbnn.storage.models import save
 from pyro_pacbnn.storage.tensor_files import plain_copies
@@ -119,6 +119,10 @@ def run(
                     _store(target, plan, model)
                     tell(f"Saved the model and its certificate in {target.path}.")
                     _report(target, plan, job, model, history, reports, clock)
+        elif team.is_first and not (target.path / folder.SUMMARY).exists():
+            tell(f"Writing its reports again, since {folder.SUMMARY} is missing.")
+            with alone():
+                _report_again(target, job, reports, clock)
         return target.read(folder.SUMMARY) if team.is_first else None
 
 
@@ -207,10 +211,13 @@ def _begin(target: RunFolder, plan: Plan, overwrite: bool, resume: bool, tell: T
     """Whether anything is left to do."""
     if resume and target.is_interrupted:
         target.check_same_plan(plan)
+        target.remove_temporaries()
         tell("Resuming from the last checkpoint.")
     elif target.has_result and not overwrite:
-        target.check_same_plan(plan)
         target.check(reports=True)
+        target.check_same_plan(plan)
+        target.remove_temporaries()
+        target.remove_checkpoints()  # A kill may have come in the middle of that.
         tell("This run had already finished.")
         return False
     else:
@@ -232,12 +239,21 @@ def _store(target: RunFolder, plan: Plan, model: CertifiedModel) -> None:
     target.seal()
 
 
+def _report_again(target: RunFolder, job: Job, reports: bool, clock: _Clock) -> None:
+    """From the stored model, whose files stay as they are."""
+    settings = job.settings
+    model = open_run(target.path, net=_own_code(settings.net), prior=_own_code(settings.prior))
+    split = migrations.split_as_certified(job.inputs.split, model.proven[None].format)
+    job = replace(job, inputs=replace(job.inputs, split=split))
+    _report(target, model.plan, job, model, None, reports, clock)
+
+
 def _report(
     target: RunFolder,
     plan: Plan,
     job: Job,
     model: CertifiedModel,
-    history: pd.DataFrame,
+    history: pd.DataFrame | None,
     reports: bool,
     clock: _Clock,
 ) -> None:
@@ -245,7 +261,8 @@ def _report(
     counted = model.proven[None].proof.counted(job.inputs.split)
     job = replace(job, inputs=replace(job.inputs, split=counted))
     summary = reporting.summarise(plan, job, model)
-    write_csv(target.path / folder.HISTORY, history)
+    if history is not None:
+        write_csv(target.path / folder.HISTORY, history)
     if reports:
         update = history if job.settings.updates else None
         summary |= reporting.write_reports(target.path, plan, job.inputs, model, update)

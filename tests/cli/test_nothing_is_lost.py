@@ -1,6 +1,8 @@
+import errno
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -159,3 +161,67 @@ def test_a_loss_that_is_not_finite_stops_with_its_cause(pacbnn):
     command = f"run prices.csv --target price {pacbnn.quick} --objective elbo --lr 1e30"
     assert "learning rate" in pacbnn.error(command)
     assert Path("runs/prices/checkpoints/prior.safetensors").exists()
+
+
+def command_of_done(pacbnn):
+    return f"run fruit.csv --target fruit {pacbnn.quick} --prior-epochs 60 --nll --out done"
+
+
+@pytest.mark.parametrize(
+    ("removed", "cut"),
+    [
+        ("manifest.json", None),
+        ("run.json", None),
+        (None, "run.json"),
+        ("manifest.json", "run.json"),
+    ],
+)
+def test_the_advice_for_a_damaged_folder_repairs_it(pacbnn, done, removed, cut):
+    if removed:
+        (done / removed).unlink()
+    if cut:
+        (done / cut).write_text("{")
+    (done / "notes.txt").write_text("mine")
+    command = f"run fruit.csv --target fruit {pacbnn.quick} --out done"
+    for line in ("verify done", command, f"{command} --resume"):
+        assert "run again with --overwrite" in pacbnn.error(line)
+    pacbnn(f"{command} --overwrite")
+    pacbnn("verify done")
+    assert (done / "notes.txt").read_text() == "mine"
+
+
+def test_resuming_writes_a_missing_summary_again_from_the_stored_model(pacbnn, done):
+    before = numbers(done)
+    written = (done / "certificate.json").stat().st_mtime_ns
+    (done / "summary.json").unlink()
+    pacbnn(f"{command_of_done(pacbnn)} --resume")
+    assert numbers(done) == before
+    assert (done / "certificate.json").stat().st_mtime_ns == written
+    pacbnn("verify done")
+
+
+@pytest.mark.parametrize("is_finished", [False, True])
+def test_resuming_removes_what_a_kill_left_and_nothing_else(pacbnn, done, is_finished):
+    (done / "checkpoints").mkdir()
+    if not is_finished:
+        (done / "checkpoints/run.json").write_bytes((done / "run.json").read_bytes())
+    left = [".posterior-0a1b2c3d.nc", "model/.model-0a1b2c3d.safetensors", "checkpoints/.prior"]
+    mine = [".notes-0a1b2c3d.txt", ".run-mine.json"]
+    for name in left + mine:
+        (done / name).write_text("half")
+    pacbnn(f"{command_of_done(pacbnn)} --resume")
+    assert sorted(path.name for path in done.rglob(".*")) == mine
+
+
+@pytest.mark.parametrize("step", ["filelock.FileLock.acquire", "pathlib.Path.write_bytes"])
+def test_a_folder_without_permission_gives_one_plain_line(pacbnn, monkeypatch, step):
+    def refuse(file, *arguments, **options):
+        raise PermissionError(errno.EACCES, "Permission denied", getattr(file, "lock_file", file))
+
+    monkeypatch.setattr(step, refuse)
+    message = pacbnn.error(f"run fruit.csv --target fruit {pacbnn.quick} --out shut")
+    assert re.fullmatch(
+        r"Error: Cannot write shut(.checkpoints.run\.json)?: Permission denied\. "
+        r"Change its permissions, or choose another --out\.",
+        message,
+    )
