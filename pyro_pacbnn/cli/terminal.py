@@ -46,6 +46,8 @@ def one_line_errors(interrupted: str = "Interrupted.") -> Iterator[None]:
         if os.environ.get("PACBNN_TRACEBACK") or isinstance(error, BrokenPipeError):
             raise
         message = str(error)
+        if isinstance(error, OSError) and error.filename and error.strerror:
+            message = f"Cannot use {error.filename}: {error.strerror}."
         if not isinstance(error, ValueError | TrainingError | OSError):
             message = f"{type(error).__name__}: {message} (PACBNN_TRACEBACK=1 shows where)"
         typer.echo(f"Error: {_printable(message)}", err=True)

@@ -4,6 +4,7 @@ Their sizes come from a count of operations, not from the clock, so a seed repea
 """
 
 import math
+from collections import defaultdict
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from pyro_pacbnn._random import generator, seeded
+from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.certificates.on_test_data import fixed_model_risk, scored
 from pyro_pacbnn.data.examples import as_examples
 from pyro_pacbnn.errors import CertificateError, DataError
@@ -35,6 +37,8 @@ from pyro_pacbnn.workflow.settings import Settings
 
 _BUDGET = 3e11  # Operations in the forward passes of one step: some seconds on one core.
 _DRAWS = 20
+_ROWS_AT_ONCE = 4096
+_SHOWN_OUTPUTS = 10**6  # The page holds every draw of this many rows x classes.
 _ESTIMATE_DRAWS = 30  # The fewest that give a Pareto k.
 _FEWEST_SHUFFLED = 50
 _MOST_SHUFFLED = 1000
@@ -89,7 +93,8 @@ def write_reports(
     shown = exported = None
     is_declined = _unseen_declined(inputs)
     if test is not None and _with_known_label(test[1]).any():
-        rows = _sample_rows(len(test[1]), min(max(passes // _DRAWS, 200), 10_000), seed)
+        most = min(max(_SHOWN_OUTPUTS // model.encoder.outputs, 200), 10_000)
+        rows = _sample_rows(len(test[1]), min(max(passes // _DRAWS, 200), most), seed)
         shown = take(test, rows)
         is_declined = None if is_declined is None else is_declined[rows]
         if len(shown[1]) < len(test[1]):
@@ -188,18 +193,28 @@ def _test_figures(job: Job, model: CertifiedModel) -> dict[str, Any] | None:
             figures[row.predictor][row.metric] = row.value if math.isfinite(row.value) else None
     certificate = model.proven[None]
     if certificate.function is not None:
-        rows = scored(
-            certificate.function.predictor, as_examples(test), _unseen_declined(job.inputs)
-        )
-        if certificate.rule is not None:
-            figures["answered"] = float(certificate.rule.answered(rows.scores).double().mean())
-        return figures | {"risk": fixed_model_risk(certificate, rows)}
+        return figures | _of_the_fixed_model(certificate, test, _unseen_declined(job.inputs))
     if model.encoder.classes:
         return figures | {"risk": figures["gibbs"]["error"]}
     outputs = predict(bnn, x, draws=draws, seed=seed).draw_means
     loss = job.losses[None]
     risks = [loss(bnn.output_likelihood, drawn.double(), y).mean() for drawn in outputs]
     return figures | {"risk": float(torch.stack(risks).mean())}
+
+
+def _of_the_fixed_model(
+    certificate: Certificate, test: Pair, is_declined: Tensor | None
+) -> dict[str, float]:
+    """Its risk and the share that it answers, from a bounded number of rows at a time."""
+    assert certificate.function is not None
+    totals: dict[str, float] = defaultdict(float)
+    for at in torch.arange(len(test[1])).split(_ROWS_AT_ONCE):
+        declined = None if is_declined is None else is_declined[at]
+        rows = scored(certificate.function.predictor, as_examples(take(test, at)), declined)
+        if certificate.rule is not None:
+            totals["answered"] += float(certificate.rule.answered(rows.scores).sum())
+        totals["risk"] += fixed_model_risk(certificate, rows) * len(at)
+    return {name: total / len(test[1]) for name, total in totals.items()}
 
 
 def _affordable_passes(bnn: BNN, x: Tensor) -> int:

@@ -211,6 +211,7 @@ _MOVED_MODULES = {
     "model.observing": "model.pyro_models.likelihood_runner",
     "model.ownership": "model.provenance.ownership",
     "model.sequences": "model.forward.sequences",
+    "nets.backbones": "nets.backbones.earlier",
     "uncertainty.ensemble": "predictors.ensemble",
     "uncertainty.familiarity": "predictors.familiarity",
 }

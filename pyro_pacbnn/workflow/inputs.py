@@ -134,7 +134,7 @@ def prepare(
     rows = _divide(opened, settings)
     if preprocess is not None and isinstance(opened, Source):
         opened = preprocess(opened, rows.train[rows.first].numpy())
-    embedder = embedder_for(opened, settings, encoder, device, progress)
+    embedder = embedder_for(opened, settings, encoder, device, progress, rows.train[rows.first])
     if isinstance(opened, DataSet):
         encoded = named_sets.encoded(opened, settings, rows.first, encoder, embedder)
         groups = {}

@@ -9,7 +9,7 @@ from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.tables.encode.columns import moments
 from pyro_pacbnn.tables.encode.declining import Declined
 from pyro_pacbnn.tables.encode.features import IMAGES, feature_moments
-from pyro_pacbnn.tables.read import limits
+from pyro_pacbnn.tables.read import limits, pixels
 from pyro_pacbnn.tables.read.images import common_shape, load_images
 from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.table import Table
@@ -24,6 +24,7 @@ class ArrayInputs:
     Attributes:
         with_gaps: The features or channels in which training had a missing value.
         edition: That of the reading rules in training. The first leaves no row unanswered.
+        bits: The depth of the 16-bit image files in training, if there were any.
     """
 
     shape: tuple[int, ...]
@@ -32,6 +33,7 @@ class ArrayInputs:
     eight_bit: bool
     with_gaps: tuple[int, ...] = ()
     edition: int = 1
+    bits: int | None = None
 
     @property
     def required(self) -> list[int]:
@@ -66,7 +68,10 @@ class ArrayInputs:
         elif isinstance(inputs, Table) or not self.eight_bit or self.shape[0] not in (1, 3):
             raise DataError(f"The model takes an .npz file with an array x of rows {self.shape}.")
         else:
-            raw, resized = load_images([inputs[row] for row in rows], self.shape)
+            paths = [inputs[row] for row in rows]
+            bits = self.bits if self.edition > 2 else pixels.FULL_DEPTH
+            raw, resized = load_images(paths, self.shape, bits)
+            notes += pixels.notes_on_depth(paths, bits)
             if resized:
                 size = f"{self.shape[2]} x {self.shape[1]} pixels"
                 notes.append(f"Resized {counted(resized, 'image')} to {size}.")
@@ -118,14 +123,16 @@ def fit_arrays(source: Source, rows: np.ndarray) -> ArrayInputs:
         return ArrayInputs(features.shape[1:], means, scales, eight_bit=False, edition=edition)
     inputs = source.inputs
     assert not isinstance(inputs, Table)
+    bits = None
     if isinstance(inputs, np.ndarray):
         shape = inputs.shape[1:]
         eight_bit = inputs.ndim == 4 and inputs.dtype == np.uint8
     else:
         shape = common_shape([inputs[row] for row in rows], source.options.image_size)
+        bits = pixels.common_depth(inputs[row] for row in rows) if edition > 2 else None
         eight_bit = True
-    unscaled = ArrayInputs(shape, (0.0,), (1.0,), eight_bit)
+    unscaled = ArrayInputs(shape, (0.0,), (1.0,), eight_bit, edition=edition, bits=bits)
     x, _ = unscaled._values(source, rows)
     mean, scale = zip(*(moments(x[:, i].astype(np.float64)) for i in range(shape[0])), strict=True)
     with_gaps = tuple(i for i in range(shape[0]) if np.isnan(x[:, i]).any())
-    return replace(unscaled, mean=mean, scale=scale, with_gaps=with_gaps, edition=edition)
+    return replace(unscaled, mean=mean, scale=scale, with_gaps=with_gaps)

@@ -186,6 +186,11 @@ class Encoder:
         content = json.loads(json.dumps({"format": self._oldest_format(), **asdict(self)}))
         if self.backbone is None:
             del content["backbone"]
+        elif not self.backbone.by_its_library:
+            for key in ("by_its_library", "revision", "bits"):
+                del content["backbone"][key]
+        if isinstance(self.inputs, ArrayInputs) and self.inputs.bits is None:
+            del content["inputs"]["bits"]
         if self.inputs.edition == 1:
             for key in _KEYS_OF_FORMAT_3:
                 content["inputs"].pop(key, None)
