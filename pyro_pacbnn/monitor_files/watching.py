@@ -4,16 +4,18 @@ import io
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from pyro_pacbnn._files import write_bytes
+from pyro_pacbnn._records import from_stored
 from pyro_pacbnn.certificates.monitoring.monitor import Monitor
-from pyro_pacbnn.errors import DataError
+from pyro_pacbnn.errors import CertificateError, DataError
 from pyro_pacbnn.monitor_files.new_rows import NewRows
 from pyro_pacbnn.runs import folder
 from pyro_pacbnn.runs.folder import RunFolder
-from pyro_pacbnn.runs.stored import open_run
+from pyro_pacbnn.runs.stored import StoredRun, open_run
+from pyro_pacbnn.runs.verification import inputs_again
 from pyro_pacbnn.saving.loading import load_certificate
+from pyro_pacbnn.score_files.settings import ScoreSettings
+from pyro_pacbnn.score_files.stored import scored_again
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.sources import read_table
 from pyro_pacbnn.vocabulary import setting
@@ -46,10 +48,8 @@ def watch_file(
         own_code: `net`, `prior` and `backbone`, as in `load_run`.
     """
     run = RunFolder(home)
-    if run.holds_scores:
-        certificate = load_certificate(run.path)
-    else:
-        certificate = open_run(run.path, **own_code).certificate()
+    stored = None if run.holds_scores else open_run(run.path, **own_code)
+    certificate = load_certificate(run.path) if stored is None else stored.certificate()
     plan = run.read(folder.PLAN)
     certified = ReadOptions.from_dict(plan["data"]["options"])
     rows = NewRows(certificate, certified, plan["settings"].get("group"))
@@ -58,8 +58,9 @@ def watch_file(
     if file is None:
         return monitor, []
     if rows.group is not None and not monitor.batches:  # From then on its state has them.
-        original = Path(data or run.path / plan["data"]["path"]).expanduser()
-        known = _subjects_in(original, rows.group, certified)
+        original = _certified_data(run, stored, data)
+        cells = read_table(original, [rows.group], certified).find(rows.group)
+        known = cells.strings(cells.filled)
         monitor = Monitor(certificate, false_alarm, path=path, known_subjects=known)
     source = Path(file).expanduser()
     stamp = f"{source.name}, {source.stat().st_mtime_ns}" if source.exists() else None
@@ -68,14 +69,23 @@ def watch_file(
     return monitor, [*rows.notes, f"The plot of the evidence is {path / PLOT}."]
 
 
-def _subjects_in(path: Path, column: str, options: ReadOptions) -> np.ndarray:
+def _certified_data(run: RunFolder, stored: StoredRun | None, given: str | None) -> Path:
+    """It must be unchanged: the subjects of rows that were added since would never count."""
+    plan = run.read(folder.PLAN)
+    path = Path(given or run.path / plan["data"]["path"]).expanduser()
+    need = f"The claims are about new subjects, so the certified ones must be known. {path.name}"
+    way_out = f"Pass the certified data once, with {setting('data', 'FILE')}."
     if not path.exists():
-        raise DataError(
-            f"The claims are about new subjects, and {path.name}, which lists the certified ones, "
-            f"is no longer where it was. Pass it once with {setting('data', 'FILE')}."
-        )
-    cells = read_table(path, [column], options).find(column)
-    return np.array(cells.strings(cells.filled), dtype=object)
+        raise DataError(f"{need} is no longer where it was. {way_out}")
+    try:
+        if stored is None:
+            settings = from_stored(ScoreSettings, plan["settings"], folder.PLAN)
+            scored_again(plan, settings, run.path, str(path))
+        else:
+            inputs_again(stored, run.path, str(path))
+    except CertificateError as error:
+        raise DataError(f"{need} is not the data that was certified. {way_out}") from error
+    return path
 
 
 def _draw(monitor: Monitor, path: Path) -> None:

@@ -153,7 +153,8 @@ class _Jobs:
             progress=self.progress,
             fingerprint_order=order,
         )
-        return Job.set_up(inputs, settings)
+        adds_claims = not settings.claims or migrations.adds_claims_to_named_ones(self.plan_format)
+        return Job.set_up(inputs, settings, adds_claims=adds_claims)
 
     def checked(self, job: Job) -> Job:
         """Refuse related rows. A run from before the check goes on, with a caution."""

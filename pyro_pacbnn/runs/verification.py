@@ -44,7 +44,7 @@ def verify_run(
     checks = [f"{source.check(reports=True)} files match their checksums"]
     run = open_run(path, net=net, prior=prior, backbone=backbone)
     notes = list(run.notes)
-    inputs = _inputs(run, source.path, data) if use_data else setting("data", False)
+    inputs = inputs_again(run, source.path, data) if use_data else setting("data", False)
     given: dict[str, Any] = {}
     if isinstance(inputs, str):
         notes.append(f"The empirical risk was not recomputed ({inputs}).")
@@ -61,7 +61,7 @@ def verify_run(
             raise CertificateError(f"{source.path / file} fails: {error}") from error
         checks += [f"{file}: {check}" for check in passed if not check.startswith(CAUTION)]
     main, *further = run.proven.values()
-    statements = (main.statement, *map(str, main.claims), *(c.statement for c in further))
+    statements = (*main.sentences, *(f"Verified. {c.statement}" for c in further))
     return Verified(tuple(checks), tuple(notes), statements, main.cautions)
 
 
@@ -81,7 +81,7 @@ def _check_settings(certificate: Certificate, run: StoredRun) -> None:
         raise CertificateError(f"its classes are not those of {folder.ENCODER}.")
 
 
-def _inputs(run: StoredRun, home: Path, given: str | None) -> Inputs | str:
+def inputs_again(run: StoredRun, home: Path, given: str | None) -> Inputs | str:
     """What the run saw, or why that cannot be rebuilt."""
     recorded = run.plan["data"]
     is_named = recorded["path"] is None

@@ -43,7 +43,7 @@ def verify_folder(path: str | Path, *, data: str | None = None, use_data: bool =
     plan = source.read(folder.PLAN)
     with naming_the_file(source.path / folder.PLAN):
         settings = from_stored(ScoreSettings, plan["settings"], str(source.path / folder.PLAN))
-        scored = _scored_again(plan, settings, source.path, data) if use_data else None
+        scored = scored_again(plan, settings, source.path, data) if use_data else None
     try:
         passed = _recheck(certificate, settings, scored)
     except CertificateError as error:
@@ -62,7 +62,7 @@ def verify_folder(path: str | Path, *, data: str | None = None, use_data: bool =
     return Verified(tuple(checks), tuple(notes), certificate.sentences, certificate.cautions)
 
 
-def _scored_again(
+def scored_again(
     plan: dict[str, Any], settings: ScoreSettings, home: Path, given: str | None
 ) -> ScoredFile | None:
     path = given or (home / plan["data"]["path"]).resolve()

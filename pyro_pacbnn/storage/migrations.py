@@ -283,6 +283,11 @@ def has_other_defaults(plan_format: int) -> bool:
     return plan_format <= 4
 
 
+def adds_claims_to_named_ones(plan_format: int) -> bool:
+    """Whether a rare class got claims of its own although the user had named some."""
+    return plan_format >= 7
+
+
 def was_checked_for_relatives(plan_format: int) -> bool:
     return plan_format >= 6
 

@@ -35,6 +35,8 @@ def test_from_a_certificate_to_an_alarm(pacbnn, command):
 
     good = pd.concat([visits(600, 1), visits(1600, 0)[:50]], ignore_index=True)
     good.to_csv("good.csv", index=False)
+    pd.concat([visits(1600, 0), good]).to_csv("grown.csv", index=False)
+    assert "not the data" in pacbnn.error("monitor model good.csv --data grown.csv")
     said = pacbnn("monitor model good.csv").stdout
     assert "No alarm" in said and "on 300 new rows" in said and "cost is not watched" in said
     certificate = pb.load_certificate("model")

@@ -27,7 +27,7 @@ from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.table import Table
 
 # An encoder is stored in the oldest format whose readers would give the same results.
-FORMAT = 3
+FORMAT = 4
 # Left out while unset, so that an earlier encoder is written as it was stored.
 _LATER_KEYS: dict[str, object] = {
     "percent": None,
@@ -203,7 +203,7 @@ class Encoder:
     def _oldest_format(self) -> int:
         """Readers of format 1 pass over a column's `kind`, which must not change its numbers."""
         if self.inputs.edition > 1:
-            return FORMAT
+            return 3 if self.inputs.edition == 2 else FORMAT
         if not isinstance(self.inputs, TableInputs):
             return 1
         has_absent_date = any(
