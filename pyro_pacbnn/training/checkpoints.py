@@ -19,6 +19,7 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.priors import Gaussian
 from pyro_pacbnn.model.provenance import marks, record
 from pyro_pacbnn.model.tensors import all_tensors
+from pyro_pacbnn.storage.backbones import needs_earlier_backbones
 from pyro_pacbnn.storage.migrations import training_defaults
 from pyro_pacbnn.storage.models import hash_tensors, stored_sample
 from pyro_pacbnn.storage.tensor_files import (
@@ -142,6 +143,11 @@ class Checkpoint:
         if found is None:
             return None
         tensors, header = found
+        if needs_earlier_backbones(self.bnn.net, tensors):
+            raise StorageError(
+                f"{self.path} was trained on the features that backbones gave up to release 0.6.0. "
+                "To resume it, build the network with nets.backbone(name, earlier=True)"
+            )
         stored = header["settings"]
         ours = json.loads(json.dumps(self.settings, default=plain_number))
         if self.format <= 2 and self.bnn.program.learned_names:

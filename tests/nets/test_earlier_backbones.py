@@ -12,7 +12,6 @@ from torch.nn import functional
 
 import pyro_pacbnn as pb
 from pyro_pacbnn.data.named import DataSet
-from pyro_pacbnn.nets.backbones.loading import load_backbone
 from pyro_pacbnn.runs import pipeline
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.workflow import named_sets
@@ -25,7 +24,7 @@ LABELS = torch.arange(40) % 2
 
 
 def earlier(folder, side=None):
-    return load_backbone(str(folder), side, None, is_earlier=True)
+    return pb.nets.backbone(folder, image_size=side, earlier=True)
 
 
 def stretched(images, side):
@@ -106,3 +105,18 @@ def test_an_unfinished_run_resumes_on_the_features_that_it_began_with(tmp_path, 
     record = json.loads((tmp_path / "run/encoder.json").read_text())["backbone"]
     assert "by_its_library" not in record
     assert record["sample"] == list(earlier("vit").sample)
+
+
+def test_a_checkpoint_resumes_only_on_the_features_that_it_began_with(tmp_path):
+    def fit(body):
+        bnn = pb.BNN(
+            nn.Sequential(body, nn.Linear(body.width, 2)), {"1.*": pb.priors.Gaussian(1.0)}
+        )
+        options = {"checkpoint": tmp_path / "fit.safetensors", "resume": True, "progress": False}
+        return pb.fit(bnn, (IMAGES, LABELS), epochs=2, **options)
+
+    image_model(tmp_path / "vit")
+    history = fit(earlier(tmp_path / "vit"))
+    with pytest.raises(pb.StorageError, match="earlier=True"):
+        fit(pb.nets.backbone(tmp_path / "vit"))
+    assert fit(earlier(tmp_path / "vit")).loss.equals(history.loss)

@@ -23,7 +23,11 @@ class UnknownRevisionError(BackboneError):
 
 
 def backbone(
-    name: str | Path, *, image_size: int | None = None, revision: str | None = None
+    name: str | Path,
+    *,
+    image_size: int | None = None,
+    revision: str | None = None,
+    earlier: bool = False,
 ) -> Any:
     """A frozen pretrained network that turns each image or text into `.width` numbers.
 
@@ -37,13 +41,14 @@ def backbone(
         image_size: The side at which the model sees images. By default it is the model's own.
         revision: A commit, tag or branch on the Hub, which `NAME@REVISION` also gives. The result
             has the commit as `.revision`.
+        earlier: Prepare the inputs by hand, as for a stored checkpoint that asks for this.
 
     Raises:
         ValueError: If it cannot be loaded, or its features are random or of no use.
     """
     if image_size is not None:
         require_count("image_size", image_size)
-    return load_backbone(str(name), image_size, revision, is_earlier=False)
+    return load_backbone(str(name), image_size, revision, is_earlier=earlier)
 
 
 @in_full_precision()
