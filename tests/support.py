@@ -267,3 +267,11 @@ class FrozenPair(nn.Module):
 
     def forward(self, a, b):
         return self.head(self.body(torch.cat([a, b], 1)).tanh())
+
+
+def weights_are_no_repeats(estimator):
+    """The checks of scikit-learn that our estimators must fail."""
+    reason = "a repeated row is split and counted, and a weight shapes training alone"
+    return {
+        f"check_sample_weight_equivalence_on_{kind}_data": reason for kind in ("dense", "sparse")
+    }

@@ -20,7 +20,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import pyro_pacbnn as pb
 from pyro_pacbnn import claims
-from tests.support import exact_upper
+from tests.support import exact_upper, weights_are_no_repeats
 
 QUICK = {"net": "linear", "epochs": 40}
 
@@ -43,7 +43,8 @@ def counted_rows(n, fraction=0.5):
 
 
 @parametrize_with_checks(
-    [pb.CertifiedClassifier(LogisticRegression()), pb.CertifiedRegressor(Ridge())]
+    [pb.CertifiedClassifier(LogisticRegression()), pb.CertifiedRegressor(Ridge())],
+    expected_failed_checks=weights_are_no_repeats,
 )
 @pytest.mark.filterwarnings("ignore")
 def test_scikit_learns_checks(estimator, check):

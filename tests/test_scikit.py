@@ -10,15 +10,19 @@ from typer.testing import CliRunner
 
 import pyro_pacbnn as pb
 from pyro_pacbnn.cli.app import app
+from tests.support import weights_are_no_repeats
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 QUICK = {"net": "mlp:8", "epochs": 12}
 
 
-@parametrize_with_checks([pb.BNNClassifier(net="mlp:8"), pb.BNNRegressor(net="mlp:8")])
+@parametrize_with_checks(
+    [pb.BNNClassifier(net="mlp:8"), pb.BNNRegressor(net="mlp:8")],
+    expected_failed_checks=weights_are_no_repeats,
+)
 @pytest.mark.usefixtures("few_draws")
 def test_scikit_learns_checks(estimator, check):
-    needs_a_good_fit = check.func.__name__.endswith("_train")
+    needs_a_good_fit = check.func.__name__.endswith(("_train", "_weight_classifiers"))
     check(clone(estimator).set_params(epochs=100 if needs_a_good_fit else 4))
 
 
@@ -145,8 +149,8 @@ def test_a_grouping_cannot_take_the_place_of_the_subjects():
     x, score = patients(200)
     x = x.assign(patient=np.arange(200) // 2)
     model = pb.BNNClassifier([pb.claims.GroupError(x.patient % 2)], **QUICK)
-    with pytest.raises(pb.DataError, match="both called 'patient'"):
-        model.fit(x, score > 65, groups=x.patient)
+    certificate = model.fit(x, score > 65, groups=x.patient).certificate_
+    assert certificate.n == sum(claim.n for claim in certificate.claims) == 50
 
 
 def test_a_loaded_run_orders_its_classes_as_scikit_learn_does(tmp_path):

@@ -126,8 +126,6 @@ class _AroundOurNetwork(CertifiedEstimator):
             source = sources.with_subjects(source, groups, (X, y))
             groups = sources.SUBJECTS
         source, claims = sources.with_groupings(source, rows, self._listed_claims())
-        if groups != sources.SUBJECTS and groups in source.beside:
-            raise DataError(f"group and a claim's grouping are both called {groups!r}: rename one.")
         settings = choose_settings(source, None, self._options(claims=claims, group=groups))
 
         device = choose_device(self.device)

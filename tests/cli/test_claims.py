@@ -11,7 +11,7 @@ import pytest
 
 import pyro_pacbnn as pb
 from pyro_pacbnn.training import tempering
-from pyro_pacbnn.workflow.claims import parse_claim
+from pyro_pacbnn.workflow.claims import parse_claims
 from tests.support import exact_upper
 
 QUICK = "--net mlp:8 --prior-epochs 12 --no-reports"
@@ -53,6 +53,7 @@ def test_the_printed_predictions_are_the_ones_that_the_claims_count(pacbnn, clin
     held = [state in json.loads(text) for state, text in zip(rows.state, rows.set, strict=True)]
     recounted = {
         "recall:<ill>": wrong[rows.state == "<ill>"],
+        "precision:<ill>": wrong[rows.prediction == "<ill>"],
         "coverage": ~np.array(held),
         "error:site=": wrong[site == ""],
         **{f"error:site={name}": wrong[site == name] for name in ("North", "north", "South")},
@@ -62,11 +63,11 @@ def test_the_printed_predictions_are_the_ones_that_the_claims_count(pacbnn, clin
     assert {name: (c["count"], c["n"]) for name, c in claims.items()} == {
         name: (failed.sum(), len(failed)) for name, failed in recounted.items()
     }
-    level = 0.05 / 9 / certificate["grid"]
+    level = 0.05 / 10 / certificate["grid"]
     assert certificate["bound"] == pytest.approx(exact_upper(wrong.sum(), 750, level))
     assert (rows.prediction != np.where(rows["p(well)"] > 0.5, "well", "<ill>")).any()
 
-    assert "Verified. It finds at least" in pacbnn("verify runs/clinic").stdout
+    assert "this one fixed model:\n  - It finds at least" in pacbnn("verify runs/clinic").stdout
     assert "already finished" in pacbnn(f"{run} --resume").stdout
     assert "claims was" in pacbnn.error(f"{run} --resume --claim precision")
     clinic.assign(site=clinic.site[::-1].to_numpy()).to_csv("clinic.csv", index=False)
@@ -194,7 +195,7 @@ def test_a_run_of_format_1_with_no_option_resumes_on_its_own_path(pacbnn, tmp_pa
     ],
 )
 def test_spellings(text, claim):
-    assert parse_claim(text, {name: name for name in ("<=50K", ">50K", "=1")}, {}) == claim
+    assert parse_claims([text], {name: name for name in ("<=50K", ">50K", "=1")}, {})[0] == claim
 
 
 @pytest.mark.parametrize(
