@@ -1,4 +1,4 @@
-"""The default network for tables."""
+"""The features of a table's columns, and one plain network on them."""
 
 import math
 from collections import OrderedDict
@@ -11,19 +11,18 @@ from torch import Tensor, nn
 # A standardised number is softly limited to this size.
 _CLIP = 3.0
 _EMBEDDING_WIDTH = 16
-# The `table-settings` study chose these. A stored model needs them as they are.
+# A stored model needs them as they are.
 RAMP_HEIGHT = 0.1
 GAIN_PACE = 4.0
 # Without a limit, gains grow to make room for small weights that cost no KL, and overfit.
 _MOST_GAIN = 3.0
 
 
-class TableFeatures(nn.Module):
-    """Softly clipped inputs, a ramp between each two knots of a number, and embeddings.
+class ColumnFeatures(nn.Module):
+    """What a table's networks make of its inputs before any weight.
 
     The ramps let one linear layer learn any piecewise-linear function of a column, which is what
-    trees are good at (Gorishniy and others 2022). Each feature has a learned gain. Before a random
-    layer that is a learned scale of its prior, which switches off the features that do not help.
+    trees are good at (Gorishniy and others 2022).
 
     Args:
         inputs: The number of values in a row.
@@ -53,29 +52,62 @@ class TableFeatures(nn.Module):
         self.register_buffer("ramped", torch.tensor(ramped, dtype=torch.long))
         self.register_buffer("starts", torch.tensor(starts))
         self.register_buffer("slopes", torch.tensor(slopes))
+        self.indexed = dict(categories)
+        self.plain = [column for column in range(inputs) if column not in categories]
+
+    def clipped(self, x: Tensor) -> Tensor:
+        """The inputs that are no index, softly clipped."""
+        plain = (x[:, self.plain] if self.indexed else x).clamp(-1e6, 1e6)
+        return plain * (1 + (plain / _CLIP).square()).rsqrt()
+
+    def ramps(self, x: Tensor) -> Tensor:
+        """Each rises by 1 between two knots of a number, and is 0 at the number's mean."""
+        ramps = ((x.index_select(1, self.ramped) - self.starts) * self.slopes).clamp(0, 1)
+        return ramps - (-self.starts * self.slopes).clamp(0, 1)
+
+    def indices(self, x: Tensor) -> list[Tensor]:
+        """The category of each row, for each column that is embedded."""
+        return [
+            (x[:, column] * count).round().clamp(0, count - 1).long()
+            for column, count in self.indexed.items()
+        ]
+
+
+def gains(logits: Tensor, most: float) -> Tensor:
+    """A logit of zero gives a gain of one.
+
+    Before a random layer, a gain is a learned scale of its prior, which switches off the features
+    that do not help.
+    """
+    return most * torch.sigmoid(logits - math.log(most - 1))
+
+
+class TableFeatures(ColumnFeatures):
+    """Softly clipped inputs, ramps and embeddings, each with a learned gain."""
+
+    def __init__(
+        self,
+        inputs: int,
+        knots: Mapping[int, Sequence[float]],
+        categories: Mapping[int, int],
+    ) -> None:
+        super().__init__(inputs, knots, categories)
         self.embeddings = nn.ModuleList(
             nn.Embedding(n, _EMBEDDING_WIDTH) for n in categories.values()
         )
-        self.indexed = dict(categories)
-        self.plain = [column for column in range(inputs) if column not in categories]
-        self.outputs = len(self.plain) + len(ramped) + _EMBEDDING_WIDTH * len(categories)
+        self.outputs = len(self.plain) + len(self.ramped) + _EMBEDDING_WIDTH * len(categories)
         self.gain_logits = nn.Parameter(torch.zeros(self.outputs))
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.gain_logits)
 
     def forward(self, x: Tensor) -> Tensor:
-        plain = (x[:, self.plain] if self.indexed else x).clamp(-1e6, 1e6)
-        parts = [plain * (1 + (plain / _CLIP).square()).rsqrt()]
+        parts = [self.clipped(x)]
         if len(self.ramped):
-            ramps = ((x.index_select(1, self.ramped) - self.starts) * self.slopes).clamp(0, 1)
-            at_zero = (-self.starts * self.slopes).clamp(0, 1)
-            parts.append(RAMP_HEIGHT * (ramps - at_zero))
-        for (column, count), embedding in zip(self.indexed.items(), self.embeddings, strict=True):
-            parts.append(embedding((x[:, column] * count).round().clamp(0, count - 1).long()))
-        # A logit of zero gives a gain of one.
-        shares = torch.sigmoid(GAIN_PACE * self.gain_logits - math.log(_MOST_GAIN - 1))
-        return torch.cat(parts, 1) * (_MOST_GAIN * shares)
+            parts.append(RAMP_HEIGHT * self.ramps(x))
+        for embedding, index in zip(self.embeddings, self.indices(x), strict=True):
+            parts.append(embedding(index))
+        return torch.cat(parts, 1) * gains(GAIN_PACE * self.gain_logits, _MOST_GAIN)
 
 
 def table_network(features: TableFeatures, outputs: int, hidden: Sequence[int]) -> nn.Sequential:

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from pyro_pacbnn.model.forward.calling import Form, Takes, arguments, called, pa
 from pyro_pacbnn.model.forward.recording import record
 from pyro_pacbnn.model.forward.sequences import fixed_depth
 from pyro_pacbnn.model.likelihoods import Categorical, Gaussian, Likelihood
+from pyro_pacbnn.nets.committee import committee_in
 from pyro_pacbnn.predictors.base import Scores
 from pyro_pacbnn.predictors.familiarity import Familiarity
 
@@ -29,11 +31,12 @@ LEAST_LOG_PROBABILITY = -100.0
 class Ensemble(nn.Module):
     """Gives the logarithm of its members' mean probabilities, or the mean of their predictions.
 
-    On unfamiliar inputs the probabilities fade toward equal ones, in the same order. It reads the
-    members, the familiarity, and a noise from before the BNN's training, and nothing else.
+    On unfamiliar inputs the probabilities fade toward the base rates. It reads the members, the
+    familiarity, and a noise from before the BNN's training, and nothing else.
     """
 
     noise: Tensor | None
+    of_committees = False
 
     def __init__(
         self,
@@ -44,6 +47,7 @@ class Ensemble(nn.Module):
         input_form: Form | None = None,
         familiarity: Familiarity | None = None,
         noise: Sequence[float] | None = None,
+        of_committees: bool = False,
     ) -> None:
         """Average `networks`, which it keeps without a copy.
 
@@ -54,11 +58,14 @@ class Ensemble(nn.Module):
             input_form: The shapes and keywords of their inputs, if those are known.
             familiarity: The distance from the training inputs.
             noise: For a regression, the standard deviation of each target's noise.
+            of_committees: Whether each network begins with a `Committee`, and stands for all its
+                members by their shares, in place of the one that it would pick.
         """
         super().__init__()
         depth = fixed_depth(networks[0], random_names)
         self.body = networks[0][:depth] if depth else nn.Identity()
         self.members = nn.ModuleList(net[depth:] if depth else net for net in networks)
+        self.of_committees = of_committees
         self.familiarity = familiarity
         self.random_names = tuple(random_names) if not depth and len(networks) > 1 else ()
         self.input_form = input_form
@@ -83,6 +90,7 @@ class Ensemble(nn.Module):
             input_form=bnn.input_form,
             familiarity=familiarity,
             noise=bnn.provenance.noise,
+            of_committees=bnn.observer is None and committee_in(bnn.net) is not None,
         )
         ensemble.takes = Takes.of(bnn.net, bnn.input_form)  # A member may wrap the network.
         return ensemble
@@ -103,6 +111,8 @@ class Ensemble(nn.Module):
 
     def predictions(self, x: Tensor) -> Tensor:
         """Each member's, along a new first axis."""
+        if self.of_committees:
+            return torch.cat([_of_each_member(network, x) for network in self.members])
         if self.random_names and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
             first = self.members[0]
             weights = {name: first.get_parameter(name) for name in self.random_names}
@@ -124,35 +134,58 @@ class Ensemble(nn.Module):
         if self.familiarity is not None:
             novelty = self.familiarity(x).double()
         if self.reader.task == "classification":
-            return _of_classes(self.reader.log_probs(flat).unflatten(0, size), novelty)
+            return self._of_classes(self.reader.log_probs(flat).unflatten(0, size), novelty)
         means = self.reader.mean(flat).unflatten(0, size)
         if self.has_noise_head:
-            noise = self.reader.noise(flat).unflatten(0, size).square().mean(0)
+            noise = self.reader.noise(flat).unflatten(0, size).square()
+            noise = self._mean(noise)
         else:
             noise = None if self.noise is None else self.noise.double().square()
-        between = means.var(0, False)
+        between = self._variance(means)
         variance = torch.ones_like(between) if noise is None else between + noise
         widening = _by_row(novelty.nan_to_num().clamp_min(1), variance)
-        return Scores(means.mean(0), variance.sqrt() * widening, novelty, between.sqrt())
+        return Scores(self._mean(means), variance.sqrt() * widening, novelty, between.sqrt())
+
+    def _of_classes(self, log_probs: Tensor, novelty: Tensor) -> Scores:
+        probs = log_probs.exp()
+        mean = self._mean(probs)
+        top = mean.argmax(-1, keepdim=True).expand(probs.shape[0], *mean.shape[:-1], 1)
+        trust = (-_FADING * (novelty.nan_to_num() - 1)).exp().clamp(_LEAST_TRUST, 1)
+        trust = _by_row(trust, mean)
+        ignored = getattr(self.reader, "ignore_label", None)
+        rates = None if self.familiarity is None else self.familiarity.base_rates(mean, ignored)
+        rest = (1 - trust) / mean.shape[-1] if rates is None else (1 - trust) * rates
+        faded = (trust * mean + rest).clamp_min(math.exp(LEAST_LOG_PROBABILITY))
+        spread = self._variance(probs.gather(-1, top).squeeze(-1)).sqrt()
+        information = (entr(mean).sum(-1) - self._mean(entr(probs).sum(-1))).clamp_min(0)
+        return Scores(faded.log(), spread, novelty, information)
+
+    def _mean(self, values: Tensor) -> Tensor:
+        """Over the first axis, which is that of `predictions`."""
+        if not self.of_committees:
+            return values.mean(0)
+        networks: Any = self.members
+        shares = torch.cat([network[0].shares for network in networks]).to(values)
+        return (_by_row(shares / shares.sum(), values) * values).sum(0)
+
+    def _variance(self, values: Tensor) -> Tensor:
+        if not self.of_committees:
+            return values.var(0, False)
+        return self._mean((values - self._mean(values)).square())
 
 
 def first_tensor(*modules: nn.Module) -> Tensor:
     """It shows where they compute, and in what precision. Without any, that is float32 on a CPU."""
-    tensors = (t for module in modules for t in (*module.parameters(), *module.buffers()))
+    tensors = (t for module in modules for t in chain(module.parameters(), module.buffers()))
     return next((t for t in tensors if t.is_floating_point()), torch.zeros(()))
 
 
-def _of_classes(log_probs: Tensor, novelty: Tensor) -> Scores:
-    probs = log_probs.exp()
-    mean = probs.mean(0)
-    top = mean.argmax(-1, keepdim=True).expand(probs.shape[0], *mean.shape[:-1], 1)
-    trust = _by_row((-_FADING * (novelty.nan_to_num() - 1)).exp().clamp(_LEAST_TRUST, 1), mean)
-    faded = trust * mean + (1 - trust) / mean.shape[-1]
-    spread = probs.gather(-1, top).squeeze(-1).std(0, False)
-    information = (entr(mean).sum(-1) - entr(probs).sum(-1).mean(0)).clamp_min(0)
-    return Scores(
-        faded.clamp_min(math.exp(LEAST_LOG_PROBABILITY)).log(), spread, novelty, information
-    )
+def _of_each_member(network: Any, x: Tensor) -> Tensor:
+    committee, *later_layers = network
+    outputs: Tensor = committee.of_each_member(x)
+    for layer in later_layers:
+        outputs = layer(outputs)
+    return outputs
 
 
 def _by_row(values: Tensor, like: Tensor) -> Tensor:

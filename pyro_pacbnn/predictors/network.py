@@ -29,6 +29,7 @@ from pyro_pacbnn.predictors.frozen_shortcut import FrozenShortcut
 
 _STOCK_ROWS = 8
 _OWN_CODE_ROWS = 256
+_COMMITTEE_BATCH = 128
 
 DRAWS_NOISE = (
     "the network draws noise of its own, so fixed weights do not make it one predictor: use "
@@ -60,6 +61,8 @@ class NetworkPredictor(Predictor):
     def __post_init__(self) -> None:
         reader = self.ensemble.reader
         self.likelihood = for_log_probs(reader) if reader.task == "classification" else Gaussian()
+        if self.ensemble.of_committees:  # It holds the outputs of many more networks at once.
+            self.batch_size = _COMMITTEE_BATCH
         self.members = len(self.ensemble.members)
         self.dtype = self._anchor.dtype
 
@@ -84,7 +87,7 @@ class NetworkPredictor(Predictor):
         return vars(self) | {"shortcut": None}
 
     def for_counting(self) -> Callable[[Any], Scores]:
-        if self.shortcut is None:
+        if self.shortcut is None or self.ensemble.of_committees:
             return self
         return partial(self._scores, self.shortcut.opened(self.ensemble.predictions))
 

@@ -191,8 +191,7 @@ def _predictor(certificate: Certificate, bnn: BNN, stored: dict[str, Tensor]) ->
     if isinstance(certificate.proof, OneDraw):
         predictor = NetworkPredictor.of_a_draw(bnn, weights, certificate.model_digest, ())
     else:
-        centre = stored.get("familiarity.centre")
-        familiarity = None if centre is None else Familiarity(len(centre))
+        familiarity = Familiarity.shaped_like(stored)
         ensemble = Ensemble.drawn_from(bnn, [weights] * certificate.members, familiarity)
         predictor = NetworkPredictor(ensemble, certificate.model_digest)
     load_tied(predictor.network, stored)

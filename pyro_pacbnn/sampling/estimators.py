@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pyro_pacbnn.model.bnn import BNN
+from pyro_pacbnn.nets.stacked import stacked_linear
 from pyro_pacbnn.sampling.layers import Kind, Layer, WeightWatch, probe_usage
 from pyro_pacbnn.sampling.noise import fill_with_noise
 
@@ -46,13 +47,17 @@ class LocalReparameterisation(Estimator):
     share their weights, so it is not covered.
     """
 
-    covers = ("dense",)
+    covers = ("dense", "stacked")
 
     def layer(self, layer: Layer, weight: str | None, bias: str | None) -> Tensor:
         variance = torch.zeros_like(layer.weight) if weight is None else self.spreads[weight]
         bias_variance = None if bias is None else self.spreads[bias]
-        homes = self.homes.get(weight or "", (None, None))
         inputs = layer.inputs.to(variance.dtype)
+        if layer.kind == "stacked":
+            assert layer.bias is not None
+            bias_variance = torch.zeros_like(layer.bias) if bias is None else bias_variance
+            return _LocalStacked.apply(inputs, layer.weight, variance, layer.bias, bias_variance)
+        homes = self.homes.get(weight or "", (None, None))
         return _LocalDense.apply(inputs, layer.weight, variance, layer.bias, bias_variance, homes)
 
 
@@ -93,6 +98,42 @@ class _LocalDense(torch.autograd.Function):
             by_mean.sum(0) if needs[3] else None,
             by_spread.sum(0) if needs[4] else None,
             None,
+        )
+
+
+class _LocalStacked(torch.autograd.Function):
+    """`_LocalDense` for several networks, in the model's own precision under autocast too."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        x, weight, variance, bias, bias_variance = arguments
+        squares = x * x
+        with torch.autocast(x.device.type, enabled=False):
+            spread = stacked_linear(squares, variance, bias_variance)
+            outputs = stacked_linear(x, weight, bias)
+        noise = fill_with_noise(x.new_empty(spread.numel())).view_as(spread)
+        slope = noise.mul_((spread + 1e-16).rsqrt_())
+        outputs.addcmul_(spread, slope)
+        ctx.save_for_backward(x, squares, weight, variance, slope.mul_(0.5))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, squares, weight, variance, slope = ctx.saved_tensors
+        by_mean = gradient.contiguous()
+        by_spread = by_mean * slope
+        needs = ctx.needs_input_grad
+        of_x = None
+        if needs[0]:
+            stacked = (len(x), -1, x.shape[2])
+            of_squares = by_spread.bmm(variance.view(stacked))
+            of_x = by_mean.bmm(weight.view(stacked)).addcmul_(of_squares, x, value=2)
+        return (
+            of_x,
+            by_mean.mT.bmm(x).view_as(weight) if needs[1] else None,
+            by_spread.mT.bmm(squares).view_as(weight) if needs[2] else None,
+            by_mean.sum(1).flatten() if needs[3] else None,
+            by_spread.sum(1).flatten() if needs[4] else None,
         )
 
 

@@ -12,9 +12,11 @@ from pyro_pacbnn._guard import Watching
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.tensors import METADATA_FUNCTIONS, leaves
+from pyro_pacbnn.nets.stacked import stacked_linear
 
 # "dense" is a linear layer on [batch, features]; "tokens" is one with further axes between.
-Kind: TypeAlias = Literal["dense", "tokens", "conv"]
+# "stacked" is the dense layers of several networks, on [networks, batch, features].
+Kind: TypeAlias = Literal["dense", "tokens", "conv", "stacked"]
 
 _CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
 _ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
@@ -86,6 +88,10 @@ class WeightWatch(Watching):
 
     def _as_layer(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Layer | None:
         """The call as a layer, if it is one that has the examples along its first axis."""
+        if func is stacked_linear and id(args[0]) not in self.names:
+            inputs, weight, bias = args
+            is_by_example = inputs.shape[1] == self.batch
+            return Layer("stacked", func, inputs, weight, bias, {}) if is_by_example else None
         if func is not functional.linear and func not in _CONVOLUTIONS:
             return None
         options = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs

@@ -87,6 +87,7 @@ def plan_per_example(
         return "its weights are not independent Gaussians under the guide"
     usage = probe_usage(bnn, definition.x)
     kinds = {name: kind for name, kind in usage.kinds.items() if name in normals}
+    kinds = {name: kind for name, kind in kinds.items() if kind != "stacked"}
     usage = replace(usage, kinds=kinds)
     others = [name for name in normals if name not in kinds]
     if others:

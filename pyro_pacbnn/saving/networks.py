@@ -81,6 +81,8 @@ def describe_network(predictor: NetworkPredictor) -> tuple[Spec, dict[str, Tenso
         "drawn": drawn,
         "drawn_predicts": _predicts(predictor.drawn),
     }
+    if ensemble.of_committees:
+        description["of_committees"] = True
     return specs.as_json_values(description), tensors
 
 
@@ -155,15 +157,15 @@ def _empty_ensemble(description: Spec, stored: Mapping[str, Tensor], net: nn.Mod
         if name in description["not_shared"] and parameter.is_floating_point():
             parameter.requires_grad_(True)
     first_random = description["first_random_layer"]
-    centre = stored.get("familiarity.centre")
     form = description["input_form"]
     ensemble = Ensemble(
         copies_at(net, (), [{}] * description["members"]),
         specs.build_likelihood(description["likelihood"]),
         random_names=description["random_names"] if first_random is None else [first_random],
         input_form=form and tuple(form),
-        familiarity=None if centre is None else Familiarity(len(centre)),
+        familiarity=Familiarity.shaped_like(stored),
         noise=stored["noise"].tolist() if "noise" in stored else None,
+        of_committees=description.get("of_committees", False),
     )
     ensemble.takes = Takes(description["takes"]["count"], tuple(description["takes"]["names"]))
     ensemble.takes_reals = description["takes_reals"]

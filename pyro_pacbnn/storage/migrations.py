@@ -188,6 +188,14 @@ def subjects_as_certified(groups: Any, certificate_format: int) -> Any:
     return Subjects.as_spelled(row_labels(groups, len(groups), "groups"))
 
 
+def familiarity_edition(certificate_format: int, network: nn.Module | None) -> int:
+    """That by which a certificate's function was fitted. Its network shows it, if it has one."""
+    stored = getattr(network, "familiarity", None)
+    if stored is not None:
+        return int(stored.edition)
+    return 1 if certificate_format <= 5 else 2
+
+
 def tensors_of_a_held_out_network(
     tensors: dict[str, Tensor], certificate_format: int
 ) -> dict[str, Tensor]:
@@ -268,10 +276,14 @@ class PickledCertificate(PickledRecord):
 
 
 def upgrade_pickled_ensemble(ensemble: nn.Module) -> None:
-    """Add, in place, the attributes that came after 0.3.0."""
+    """Add, in place, the attributes that came after 0.3.0 or 0.4.0."""
     for name, default in {"takes": Takes(), "random_names": (), "input_form": None}.items():
         if not hasattr(ensemble, name):
             setattr(ensemble, name, default)
+    if (familiarity := getattr(ensemble, "familiarity", None)) is not None:
+        for name in ("middle", "knee", "counts"):
+            if not hasattr(familiarity, name):
+                familiarity.register_buffer(name, None)
 
 
 # --- Run folders ----------------------------------------------------------------------------------
@@ -284,6 +296,11 @@ def has_other_defaults(plan_format: int) -> bool:
 
 def was_checked_for_relatives(plan_format: int) -> bool:
     return plan_format >= 6
+
+
+def options_to_resume(stored: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Up to format 6 a table's default was the network `table`, which a run goes on with."""
+    return {"net": "table"} | options if stored.get("net") == "table" else options
 
 
 def settings_to_resume(stored: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:

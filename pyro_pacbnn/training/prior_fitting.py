@@ -148,7 +148,7 @@ def fit_prior(
         history = _fit_posterior(
             bnn, own, train.subjects.codes if train.subjects else None, kl_weight, options
         )
-        state, scales = _means_and_scales(bnn, seed)
+        state, scales = means_and_scales(bnn, seed)
     else:
         history = _fit_point(bnn, own, weight_decay, is_fresh, options)
         scales = _widest_harmless_scales(bnn, own, seed) if scales is None else scales
@@ -223,7 +223,8 @@ def _fit_posterior(
     return fit(bnn, own, kl_weight=kl_weight, **options).assign(stage=1, kl_weight=kl_weight)
 
 
-def _means_and_scales(bnn: BNN, seed: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def means_and_scales(bnn: BNN, seed: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Those of each random weight under the guide."""
     moments = weight_moments(bnn, _MOMENT_DRAWS, seed)
     # A draw must not vanish in the rounding of its mean.
     scales = {n: s.maximum(1e-4 * mean.abs() + 1e-8).cpu() for n, (mean, s) in moments.items()}

@@ -11,10 +11,11 @@ from pyro_pacbnn.data.named import DataSet
 from pyro_pacbnn.errors import UsageError
 from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.table import Table
+from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.workflow.backbones import DEFAULT_FOR_TEXT
 from pyro_pacbnn.workflow.methods import choose_method, refuse_unused
 from pyro_pacbnn.workflow.named_sets import Opened, size_of
-from pyro_pacbnn.workflow.networks import is_table_network
+from pyro_pacbnn.workflow.networks import is_committee, is_table_network
 from pyro_pacbnn.workflow.priors import parse_prior
 from pyro_pacbnn.workflow.recipes import RECIPES, RESPLIT_CHOICES, choices_after
 from pyro_pacbnn.workflow.settings import Settings, Training
@@ -24,6 +25,11 @@ from pyro_pacbnn.workflow.settings import Settings, Training
 # share, its scale, and its epochs, batch size, learning rate and weight decay.
 TUNED_CHOICES = 4**8
 TABLE_STEPS = 3000
+# Each kind in a committee trains for this many steps, and beyond this many rows by their root.
+_COMMITTEE_STEPS = 500
+_ROWS_OF_THOSE_STEPS = 500
+# From this many rows in the first part, one wide network gains more than several narrow ones.
+_ROWS_FOR_A_WIDE_MEMBER = 4000
 _TRAINING_OPTIONS = ("epochs", "batch_size", "lr")
 
 
@@ -55,6 +61,11 @@ def choose_settings(opened: Opened, recipe: str | None, options: Mapping[str, An
         **changes,
     ).tuned(**tuning)
     refuse_unused(opened, settings, options)
+    if is_committee(settings.net) and (settings.updates or settings.prior_scale is not None):
+        raise UsageError(
+            f"{setting('net', settings.net)} has priors of its own, and is for "
+            f"{setting('method', 'holdout')}. With these options use {setting('net', 'table')}."
+        )
     return settings
 
 
@@ -103,6 +114,9 @@ def _with_bayesian_prior(base: Settings, opened: Opened, changes: Mapping[str, A
     is_table = isinstance(opened, Source) and isinstance(opened.inputs, Table)
     if is_table and is_table_network(changes.get("net", "table")):
         share = changes.get("fraction", first_share(kept))
+        if base.method == "holdout" and is_committee(changes.get("net", "committee")):
+            return _for_a_committee(base, kept, share)
+        # An update pays for each weight that it moves, so it takes a single network.
         return replace(_for_a_table(base, kept, share), net="table")
     epochs = round((3000 if rows < 2000 else 6000) / math.ceil(base.fraction * rows / 128))
     return replace(base, bayesian="*", prior_training=Training(epochs=min(max(epochs, 12), 600)))
@@ -112,6 +126,15 @@ def _for_a_table(base: Settings, rows: float, share: float) -> Settings:
     steps_in_epoch = max(1, math.ceil(share * rows / 128))
     epochs = min(max(round(TABLE_STEPS / steps_in_epoch), 6), 600)
     return replace(base, fraction=share, bayesian="*", prior_training=Training(epochs=epochs))
+
+
+def _for_a_committee(base: Settings, rows: float, share: float) -> Settings:
+    first_part = share * rows
+    net = "committee" if first_part < _ROWS_FOR_A_WIDE_MEMBER else "committee:3,256,1"
+    steps = _COMMITTEE_STEPS * math.sqrt(max(1, first_part / _ROWS_OF_THOSE_STEPS))
+    epochs = max(round(steps / max(1, math.ceil(first_part / 128))), 6)
+    training = Training(epochs=epochs)
+    return replace(base, net=net, fraction=share, bayesian="*", prior_training=training)
 
 
 def _recipe(opened: Opened, name: str) -> Settings:

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from pyro_pacbnn import nets
 from pyro_pacbnn.data.files import Encoder
 from pyro_pacbnn.errors import UsageError
+from pyro_pacbnn.nets.committee import KINDS, Bag, Committee, Knots
 from pyro_pacbnn.nets.tables import TableFeatures, table_network
 from pyro_pacbnn.tables.encode.columns import CategoryColumn, NumberColumn
 from pyro_pacbnn.tables.encode.table_inputs import TableInputs
@@ -25,9 +27,24 @@ def _mlp(shape: Shape, outputs: int, *hidden: int) -> nn.Module:
 
 
 def _table(encoder: Encoder, *hidden: int) -> nn.Module:
+    features = TableFeatures(*table_columns(encoder, "table"))
+    return table_network(features, encoder.outputs, hidden or (256, 256))
+
+
+def _committee(encoder: Encoder, members: int = 5, width: int = 32, wide: int = 0) -> nn.Module:
+    """`members` of each kind. The smooth ones have `width` units, and there are `wide` of them."""
+    columns = table_columns(encoder, "committee")
+    kinds = KINDS | {"smooth": replace(KINDS["smooth"], hidden=(width, width))}
+    counts = dict.fromkeys(kinds, members) | {"smooth": wide or members}
+    bags = {name: Bag(kinds[name], counts[name], *columns, encoder.outputs) for name in kinds}
+    return nn.Sequential(OrderedDict(committee=Committee(bags)))
+
+
+def table_columns(encoder: Encoder, net: str) -> tuple[int, Knots, dict[int, int]]:
+    """The arguments of `ColumnFeatures`."""
     if not isinstance(encoder.inputs, TableInputs):
         raise UsageError(
-            f"{setting('net', 'table')} needs a table, and these inputs are arrays. Use mlp."
+            f"{setting('net', net)} needs a table, and these inputs are arrays. Use mlp."
         )
     knots = {}
     categories = {}
@@ -38,12 +55,15 @@ def _table(encoder: Encoder, *hidden: int) -> nn.Module:
         elif isinstance(column, CategoryColumn) and column.indexed:
             categories[at] = len(column.labels.keys) + 1
         at += column.width
-    features = TableFeatures(at, knots, categories)
-    return table_network(features, encoder.outputs, hidden or (256, 256))
+    return at, knots, categories
 
 
 def is_table_network(spec: str) -> bool:
-    return spec.partition(":")[0] == "table" and not is_user_code(spec)
+    return spec.partition(":")[0] in ("table", "committee") and not is_user_code(spec)
+
+
+def is_committee(spec: str) -> bool:
+    return spec.partition(":")[0] == "committee" and not is_user_code(spec)
 
 
 def _linear(shape: Shape, outputs: int) -> nn.Module:
@@ -66,9 +86,9 @@ def _batch_norm_cnn(shape: Shape, outputs: int, width: int = 32) -> nn.Module:
     return nets.batch_norm_cnn(shape, outputs, width=width)
 
 
-# `name:1,2` calls the entry with (input shape, outputs, 1, 2), and `table` gets the encoder for
-# the first two. Run folders store only that text, so an entry must build the same architecture for
-# ever.
+# `name:1,2` calls the entry with (input shape, outputs, 1, 2), and a table's networks get the
+# encoder for the first two. Run folders store only that text, so an entry must build the same
+# architecture for ever.
 NETWORKS: dict[str, Callable[..., nn.Module]] = {
     "linear": _linear,
     "mlp": _mlp,
@@ -76,6 +96,7 @@ NETWORKS: dict[str, Callable[..., nn.Module]] = {
     "bn-cnn": _batch_norm_cnn,
     "norm-cnn": lambda shape, outputs: nets.normalised_cnn(shape, outputs),
     "table": _table,
+    "committee": _committee,
 }
 
 # Each entry takes the input shape, and gives a module without parameters that saw no data.

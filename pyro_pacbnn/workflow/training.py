@@ -17,14 +17,16 @@ from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.data.split import Split, TrainingPart
 from pyro_pacbnn.errors import TrainingWarning
 from pyro_pacbnn.model.bnn import BNN, DEFAULT_PRIOR
+from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior
 from pyro_pacbnn.tables.encode.encoder import Encoder
 from pyro_pacbnn.training import augment
+from pyro_pacbnn.training.committee import fit_committee
 from pyro_pacbnn.training.fitting import fit
 from pyro_pacbnn.training.prior_fitting import fit_prior
 from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import Caution
 from pyro_pacbnn.workflow.modelling import make_likelihood
-from pyro_pacbnn.workflow.networks import is_table_network
+from pyro_pacbnn.workflow.networks import is_committee, is_table_network
 from pyro_pacbnn.workflow.settings import Settings, Training
 
 _PILOT_SHARE = 0.75
@@ -54,16 +56,23 @@ class Trainer:
         keywords = self._keywords(settings.prior_training)
         keywords["likelihood"] = make_likelihood(self.encoder)
         with self._advising("epochs" if settings.method == "holdout" else "prior_epochs"):
-            if settings.prior_weight_decays:
-                keywords["weight_decay"] = min(
-                    settings.prior_weight_decays,
-                    key=lambda decay: _pilot_nll(net, train, keywords | {"weight_decay": decay}),
-                )
-            if settings.bayesian:
-                keywords |= {"bayesian": True, "prior": self._random_layers(settings.bayesian)}
-            keywords |= self._checkpoint("prior")
-            prior = fit_prior(net, train, scale=settings.prior_scale, **keywords)
+            prior = self._fitted(net, train, keywords)
         return BNN(net, prior, init_scale=settings.init_scale, seed=settings.seed), prior.history
+
+    def _fitted(self, net: nn.Module, train: TrainingPart, keywords: dict[str, Any]) -> FittedPrior:
+        settings = self.settings
+        checkpoint = self._checkpoint("prior")
+        if is_committee(settings.net):
+            units = (self.encoder.target_mean, self.encoder.target_scale)
+            return fit_committee(net, train, target_units=units, **keywords, **checkpoint)
+        if settings.prior_weight_decays:
+            keywords["weight_decay"] = min(
+                settings.prior_weight_decays,
+                key=lambda decay: _pilot_nll(net, train, keywords | {"weight_decay": decay}),
+            )
+        if settings.bayesian:
+            keywords |= {"bayesian": True, "prior": self._random_layers(settings.bayesian)}
+        return fit_prior(net, train, scale=settings.prior_scale, **keywords, **checkpoint)
 
     def update(self, bnn: BNN, examples: Examples, loss: Loss) -> pd.DataFrame:
         """Train the posterior on the counted rows, which the KL then pays for."""

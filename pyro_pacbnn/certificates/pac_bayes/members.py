@@ -16,13 +16,15 @@ from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.distributions import is_family
+from pyro_pacbnn.nets.committee import committee_in
 from pyro_pacbnn.predictors.ensemble import Ensemble
-from pyro_pacbnn.predictors.familiarity import fit_familiarity
+from pyro_pacbnn.predictors.familiarity import EDITION, fit_familiarity
 from pyro_pacbnn.predictors.frozen_shortcut import FrozenShortcut
 from pyro_pacbnn.predictors.network import NetworkPredictor
 from pyro_pacbnn.sampling.density import scored_draws
 
 DEFAULT_MEMBERS = 20
+_DRAWS_OF_A_COMMITTEE = 4  # Each holds many networks already.
 _OWN_NOISE = "The noise that the BNN was built with had not seen the bound's examples."
 
 
@@ -35,6 +37,7 @@ class Ensembles:
         seed: That of the certificate.
         reference: The rows by which an input counts as familiar. Without them none is measured.
         columns: The names of the inputs.
+        edition: That of the familiarity.
 
     Attributes:
         are_free: Whether the guide is still the prior, so that the members cost nothing.
@@ -47,6 +50,7 @@ class Ensembles:
         seed: int,
         reference: Examples | None,
         columns: tuple[str, ...] = (),
+        edition: int = EDITION,
     ) -> None:
         self.bnn = bnn
         self.model_digest = model_digest
@@ -55,13 +59,16 @@ class Ensembles:
         self.are_free = guide_is_prior(bnn)
         self.has_reference = reference is not None
         has_classes = bnn.output_likelihood.task == "classification"
-        self.familiarity = None if reference is None else fit_familiarity(reference, has_classes)
+        self.familiarity = None
+        if reference is not None:
+            self.familiarity = fit_familiarity(reference, has_classes, edition)
 
     def size(self, asked: int | None) -> int:
         """A member of a trained guide costs about the KL, so by default there is only one."""
         if not self.bnn.latents:
             return 1
-        return asked or (DEFAULT_MEMBERS if self.are_free else 1)
+        free = DEFAULT_MEMBERS if committee_in(self.bnn.net) is None else _DRAWS_OF_A_COMMITTEE
+        return asked or (free if self.are_free else 1)
 
     def draw(self, members: int, candidate: int = 0) -> tuple[NetworkPredictor, float]:
         """One ensemble, and the sum of its members' log q - log p.
@@ -148,6 +155,8 @@ def _from_the_prior(bnn: BNN, count: int, noise: torch.Generator) -> Iterator[di
 
 def _same_members(stored: nn.Module, drawn: Ensemble) -> bool:
     if not isinstance(stored, Ensemble) or (stored.noise is None) != (drawn.noise is None):
+        return False
+    if stored.of_committees != drawn.of_committees:
         return False
     if stored.noise is not None and not torch.allclose(stored.noise.cpu(), drawn.noise.cpu()):  # type: ignore[union-attr]
         return False

@@ -1,0 +1,131 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import optimize
+from torch import nn
+
+import pyro_pacbnn as pb
+from pyro_pacbnn.errors import UsageError
+from pyro_pacbnn.nets.committee import KINDS, Bag
+from pyro_pacbnn.nets.stacked import StackedLinear
+from pyro_pacbnn.sampling.estimators import LocalReparameterisation
+from pyro_pacbnn.training.committee import REGIMENS, stacking_shares, train_bag
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def prices(rows, seed):
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(rng.normal(size=(rows, 2)), columns=["a", "b"])
+    return frame, 1000 + 100 * frame.a * frame.b + 10 * rng.normal(size=rows)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return pb.BNNRegressor(epochs=40).fit(*prices(600, 0))
+
+
+def test_local_noise_in_a_stack_has_the_values_and_gradients_of_the_formula():
+    torch.manual_seed(0)
+    layer = StackedLinear(3, 4, 2)
+    means = dict(layer.named_parameters())
+    variances = {name: torch.rand_like(mean).requires_grad_() for name, mean in means.items()}
+    x = torch.randn(3, 5, 4, requires_grad=True)
+    torch.manual_seed(1)
+    with LocalReparameterisation(means, variances, dict.fromkeys(means, "stacked"), 5, {}):
+        found = layer(x)
+
+    def apart(inputs, values):
+        parts = zip(inputs, values["weight"].chunk(3), values["bias"].chunk(3), strict=True)
+        return torch.stack([nn.functional.linear(*part) for part in parts])
+
+    torch.manual_seed(1)
+    expected = apart(x, means) + apart(x * x, variances).sqrt() * torch.randn(30).view(3, 5, 2)
+    leaves = [x, *means.values(), *variances.values()]
+    torch.testing.assert_close(
+        *((out, torch.autograd.grad(out.sin().sum(), leaves)) for out in (found, expected))
+    )
+
+
+@pytest.mark.parametrize("is_quantity", [False, True])
+def test_a_member_learns_nothing_from_its_own_fold(is_quantity):
+    torch.manual_seed(0)
+    x = torch.stack([torch.randn(60), torch.randint(5, (60,)) / 5], 1)
+    y = x[:, 0] if is_quantity else (x[:, 0] > 0).long()
+    folds = torch.arange(60) % 3
+
+    def unseen(targets):
+        torch.manual_seed(1)
+        bag = Bag(KINDS["sparse"], 3, 2, {0: [-1, 0, 1]}, {1: 5}, 1 if is_quantity else 2)
+        options = {"epochs": 5, "seed": 0, "progress": False, "device": "cpu"}
+        return train_bag(bag, REGIMENS["sparse"], (x, targets), folds, folds >= 0, options).unseen
+
+    one = unseen(y)
+    other = unseen(y.where(folds != 1, 1 - y))
+    assert torch.equal(one[:, folds == 1], other[:, folds == 1])
+    assert not torch.allclose(one[:, folds != 1], other[:, folds != 1], atol=0.01)
+
+
+def test_many_rows_give_the_shares_of_least_squares_and_of_the_true_mixture():
+    torch.manual_seed(0)
+    numbers = torch.randn(3, 20_000)
+    y = torch.tensor([0.7, 0.3, 0.0]) @ numbers + 0.1 * torch.randn(20_000)
+    expected = optimize.nnls(numbers.T, y)[0]
+    np.testing.assert_allclose(stacking_shares(numbers, y), expected, atol=0.005)
+    probs = (3 * torch.randn(2, 20_000, 4)).softmax(-1)
+    labels = torch.multinomial(0.2 * probs[0] + 0.8 * probs[1], 1)[:, 0]
+    np.testing.assert_allclose(stacking_shares(probs, labels), [0.2, 0.8], atol=0.02)
+
+
+def test_an_interaction_is_learned_and_the_additive_kind_left_out(model):
+    new, y = prices(1000, 1)
+    assert model.bnn_.net.committee.shares[:5].sum() < 0.05
+    found = model.certificate_.decide(new, details=True)
+    assert (found.prediction - y).abs().median() < 15
+    assert 0.8 < y.between(found.low, found.high).mean() < 0.99
+
+
+def test_the_ensemble_is_the_mixture_that_the_posterior_draws_from(model):
+    ensemble = model.certificate_.network
+    x = torch.randn(6, 2, generator=torch.Generator().manual_seed(0)) / 2
+    outputs = []
+    with torch.no_grad():
+        for network in ensemble.members:
+            drawn = network.committee.choice.clone()
+            for choice in torch.special.ndtri((torch.arange(200) + 0.5) / 200):
+                network.committee.choice.fill_(choice)
+                outputs.append(network(x).flatten())
+            network.committee.choice.copy_(drawn)
+        scores = ensemble.scores(x, ensemble.predictions(x))
+    outputs = torch.stack(outputs).double()
+    torch.testing.assert_close(scores.outputs, outputs.mean(0), atol=0.3, rtol=0)
+    torch.testing.assert_close(scores.epistemic, outputs.std(0), atol=0, rtol=0.2)
+    choice = model.bnn_.posterior()["committee.choice"]
+    assert (float(choice.mean), float(choice.stddev)) == pytest.approx((0, 1))
+
+
+def test_a_saved_certificate_decides_alike(model, tmp_path):
+    new = prices(20, 2)[0]
+    pb.save(model.certificate_, tmp_path / "kept")
+    pd.testing.assert_frame_equal(
+        pb.load_certificate(tmp_path / "kept").decide(new), model.certificate_.decide(new)
+    )
+
+
+def test_the_counted_rows_shape_nothing_in_it():
+    x, y = prices(200, 0)
+    counted = pb.split_indices(200, 0.5, 0)[1].numpy()
+    other, other_y = x.copy(), y.copy()
+    other.loc[counted] *= 3
+    other_y[counted] += 50
+    one, two = (
+        pb.BNNRegressor(net="committee:2,8,1", epochs=2, fraction=0.5).fit(*data).bnn_.state_dict()
+        for data in ((x, y), (other, other_y))
+    )
+    torch.testing.assert_close(one, two, rtol=0, atol=0)
+
+
+def test_it_is_refused_for_an_update():
+    with pytest.raises(UsageError, match="priors of its own"):
+        pb.BNNRegressor(net="committee", options={"method": "pac-bayes"}).fit(*prices(100, 0))
