@@ -20,6 +20,10 @@ def network(**arguments):
     return pb.BNNClassifier(net="linear", epochs=30, options={"lr": 0.05}, **arguments)
 
 
+def committee(**arguments):
+    return pb.BNNClassifier(epochs=6, **arguments)
+
+
 def pipeline(**arguments):
     steps = make_pipeline(StandardScaler(), LogisticRegression())
     return pb.CertifiedClassifier(steps, **arguments)
@@ -36,6 +40,11 @@ def test_the_probabilities_follow_the_weights(estimator, class_weight, of_the_il
     assert model.predict_proba(X)[:, 0].mean() == pytest.approx(share, abs=0.05)
     assert model.certificate_.empirical_risk == pytest.approx(1 - model.score(X, Y), abs=0.05)
     assert "each example counts the same" in str(model.certificate_)
+
+
+def test_the_default_for_tables_follows_the_weights():
+    model = committee(class_weight={"ill": 12}).fit(X, Y)
+    assert model.predict_proba(X)[:, 0].mean() == pytest.approx(0.75, abs=0.06)
 
 
 def test_rows_without_weight_teach_a_regression_nothing():

@@ -181,7 +181,8 @@ def _of_a_posterior(c: Certificate, bnn: Any, passed: _Passed) -> tuple[list[str
         price, *checks = c.proof.recheck(c, bnn, c.network, again)
         return [identity, price], checks
     reference = None if again is None else again.split.reference
-    ensembles = Ensembles(bnn, c.model_digest, c.seed, reference)
+    edition = migrations.familiarity_edition(c.format, c.network)
+    ensembles = Ensembles(bnn, c.model_digest, c.seed, reference, edition=edition)
     checks = c.proof.recheck(c, ensembles.certified(c.proof, c.network), None, again)
     if again is not None:
         audit.check_network_is_as_built(bnn, again.split.counted)
@@ -205,7 +206,8 @@ def _of_a_plain_network(c: Certificate, model: Any, passed: _Passed) -> tuple[li
         split = passed.rows.arranged(split)
         again = _remeasuring(c, split, passed)
         likelihood = network.likelihood(split.examples, _task_of(c))
-        candidates.append(network.predictor(likelihood, again.split, c.columns))
+        edition = migrations.familiarity_edition(c.format, stored)
+        candidates.append(network.predictor(likelihood, again.split, c.columns, edition))
         if stored is not None:
             candidates[0].ensemble.require_same_familiarity(stored)
     return ["the network is the certified one"], c.proof.recheck(c, candidates, None, again)

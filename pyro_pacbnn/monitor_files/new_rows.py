@@ -10,7 +10,6 @@ from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.certificates.monitoring.batches import Part
 from pyro_pacbnn.certificates.monitoring.watchlist import Watchlist
 from pyro_pacbnn.data.timeline import ROW_ORDER
-from pyro_pacbnn.data.user_rows import quick_keys
 from pyro_pacbnn.tables.encode.encoder import Encoder
 from pyro_pacbnn.tables.encode.labels import Labels
 from pyro_pacbnn.tables.encode.spellings import like_the_labels, taken_literally
@@ -95,12 +94,8 @@ class NewRows:
 
     def _unlabelled(self, source: Source) -> Part:
         predictor = self._predictor
-        unknown = np.full(len(source), np.nan)
-        if isinstance(predictor, ScoresInATable):
-            values = predictor.as_read(source.inputs)
-            return Part(predictor.inner(values), quick_keys(values), unknown)
-        scores = predictor.scores_and_notes(source)[0]
-        return Part(scores, quick_keys(predictor.as_read(source)), unknown)
+        x = source.inputs if isinstance(predictor, ScoresInATable) else source
+        return Part(*predictor.scores_and_keys(x), y=np.full(len(source), np.nan))
 
     def _target(self, source: Source) -> Cells | None:
         table = source.inputs

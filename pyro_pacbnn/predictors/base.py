@@ -6,14 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from pyro_pacbnn import __version__
+from pyro_pacbnn.data.bundles import Bundle, as_rows
 from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.data.frames import in_order
 from pyro_pacbnn.data.seen import Seen
+from pyro_pacbnn.data.user_rows import quick_keys
 from pyro_pacbnn.model.likelihoods import Categorical, Gaussian
 from pyro_pacbnn.sampling.rounding import ANY_PLATFORM, SUMMED_OTHERWISE, CoarseRounding
 
@@ -116,9 +119,11 @@ class Predictor(ABC):
         """Where it computes."""
         return torch.device("cpu")
 
-    def as_read(self, x: Any) -> Any:
-        """What it reads of a batch, without running a model. Equal rows give equal values."""
-        return in_order(x, self.columns) if isinstance(x, pd.DataFrame) else x
+    def scores_and_keys(self, x: Any) -> tuple[Scores, np.ndarray]:
+        """With a hash of what it reads of each row, by which a monitor knows a batch again."""
+        read: Any = in_order(x, self.columns) if isinstance(x, pd.DataFrame) else x
+        keys = quick_keys(as_rows(x) if isinstance(read, Bundle) else read)
+        return self(x), keys  # The keys come first, as a model may work in place.
 
     def for_counting(self) -> Callable[[Any], Scores]:
         """The same function for one pass over the counted rows, by a shortcut if it has one."""

@@ -94,7 +94,10 @@ def run(
         elif begun is not None and migrations.has_other_defaults(plan_format):
             job = jobs.as_it_began(begun, options or {})
         else:
-            job = jobs.with_options(recipe, options or {})
+            stored = (begun or {}).get("settings", {})
+            job = jobs.with_options(
+                recipe, migrations.options_to_resume(stored, {**(options or {})})
+            )
         job = jobs.checked(job)
         is_named = bool(jobs.opened.name)
         del jobs

@@ -210,10 +210,10 @@ class ScoresInATable(Predictor):
         self.likelihood = self.inner.likelihood
 
     def __call__(self, x: Any) -> Scores:
-        return self.inner(self.as_read(x))
+        return self.inner(self._values(x))
 
-    def as_read(self, x: Any) -> np.ndarray:
-        return self.system.values(x if isinstance(x, Table) else self._table(x))
+    def scores_and_keys(self, x: Any) -> tuple[Scores, np.ndarray]:
+        return self.inner.scores_and_keys(self._values(x))
 
     @property
     def system(self) -> ScoringSystem:
@@ -222,6 +222,9 @@ class ScoresInATable(Predictor):
     @property
     def digest(self) -> str:
         return self.inner.digest
+
+    def _values(self, x: Any) -> np.ndarray:
+        return self.system.values(x if isinstance(x, Table) else self._table(x))
 
     def _table(self, x: Any) -> Table:
         system = self.system

@@ -25,7 +25,7 @@ from pyro_pacbnn.model.provenance.ownership import owned_copy
 from pyro_pacbnn.model.pyro_models.pyro_module import is_hand_written
 from pyro_pacbnn.model.tensors import all_tensors
 from pyro_pacbnn.predictors.ensemble import Ensemble, first_tensor
-from pyro_pacbnn.predictors.familiarity import fit_familiarity
+from pyro_pacbnn.predictors.familiarity import EDITION, fit_familiarity
 from pyro_pacbnn.predictors.network import (
     NetworkPredictor,
     label_options,
@@ -116,7 +116,7 @@ class PlainNetwork:
         return tensor_digest(tensors, self.stated or Categorical())
 
     def predictor(
-        self, likelihood: Likelihood, split: Split, columns: tuple[str, ...]
+        self, likelihood: Likelihood, split: Split, columns: tuple[str, ...], edition: int = EDITION
     ) -> NetworkPredictor:
         """Its familiarity is fitted on the split's reference rows."""
         form: Form = form_of(split.examples.take(slice(1))[0])
@@ -124,7 +124,9 @@ class PlainNetwork:
             [self.net],
             likelihood,
             input_form=form,
-            familiarity=fit_familiarity(split.reference, likelihood.task == "classification"),
+            familiarity=fit_familiarity(
+                split.reference, likelihood.task == "classification", edition
+            ),
         )
         given = [*all_tensors(self.net), *(f"{n}.running_*" for n, _ in self.net.named_modules())]
         return NetworkPredictor(

@@ -12,10 +12,9 @@ from pyro_pacbnn.certificates.monitoring.batches import Part
 from pyro_pacbnn.certificates.monitoring.matching import places_among
 from pyro_pacbnn.certificates.monitoring.watchlist import Watchlist
 from pyro_pacbnn.data.batches import as_batch
-from pyro_pacbnn.data.bundles import as_rows
 from pyro_pacbnn.data.subjects import require_aligned, row_labels
 from pyro_pacbnn.data.timeline import ROW_ORDER, Times
-from pyro_pacbnn.data.user_rows import as_indexable, count_rows, quick_keys, take_rows
+from pyro_pacbnn.data.user_rows import as_indexable, count_rows, take_rows
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.predictors.deployed import DeployedFunction
 from pyro_pacbnn.predictors.foreign import as_array
@@ -59,13 +58,11 @@ def parts_in_memory(
     for start in range(0, size, step):
         rows = np.arange(start, min(start + step, size))
         inputs = x[start : start + step] if is_bundle else take_rows(x, rows)
-        # Both come before the model, which may work in place.
-        keys = quick_keys(as_rows(inputs) if is_bundle else function.predictor.as_read(inputs))
+        # A copy, as the model may work in place.
         frame = inputs.copy() if watchlist.own and isinstance(inputs, pd.DataFrame) else None
         has_subjects = y is not None and groups is not None
         yield Part(
-            scores=function.predictor(inputs),
-            keys=keys,
+            *function.predictor.scores_and_keys(inputs),
             y=np.full(len(rows), np.nan) if y is None else _targets(y.iloc[rows], function),
             groups={title: _texts(values.iloc[rows]) for title, values in columns.items()},
             subjects=_ids(groups.iloc[rows]) if has_subjects else None,

@@ -22,7 +22,7 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.dry_run import matched, prepare, require_bnn, require_untransformed
 from pyro_pacbnn.model.likelihoods import Poisson, StudentT
 from pyro_pacbnn.model.priors.patterns import some_names
-from pyro_pacbnn.nets.tables import TableFeatures
+from pyro_pacbnn.nets.tables import ColumnFeatures
 from pyro_pacbnn.predictors.base import platform_of
 
 _KNOWN_GUIDES = ("pyro.infer.autoguide", "pyro_pacbnn.")
@@ -123,8 +123,10 @@ def assumptions_of(bnn: BNN) -> list[str]:
 
 
 def _of_the_user(net: nn.Module, given: Sequence[str]) -> list[str]:
-    """Our table network's constants come from the first part, and mean nothing to a reader."""
-    layers = ((name, layer) for name, layer in net.named_modules() if type(layer) is TableFeatures)
+    """Our table networks' constants come from the first part, and mean nothing to a reader."""
+    layers = (
+        (name, layer) for name, layer in net.named_modules() if isinstance(layer, ColumnFeatures)
+    )
     ours = {full for name, layer in layers for full, _ in layer.named_buffers(name)}
     return [name for name in given if name not in ours]
 
