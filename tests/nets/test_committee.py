@@ -9,7 +9,10 @@ import pyro_pacbnn as pb
 from pyro_pacbnn.errors import UsageError
 from pyro_pacbnn.nets.committee import KINDS, Bag
 from pyro_pacbnn.nets.stacked import StackedLinear
+from pyro_pacbnn.runs import pipeline
 from pyro_pacbnn.sampling.estimators import LocalReparameterisation
+from pyro_pacbnn.tables.read.options import ReadOptions
+from pyro_pacbnn.training.checkpoints import Checkpoint
 from pyro_pacbnn.training.committee import REGIMENS, stacking_shares, train_bag
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -129,3 +132,35 @@ def test_the_counted_rows_shape_nothing_in_it():
 def test_it_is_refused_for_an_update():
     with pytest.raises(UsageError, match="priors of its own"):
         pb.BNNRegressor(net="committee", options={"method": "pac-bayes"}).fit(*prices(100, 0))
+
+
+def test_an_interrupted_run_ends_as_an_unbroken_one(tmp_path, monkeypatch):
+    x, y = prices(120, 0)
+    x.assign(price=y).to_csv(tmp_path / "prices.csv", index=False)
+
+    def run(out):
+        pipeline.run(
+            str(tmp_path / "prices.csv"),
+            tmp_path / out,
+            options={"net": "committee:3,8", "epochs": 3},
+            read_options=ReadOptions(target="price"),
+            resume=True,
+            reports=False,
+            progress=False,
+        )
+        return (tmp_path / out / "network.safetensors").read_bytes()
+
+    write = Checkpoint.write
+    written = []
+
+    def write_and_stop(*arguments):
+        written.append(write(*arguments))
+        if len(written) == 6:  # Within the third kind.
+            raise KeyboardInterrupt
+
+    whole = run("whole")
+    monkeypatch.setattr(Checkpoint, "write", write_and_stop)
+    with pytest.raises(KeyboardInterrupt):
+        run("broken")
+    assert run("broken") == whole
+    assert len(written) == 2 + 3 * 3  # No epoch ran twice.
