@@ -194,7 +194,8 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table]:
         "A ratio is ours over CatBoost's, as a geometric mean over the tables. Seconds are the "
         "median over them. For classes, the squared error is the Brier score."
     )
-    yield Table("summary", "Beside CatBoost", list(summary(results)), [note])
+    if preset.name != "smoke":  # That one runs without CatBoost.
+        yield Table("summary", "Beside CatBoost", list(summary(results)), [note])
     notes = [
         "Means over three seeds, each with its own split. The `cpu` preset has one seed for "
         f"{', '.join(LARGE)}. Seconds are of one core, from the table in memory to the bound. "

@@ -144,9 +144,10 @@ def test_a_model_starts_where_its_prior_was_fitted(device, bayesian):
 
 
 @pytest.mark.usefixtures("few_draws")
-def test_an_estimator_stays_on_its_device(device):
+@pytest.mark.parametrize("net", ["linear", "committee:2,8,1"])
+def test_an_estimator_stays_on_its_device(device, net):
     x, y = (part.numpy() for part in blobs(60))
-    model = pb.BNNClassifier(epochs=1, net="linear", device=str(device)).fit(x, y)
+    model = pb.BNNClassifier(epochs=1, net=net, device=str(device)).fit(x, y)
     assert model.bnn_.device == device
     assert len(model.predict_proba(x)) == len(model.decide(x)) == 60
 

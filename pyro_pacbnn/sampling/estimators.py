@@ -102,15 +102,15 @@ class _LocalDense(torch.autograd.Function):
 
 
 class _LocalStacked(torch.autograd.Function):
-    """`_LocalDense` for several networks, in the model's own precision under autocast too."""
+    """`_LocalDense` for several networks."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         x, weight, variance, bias, bias_variance = arguments
         squares = x * x
-        with torch.autocast(x.device.type, enabled=False):
-            spread = stacked_linear(squares, variance, bias_variance)
-            outputs = stacked_linear(x, weight, bias)
+        # Autocast does not reach the backward pass, which therefore gets the model's own type.
+        spread = stacked_linear(squares, variance, bias_variance).to(x.dtype)
+        outputs = stacked_linear(x, weight, bias).to(x.dtype)
         noise = fill_with_noise(x.new_empty(spread.numel())).view_as(spread)
         slope = noise.mul_((spread + 1e-16).rsqrt_())
         outputs.addcmul_(spread, slope)
