@@ -85,7 +85,8 @@ def test_a_rare_class_gets_its_recall_and_precision_and_the_report_opens_with_th
 
     Path("new.csv").write_text("marker,age,site\n0,50,South\n40,50,South\n0,5000,South\n")
     guesses = predicted(pacbnn, "runs/clinic new.csv")
-    assert guesses.answered.tolist() == [True, False, False] and guesses.confidence[1:].max() < 0.6
+    assert guesses.answered.tolist() == [True, False, False]
+    assert guesses.confidence[1:].between(0.9, 0.96).all()  # The share of the common class.
     assert {"entropy", "mutual_information", "p(well)"} <= {*guesses}
     strict = predicted(pacbnn, "runs/clinic new.csv --threshold 1")
     assert strict.dont_know.all() and strict.answered.equals(guesses.answered)

@@ -14,6 +14,7 @@ import pyro_pacbnn as pb
 from pyro_pacbnn.cli.app import app
 from pyro_pacbnn.data.files import ReadOptions
 from pyro_pacbnn.data.named import data_folder
+from pyro_pacbnn.runs import pipeline
 
 BOSTON = data_folder() / "boston.csv"
 
@@ -162,3 +163,20 @@ def test_a_folder_of_images(pacbnn):
 def test_bad_input_gets_one_line_before_anything_is_written(pacbnn, arguments, cause):
     assert cause in pacbnn.error(f"run {arguments}")
     assert not Path("runs").exists()
+
+
+def test_a_run_that_began_with_the_earlier_default_for_tables_keeps_it(tmp_path):
+    rows = (f"{row * 37 % 101},{'ab'[row * 37 % 101 > 50]}" for row in range(60))
+    (tmp_path / "rows.csv").write_text("\n".join(["size,kind", *rows]))
+    said = []
+    for options in ({"net": "table"}, {}):
+        pipeline.run(
+            str(tmp_path / "rows.csv"),
+            tmp_path / "run",
+            options=options | {"epochs": 1, "independent": True},
+            read_options=ReadOptions(target="kind"),
+            resume=True,
+            reports=False,
+            tell=said.append,
+        )
+    assert said[-1] == "This run had already finished."
