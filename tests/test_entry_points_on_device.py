@@ -23,7 +23,7 @@ X, Y = DATA = blobs(40)
 NEW = blobs(40, seed=1)
 # No other tensor has an axis of this length, so it marks the network's own products.
 WIDTH = 11
-NO_NETWORK = {"load_dataset", "split_indices", "kl", "diagnostics.layers"}
+NO_NETWORK = {"load_dataset", "split_indices", "rows_needed", "kl", "diagnostics.layers"}
 ON_THE_CPU = {"load", "load_certificate", "load_run"}
 
 

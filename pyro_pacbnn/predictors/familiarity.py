@@ -178,7 +178,8 @@ def _bends(rows: Tensor) -> tuple[Tensor, Tensor]:
     is_heavy = squares.square_().mean(0) > _HEAVY_TAILS
     away = (rows - middle).abs_()
     usual = away.masked_fill_(away == 0, torch.nan).nanmedian(0).values
-    return middle, usual.where(is_heavy, 0.0)
+    # Rounding can give a constant column an infinite kurtosis, and it has no usual distance.
+    return middle, usual.where(is_heavy, 0.0).nan_to_num()
 
 
 def _label_counts(y: Tensor) -> Tensor:

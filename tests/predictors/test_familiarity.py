@@ -5,7 +5,7 @@ from torch import nn
 import pyro_pacbnn as pb
 from pyro_pacbnn.data.examples import as_examples
 from pyro_pacbnn.predictors.ensemble import Ensemble
-from pyro_pacbnn.predictors.familiarity import fit_familiarity
+from pyro_pacbnn.predictors.familiarity import Familiarity, fit_familiarity
 
 
 def accounts(rows, seed):
@@ -58,3 +58,10 @@ def test_other_base_rates_are_another_function():
     theirs.counts[0, 0] += 1
     assert not ours.agrees_with(theirs)
     assert not ours.agrees_with(fitted(y, edition=1))
+
+
+def test_a_constant_column_is_not_bent():
+    x = torch.randn(200, 2, generator=torch.Generator().manual_seed(0))
+    x = torch.cat([x, torch.linspace(0.1, 0.9, 30).expand(200, 30)], 1)
+    familiarity = Familiarity.fitted(x, torch.zeros(200))
+    assert not familiarity.knee.any() and familiarity.agrees_with(familiarity)

@@ -128,6 +128,7 @@ def test_a_users_prior_reaches_each_study_that_has_one_and_spares_the_committed_
         "defaults",
         "logistic",
         "coverage",
+        "monitor",
         "related-rows",
         "unfamiliar",
         "tables",

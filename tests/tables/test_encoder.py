@@ -86,7 +86,7 @@ def test_damaged_or_newer_encoder_is_refused(trained):
         with pytest.raises(StorageError, match="damaged"):
             files.Encoder.from_dict(broken)
     with pytest.raises(StorageError, match="Upgrade"):
-        files.Encoder.from_dict(stored | {"format": 4})
+        files.Encoder.from_dict(stored | {"format": 99})
 
 
 def test_new_rows_are_matched_by_name_in_any_notation(trained, save):
