@@ -24,8 +24,8 @@ _METRICS = {
     "coverage": ("inside the 90% interval", True),
 }
 _ASSUMED = (
-    "This assumes independent examples, and settings that were chosen without seeing the counted "
-    "ones. {} lists every assumption."
+    "This assumes that the examples are independent, and that the run was not picked as the best "
+    "of several. {} lists every assumption."
 )
 _PREDICTORS = {"gibbs": "one draw of the weights (Gibbs)", "average": "average of the draws"}
 

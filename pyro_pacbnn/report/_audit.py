@@ -96,12 +96,14 @@ class Audit:
         return self.certificate.classes[label] if self.certificate.classes else label
 
     def _classes_of_interest(self) -> list[int]:
-        """Those that a claim is about, or else the rarest. A curve needs examples on both sides."""
+        """Those that a claim is about, or else the rarer of two, or the one most often missed."""
         counts = np.bincount(self.y[self.y >= 0], minlength=len(self.names))
         rarest = [int(i) for i in np.argsort(counts, kind="stable") if 0 < counts[i] < len(self.y)]
         about = {c.name if c.group is None else c.group.rate for c in self.certificate.claims}
         kinds = ("recall", "precision", "f1", "auc")
         claimed = [i for i in rarest if any(f"{k}:{self._claimed_name(i)}" in about for k in kinds)]
+        if len(self.names) > 2:
+            rarest.sort(key=lambda label: (self.predicted[self.y == label] == label).mean())
         return claimed[:_MOST_CURVES] or rarest[:1]
 
 
