@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -32,12 +32,14 @@ class SplitRecord:
     """Hashes of the examples that a prior has seen, and of those that a bound may count.
 
     They are bytes, so that nothing can edit them. If the split went by subject, `tagged` has a
-    hash of each of those rows with its subject, the prior's first.
+    hash of each of those rows with its subject, the prior's first. If it went by time, `trial` has
+    those of the rows between the two parts.
     """
 
     prior: bytes
     bound: bytes
     tagged: bytes = b""
+    trial: bytes = field(default=b"", compare=False)
 
     @property
     def n(self) -> int:
@@ -229,7 +231,12 @@ class Split:
         both = torch.cat([self.first_rows, self.held_rows])
         tagged = b"" if self.subjects is None else packed(self._keys[both])
         hashes = self.hashes
-        return SplitRecord(packed(hashes[self.first_rows]), packed(hashes[self.held_rows]), tagged)
+        return SplitRecord(
+            prior=packed(hashes[self.first_rows]),
+            bound=packed(hashes[self.held_rows]),
+            tagged=tagged,
+            trial=b"" if self.timeline is None else packed(hashes[self.timeline.trial_rows]),
+        )
 
     def require_unseen(self, samples: Sequence[Seen]) -> None:
         """Refuse held rows that are among `samples`, on which a model is known to be trained."""

@@ -223,10 +223,15 @@ def of_training(history: pd.DataFrame | None, fitted: FittedPrior | None) -> Ite
 def _curve(table: pd.DataFrame | None, metric: str, title: str, caption: str) -> Iterator[Picture]:
     # One epoch is no curve.
     if table is not None and metric in table and np.isfinite(table[metric]).sum() > 1:
+        if "component" in table:
+            caption += " Each line is one kind of member, before they are averaged."
         yield picture(title, caption, partial(plots.training_curves, table, metric=metric))
 
 
 def of_weights(layers: pd.DataFrame, fitted: FittedPrior | None) -> Iterator[Picture]:
+    # A committee's `choice` picks a member, and is no weight of any.
+    layers = layers[layers["layer"] != "committee.choice"]
+    layers = layers.assign(layer=layers["layer"].str.removeprefix("committee.bags."))
     height = max(2.2, 0.9 + 0.2 * len(layers))
     reading = "A bar that reaches the prior's mark has not been narrowed by the data."
     if fitted is not None:

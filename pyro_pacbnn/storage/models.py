@@ -303,6 +303,7 @@ class _StoredModel:
     def _fitted_prior(self, likelihood: Likelihood) -> FittedPrior:
         spec = self.description["prior"]
         tagged_rows = self.tensors.get("rows/tagged", torch.empty(0))
+        trial_rows = self.tensors.get("rows/trial", torch.empty(0))
         prior = FittedPrior(
             state=self._net_state,
             scales=spec["scales"] | under_prefix("scales", self.tensors),
@@ -311,6 +312,7 @@ class _StoredModel:
             given=tuple(spec["given"]),
             likelihood=likelihood,
             tagged_rows=tagged_rows if len(tagged_rows) else None,
+            trial_rows=trial_rows if len(trial_rows) else None,
             columns=self._columns,
         )
         # The flaw may be that the prior was edited, and a file must not wash that off.

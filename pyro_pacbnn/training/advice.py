@@ -22,7 +22,7 @@ from pyro_pacbnn.vocabulary import is_offered
 _EXAMPLES_READ = 1024
 _FAR = 20.0  # A scale is far from 1 beyond this factor.
 _NEAR_A_CONSTANT = 0.97
-_FALL_THAT_MATTERS = 0.02
+_FALL_THAT_MATTERS = 0.02  # In nats for each of an example's targets.
 _FALL_IN_SHARE = 0.04
 _HEAVY_KL = 0.2  # In nats for each example.
 _MUCH_UNEXPLAINED = 1 / 3
@@ -36,9 +36,14 @@ class Adviser:
         self.n = feed.n
         is_elbo = options.objective != "certificate" and not is_overridden(bnn)
         self.has_whole_kl = bool(bnn.latents) and is_elbo and options.kl_weight >= 1
+        self.has_light_kl = is_elbo and options.kl_weight < 1
         step = math.ceil(len(feed.examples) / _EXAMPLES_READ)
         x, y = feed.tensors or feed.prepared(*feed.examples.take(slice(None, None, step)))
         self.x = x[::step] if feed.tensors else x
+        row_weights = feed.examples.row_weights
+        if row_weights is not None and not feed.tensors:
+            row_weights = row_weights[::step]
+        self.row_weights = row_weights
         weights = {name: w.requires_grad_() for name, w in bnn.mean_weights().items()}
         with torch.enable_grad(), seeded(0, "trial"):
             first = bnn.as_built().observe(weights, feed.probe).prediction
@@ -91,8 +96,15 @@ class Adviser:
                 f"the KL, at {last['kl'] / self.n:.2g} nats an example, seems to hold the fit "
                 f"back. For a more accurate model {tempering}train for more epochs{hint}"
             )
-        elif _fall(losses) * self._unexplained(last) > _FALL_THAT_MATTERS:
+        elif self._was_still_falling(last, losses):
             _warn(f"the loss was still falling when training ended. Train for more epochs{hint}")
+
+    def _was_still_falling(self, last: Mapping[str, float], losses: Sequence[float]) -> bool:
+        gain = _fall(losses) * self._unexplained(last)
+        if self.has_light_kl and "error" in last:
+            # A light KL goes on falling long after the labels are fitted, which helps no one.
+            gain = min(gain, last["nll"])
+        return gain > _FALL_THAT_MATTERS * self.targets[0].numel()
 
     def _predicts_far(self) -> bool:
         """Whether the untrained network already answers on the scale of the targets."""
@@ -158,7 +170,10 @@ class Adviser:
         reader = self.bnn.output_likelihood
         labels, known = reader.known(self.targets.reshape(len(self.targets), -1).cpu())
         counts = torch.zeros(int(labels.max()) + 1, labels.shape[1])
-        counts.scatter_add_(0, labels, torch.ones(labels.shape) if known is None else known.float())
+        mass = torch.ones(labels.shape) if known is None else known.float()
+        if self.row_weights is not None:  # Training met the rows in these proportions.
+            mass = mass * (self.row_weights / self.row_weights.mean()).to(mass)[:, None]
+        counts.scatter_add_(0, labels, mass)
         error = 1 - counts.amax(0).sum() / counts.sum()
         entropy = -counts.xlogy(counts / counts.sum(0).clamp_min(1)).sum() / len(labels)
         return float(error), float(entropy)

@@ -146,6 +146,7 @@ def fit_committee(
         likelihood=likelihood,
         history=pd.concat([found.history for found in trained], ignore_index=True),
         tagged_rows=unpacked(train.record.tagged) if train.subjects else None,
+        trial_rows=unpacked(train.record.trial) if train.record.trial else None,
         device=trained[0].device,
     ).sealed(marks.marks_on(net))
 
@@ -238,7 +239,7 @@ def train_bag(
     x, y = data
     is_quantity = y.is_floating_point()
     learns = folds[:, None] != torch.arange(bag.networks)
-    likelihood: Likelihood = Categorical(unknown_label=_SKIPPED)
+    likelihood: Likelihood = Categorical(ignore_label=_SKIPPED)
     if is_quantity:
         likelihood = StudentT(regimen.degrees, "input") if regimen.degrees else Gaussian("input")
     prior: dict[str, Any] = {

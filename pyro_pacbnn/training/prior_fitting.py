@@ -165,6 +165,7 @@ def fit_prior(
         columns=column_names(data),
         input_form=bnn.input_form if isinstance(own.take([0])[0], Bundle) else None,
         tagged_rows=unpacked(train.record.tagged) if train.subjects else None,
+        trial_rows=unpacked(train.record.trial) if train.record.trial else None,
         device=bnn.device,
     ).sealed(marks.marks_on(bnn.net))
 

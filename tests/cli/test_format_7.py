@@ -73,3 +73,10 @@ def test_a_backbone_gives_the_features_that_it_was_stored_with(pacbnn):
     images = torch.rand(12, 3, 20, 28, generator=torch.Generator().manual_seed(0))
     expected = torch.tensor([[-0.172229, -0.290211], [-0.428776, -0.983197]])
     torch.testing.assert_close(bnn.network()(images[:2]), expected, atol=1e-4, rtol=0)
+
+
+def test_a_model_remembers_that_it_was_fitted_to_a_series():
+    bnn = pb.load("series", torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(2, 2)))
+    assert bnn.provenance.split.n == 525
+    with pytest.raises(pb.CertificateError, match="fitted to a series"):
+        pb.certify(bnn, (torch.zeros(9, 2), torch.zeros(9, dtype=torch.long)))

@@ -2,11 +2,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from matplotlib.figure import Figure
 from scipy import optimize
+from sklearn.datasets import load_iris
 from torch import nn
 
 import pyro_pacbnn as pb
-from pyro_pacbnn.errors import UsageError
+from pyro_pacbnn.errors import CertificateError, UsageError
 from pyro_pacbnn.nets.committee import KINDS, Bag
 from pyro_pacbnn.nets.stacked import StackedLinear
 from pyro_pacbnn.runs import pipeline
@@ -164,3 +166,38 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(tmp_path, monkeypatch):
         run("broken")
     assert run("broken") == whole
     assert len(written) == 2 + 3 * 3  # No epoch ran twice.
+
+
+def test_the_history_counts_only_the_rows_that_a_member_learns_from():
+    y = np.arange(200) % 2
+    x = 4.0 * y[:, None] + np.random.default_rng(0).uniform(size=(200, 2))
+    history = pb.BNNClassifier(epochs=30).fit(x, y).history_
+    assert history.groupby("component")["error"].last().max() < 0.02
+    lines = pb.plots.training_curves(history, metric="error", ax=Figure().subplots()).get_lines()
+    assert [line.get_label() for line in lines] == list(KINDS)
+    assert {line.get_xdata()[0] for line in lines} == {1}
+
+
+def test_a_good_model_of_a_weighted_rare_class_is_not_called_a_constant():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(700, 3))
+    y = x[:, 0] + 0.5 * rng.normal(size=700) > 2.1
+    model = pb.BNNClassifier(class_weight="balanced", epochs=20).fit(x, y)
+    assert model.predict(x)[y].mean() > 0.7
+    assert not any("constant answer" in caution for caution in model.certificate_.cautions)
+
+
+@pytest.mark.parametrize("net", ["committee", "linear"])
+def test_the_posterior_of_a_series_never_counts_every_later_row(net, tmp_path):
+    x = np.random.default_rng(0).normal(size=(1500, 2)).astype("float32")
+    y = (x[:, 0] > 0).astype(int)
+    bnn = pb.BNNClassifier(net=net, time="row-order", epochs=2).fit(x, y).bnn_
+    pb.save(bnn, tmp_path / "model")
+    for model in (bnn, pb.load(tmp_path / "model", bnn.network())):
+        with pytest.raises(CertificateError, match="fitted to a series"):
+            pb.certify(model, (torch.tensor(x), torch.tensor(y)), predictor="ensemble")
+
+
+def test_an_easy_table_is_not_sent_back_for_more_epochs():
+    model = pb.BNNClassifier().fit(*load_iris(return_X_y=True))
+    assert model.certificate_.cautions == ()

@@ -17,7 +17,7 @@ from pyro_pacbnn.certificates.proof import Terms
 from pyro_pacbnn.certificates.request import Request
 from pyro_pacbnn.data.examples import Data
 from pyro_pacbnn.data.split import Split
-from pyro_pacbnn.errors import DataError, UnusableDataError
+from pyro_pacbnn.errors import CertificateError, DataError, UnusableDataError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.dry_run import matched, prepare, require_bnn, require_untransformed
 from pyro_pacbnn.model.likelihoods import Poisson, StudentT
@@ -40,6 +40,12 @@ def split_for(bnn: BNN, data: Data | Split, groups: Any = None, seed: int = 0) -
     except DataError as error:
         raise UnusableDataError(*error.args) from error
     record = bnn.provenance.split
+    if record is not None and record.trial and split.timeline is None:
+        raise CertificateError(
+            "this model was fitted to a series, whose later rows are not independent. Use the "
+            "certificate of its estimator or its run, which counts spaced rows, or certify "
+            "one fixed network on a later period with held_out=True and time"
+        )
     if record is not None and split.record != record:
         split = split.recognised(record)
     split.require_unseen(bnn.provenance.seen)

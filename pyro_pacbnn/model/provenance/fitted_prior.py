@@ -58,6 +58,7 @@ class FittedPrior:
         likelihood: The likelihood that it was trained with, and a BNN's default.
         history: The training history, a row an epoch. It is not saved.
         tagged_rows: If the split went by subject, a hash of each row with its subject.
+        trial_rows: If it went by time, hashes of the rows between the two parts.
         columns: The names of the inputs, if they came as a DataFrame.
         input_form: The inputs' shapes and keywords, if there were several tensors.
         device: Where it was trained. A `BNN` of it and a network on the CPU moves there. It is
@@ -72,6 +73,7 @@ class FittedPrior:
     likelihood: Likelihood
     history: "pd.DataFrame | None" = field(default=None, repr=False)
     tagged_rows: Tensor | None = field(default=None, repr=False)
+    trial_rows: Tensor | None = field(default=None, repr=False, kw_only=True)
     columns: tuple[str, ...] = field(default=(), repr=False)
     input_form: Form | None = field(default=None, repr=False)
     device: torch.device = field(default=torch.device("cpu"), repr=False)
@@ -86,7 +88,8 @@ class FittedPrior:
     @property
     def split(self) -> SplitRecord:
         tagged = b"" if self.tagged_rows is None else packed(self.tagged_rows)
-        return SplitRecord(packed(self.prior_rows), packed(self.bound_rows), tagged)
+        trial = b"" if self.trial_rows is None else packed(self.trial_rows)
+        return SplitRecord(packed(self.prior_rows), packed(self.bound_rows), tagged, trial)
 
     @property
     def tensor_scales(self) -> dict[str, Tensor]:
@@ -121,6 +124,8 @@ class FittedPrior:
         values += sorted((name, digest(scale)) for name, scale in self.tensor_scales.items())
         if self.tagged_rows is not None:
             values.append(("", digest(self.tagged_rows)))
+        if self.trial_rows is not None:
+            values.append(("in time order", digest(self.trial_rows)))
         parts = (values, digest(self.prior_rows), digest(self.bound_rows), tuple(self.given))
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 

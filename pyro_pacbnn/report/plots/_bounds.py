@@ -29,21 +29,21 @@ def training_curves(history: pd.DataFrame, *, metric: str = "loss", ax: Axes | N
     if metric not in history:
         raise ValueError(f"the history has no column {metric!r}, only {list(history.columns)}")
     ax = axes_or_new(ax)
-    if "component" in history:  # A mixture's components train one after another.
-        history = history.assign(epoch=range(1, len(history) + 1))
+    parts = [history]
+    if "component" in history:  # Those of a mixture or a committee train one after another.
+        parts = [part for _, part in history.groupby("component", sort=False)]
     curves = {"training": (metric, BLUE), "validation": (f"validation_{metric}", ORANGE)}
     curves = {label: curve for label, curve in curves.items() if curve[0] in history}
-    for label, (column, color) in curves.items():
-        sns.lineplot(
-            history,
-            x="epoch",
-            y=column,
-            color=color,
-            label=label if len(curves) > 1 else None,
-            marker="o" if len(history) <= _FEW_EPOCHS else None,
-            estimator=None,
-            ax=ax,
-        )
+    for part, own_color in zip(parts, sns.color_palette("colorblind", len(parts)), strict=True):
+        for label, (column, color) in curves.items():
+            style = {"color": color, "label": label if len(curves) > 1 else None}
+            if len(parts) > 1:
+                name = plain(part["component"].iloc[0])
+                style = {"color": own_color, "label": name}
+                if label == "validation":
+                    style |= {"label": f"{name}, validation", "linestyle": "--"}
+            marker = "o" if len(history) <= _FEW_EPOCHS else None
+            sns.lineplot(part, x="epoch", y=column, marker=marker, estimator=None, ax=ax, **style)
     ax.set(xlabel="epoch", ylabel=_AXIS_LABELS.get(metric, plain(metric.replace("_", " "))))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if metric == "error":
