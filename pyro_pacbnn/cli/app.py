@@ -109,7 +109,9 @@ def run(
     net: Annotated[
         Text,
         option(
-            "table (for a table), linear, mlp:100,100, cnn, bn-cnn:32 or file.py:factory.", "SPEC"
+            "committee (the default for a table), table, linear, mlp:100,100, cnn, bn-cnn:32, "
+            "norm-cnn or file.py:factory.",
+            "SPEC",
         ),
     ] = None,
     backbone: Annotated[Text, option(_BACKBONE, "NAME")] = None,

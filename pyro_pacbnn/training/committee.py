@@ -239,7 +239,7 @@ def train_bag(
     x, y = data
     is_quantity = y.is_floating_point()
     learns = folds[:, None] != torch.arange(bag.networks)
-    likelihood: Likelihood = Categorical(ignore_label=_SKIPPED)
+    likelihood: Likelihood = Categorical(unknown_label=_SKIPPED)
     if is_quantity:
         likelihood = StudentT(regimen.degrees, "input") if regimen.degrees else Gaussian("input")
     prior: dict[str, Any] = {
@@ -268,8 +268,13 @@ def train_bag(
         for name, parameter in bag.named_parameters():
             parameter.copy_(state[f"bag.{name}"])
     history[["loss", "nll", "kl"]] /= bag.networks
-    if is_quantity:  # The skipped rows were counted as met exactly.
-        history["rmse"] /= math.sqrt(max(float(learns.float().mean()), 1 / len(y)))
+    mass = torch.ones(len(y)) if row_weights is None else row_weights.float()
+    learned = max(float(mass @ learns.float().mean(1) / mass.sum()), 1 / len(y))
+    # A skipped quantity was counted as met exactly, and a skipped label as wrong.
+    if is_quantity:
+        history["rmse"] /= math.sqrt(learned)
+    else:
+        history["error"] = (1 - (1 - history["error"]) / learned).clip(lower=0)
     return TrainedBag(
         scales={name.removeprefix("bag."): scale for name, scale in scales.items()},
         unseen=_unseen_predictions(bnn, x[is_judged], options["seed"]),

@@ -77,6 +77,6 @@ def test_a_backbone_gives_the_features_that_it_was_stored_with(pacbnn):
 
 def test_a_model_remembers_that_it_was_fitted_to_a_series():
     bnn = pb.load("series", torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(2, 2)))
-    assert bnn.provenance.split.n == 525
+    assert bnn.provenance.split.n == 750  # The later half of 1,500 rows.
     with pytest.raises(pb.CertificateError, match="fitted to a series"):
         pb.certify(bnn, (torch.zeros(9, 2), torch.zeros(9, dtype=torch.long)))
