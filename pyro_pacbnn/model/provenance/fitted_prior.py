@@ -73,7 +73,7 @@ class FittedPrior:
     likelihood: Likelihood
     history: "pd.DataFrame | None" = field(default=None, repr=False)
     tagged_rows: Tensor | None = field(default=None, repr=False)
-    trial_rows: Tensor | None = field(default=None, repr=False, kw_only=True)
+    trial_rows: Tensor | None = field(default=None, repr=False)
     columns: tuple[str, ...] = field(default=(), repr=False)
     input_form: Form | None = field(default=None, repr=False)
     device: torch.device = field(default=torch.device("cpu"), repr=False)
