@@ -124,7 +124,8 @@ def test_the_search_finds_an_override():
     assert overridden_names(private.FollowsMoves) == {"_apply"}
     assert overridden_names(private.Handler) == {"_pyro_sample", "_pyro_param"}
     assert overridden_names(private.FlatAutoGuide) == {"_setup_prototype", "_loc_scale"}
-    assert overridden_names(private.KernelWatch) == {"_should_skip_dynamo"}
+    if hasattr(private.KernelWatch.__base__, "_should_skip_dynamo"):  # torch 2.6 lacks it.
+        assert overridden_names(private.KernelWatch) == {"_should_skip_dynamo"}
 
 
 def test_kinds_of_layers():

@@ -46,7 +46,7 @@ def test_f1_matches_its_reference_value():
     assert (
         f1.bound == pytest.approx(0.8378980962675235, rel=1e-9) and f1.bound <= 0.8378980962675235
     )
-    assert f1.measured == pytest.approx(f1_score(data[1], data[0][:, 0] > 0))
+    assert f1.measured == pytest.approx(f1_score(data[1].tolist(), (data[0][:, 0] > 0).tolist()))
     assert "F1 score for class 1 is at least 0.837," in f1.statement
 
 

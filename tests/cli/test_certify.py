@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -238,7 +239,8 @@ def test_what_is_unclear_is_refused(pacbnn, table, options, cause):
 def test_the_folder_among_the_other_commands(pacbnn, table):
     pacbnn("certify scores.csv --target flag --scores 1=risk --claim recall:1=0.9 --out o")
     assert "--overwrite" in pacbnn.error(RISK)
-    assert "another system's scores" in pacbnn.error("export o")
+    if find_spec("onnxscript"):
+        assert "another system's scores" in pacbnn.error("export o")
     assert "--threshold does not apply" in pacbnn.error("predict o scores.csv --threshold 0.9")
     assert "no column 'risk'" in pacbnn.error("predict o fruit.csv")
     with pytest.raises(ValueError, match="another system's scores"):

@@ -1,4 +1,5 @@
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import pandas as pd
@@ -80,7 +81,8 @@ def test_code_that_computes_something_else_is_refused(pacbnn, mine, method):
     with pytest.warns(UserWarning, match="has changed since the run"):
         pb.load_certificate("own", net=net)
     mine.write_text(CODE.replace("tanh(x)", "sigmoid(-x)"))
-    for command in ("predict own fruit.csv", "export own", "verify own --no-data"):
+    exports = ["export own"] if find_spec("onnxscript") else []
+    for command in ("predict own fruit.csv", *exports, "verify own --no-data"):
         assert "computes other outputs" in pacbnn.error(f"{command} --net {net}")
 
 
