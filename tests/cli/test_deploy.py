@@ -4,7 +4,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 
@@ -45,13 +44,14 @@ def test_onnxruntime_decides_as_the_run_does(pacbnn, command, monkeypatch):
     if "prices" in command:  # Its one column of text is embedded.
         monkeypatch.setattr(table_inputs, "MOST_ONE_HOT", 1)
     pacbnn(f"run {command} --missing -999 --prior-epochs 30 --fraction 0.5 --no-reports --out run")
+    pytest.importorskip("onnxscript")
     pacbnn("export run")
     new = pd.read_csv("fruit.csv").assign(weight=[*np.linspace(-500, 2000, 94), -999, np.nan])
     table, about = (
         pb.load_run("run").decide(new),
         json.loads(Path("run/model.onnx.json").read_text()),
     )
-    session = onnxruntime.InferenceSession("run/model.onnx")
+    session = pytest.importorskip("onnxruntime").InferenceSession("run/model.onnx")
     x = encoded_as_described(new, about)
     found = dict(zip(about["outputs"], session.run(None, {"x": x}), strict=True))
     assert session.run(None, {"x": x[:1]})[1].shape == (1,)
@@ -68,6 +68,7 @@ def test_onnxruntime_decides_as_the_run_does(pacbnn, command, monkeypatch):
 
 
 def test_fresh_weights_are_no_function_to_export(pacbnn, done):
+    pytest.importorskip("onnxscript")
     assert "--predictor ensemble" in pacbnn.error("export done")
 
 

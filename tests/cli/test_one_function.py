@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 from sklearn.base import clone
@@ -51,7 +50,7 @@ def encoded_as_described(frame, about):
 
 def by_onnx(folder, frame):
     about = json.loads(Path(folder, "model.onnx.json").read_text())
-    session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
+    session = pytest.importorskip("onnxruntime").InferenceSession(f"{folder}/model.onnx")
     outputs = session.run(None, {"x": encoded_as_described(frame, about)})
     found = dict(zip(about["outputs"], outputs, strict=True))
     names = np.array(about["classes"], dtype=object)
@@ -80,6 +79,7 @@ def test_every_front_end_and_format_gives_the_same_decisions(pacbnn, seed, train
     asked = " ".join(f"--claim {claim}" for claim in CLAIMS)
     options = f"--net linear --epochs 150 --seed {seed} --no-reports --out run"
     pacbnn(f"run old.{trained_on} --target {TARGET} {asked} {options}")
+    pytest.importorskip("onnxscript")
     pacbnn("export run")
     loaded = pb.load_run("run")
     fitted = clone(loaded).fit(table.drop(columns=TARGET), table[TARGET])

@@ -27,15 +27,16 @@ def test_gibbs_averages_the_losses_and_the_average_the_probabilities():
     bnn = pb.BNN(NET, init_scale=0.5)
     found, prediction = values(bnn, (X, Y), threshold=0.45), pb.predict(bnn, X)
     draws = prediction.draw_probs.numpy()
+    y = Y.numpy()
     for predictor, tables in [("gibbs", draws), ("average", [draws.mean(0)])]:
-        nll = np.mean([sklearn_metrics.log_loss(Y, probs) for probs in tables])
-        error = np.mean([sklearn_metrics.zero_one_loss(Y, probs.argmax(1)) for probs in tables])
+        nll = np.mean([sklearn_metrics.log_loss(y, probs) for probs in tables])
+        error = np.mean([sklearn_metrics.zero_one_loss(y, probs.argmax(1)) for probs in tables])
         assert found["test", predictor, "nll"] == pytest.approx(nll, rel=1e-5)
         assert found["test", predictor, "error"] == pytest.approx(error)
     votes = stats.mode(draws.argmax(2), axis=0).mode
-    assert found["test", "vote", "accuracy"] == sklearn_metrics.accuracy_score(Y, votes)
+    assert found["test", "vote", "accuracy"] == sklearn_metrics.accuracy_score(y, votes)
     declined = np.median(draws, axis=0).max(1) < 0.45
-    right = draws.mean(0).argmax(1) == Y.numpy()
+    right = draws.mean(0).argmax(1) == y
     assert 0 < found["test", "average", "declined"] == declined.mean() < 1
     assert found["test", "average", "accuracy_declined"] == right[declined].mean()
 

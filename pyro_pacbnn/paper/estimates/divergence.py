@@ -41,7 +41,8 @@ def random_depth(bnn: BNN, weights: Mapping[str, Tensor], x: Tensor) -> int:
     x = x.detach().requires_grad_()
     leaves = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
     with torch.enable_grad():
-        root = bnn.run(leaves, x.clone()).grad_fn
+        outputs = bnn.run(leaves, x.clone())
+    root = outputs.grad_fn  # In torch 2.6 a custom Function's node dies with its outputs.
     if root is None:
         return 0
     origins = {id(leaf): _Origin(None, leaf.ndim) for leaf in leaves.values()}
