@@ -1,6 +1,7 @@
 """The monitor: its evidence, what it counts, and what it remembers."""
 
 import json
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -249,3 +250,16 @@ def test_inputs_from_a_calendar_count_under_a_new_name():
 def test_a_blank_label_is_none(model):
     x, y = patients(100, 1)
     assert pb.Monitor(model).update(x, y.mask(y.index < 40, "")).latest.counted == 60
+
+
+def test_memory_does_not_grow_with_the_rows():
+    model = pb.CertifiedClassifier(LogisticRegression()).fit(*patients(500, 0))
+    peaks = []
+    for rows in (70_000, 280_000):
+        x, y = patients(rows, 1)
+        labels = y.to_numpy(str)
+        tracemalloc.start()
+        pb.Monitor(model).update(x, labels)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.2 * peaks[0]

@@ -1,7 +1,7 @@
 """New rows that are in memory, as the parts that a monitor counts."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,8 @@ from pyro_pacbnn.predictors.deployed import DeployedFunction
 from pyro_pacbnn.predictors.foreign import as_array
 from pyro_pacbnn.predictors.network import NetworkPredictor
 from pyro_pacbnn.tables.read.cells import name_key
+
+Entries: TypeAlias = pd.Series | np.ndarray
 
 _MOST_ROWS = 2**15
 _MOST_VALUES = 2**22
@@ -63,9 +65,9 @@ def parts_in_memory(
         has_subjects = y is not None and groups is not None
         yield Part(
             *function.predictor.scores_and_keys(inputs),
-            y=np.full(len(rows), np.nan) if y is None else _targets(y.iloc[rows], function),
-            groups={title: _texts(values.iloc[rows]) for title, values in columns.items()},
-            subjects=_ids(groups.iloc[rows]) if has_subjects else None,
+            y=np.full(len(rows), np.nan) if y is None else _targets(_at(y, rows), function),
+            groups={title: _texts(_at(values, rows)) for title, values in columns.items()},
+            subjects=_ids(_at(groups, rows)) if has_subjects else None,
             times=None if times is None else times[rows],
             columns=frame,
         )
@@ -81,7 +83,7 @@ def _inputs(x: Any, function: DeployedFunction) -> tuple[Any, bool]:
     return as_indexable(x), False
 
 
-def _groups(watchlist: Watchlist, title: str, by: Mapping[str, Any], x: Any) -> pd.Series:
+def _groups(watchlist: Watchlist, title: str, by: Mapping[str, Any], x: Any) -> Entries:
     """A grouping such as `X["age"] > 65` has the name of a column, and is not that column."""
     given = by.get(title, watchlist.column_of(title))
     if given is None:
@@ -92,7 +94,7 @@ def _groups(watchlist: Watchlist, title: str, by: Mapping[str, Any], x: Any) -> 
     return _entries(given, x, f"by[{title!r}]")
 
 
-def _entries(values: Any, x: Any, what: str) -> pd.Series:
+def _entries(values: Any, x: Any, what: str) -> Entries:
     """One for each row, from those or from the name of a column."""
     if isinstance(values, str):
         names = x.columns if isinstance(x, pd.DataFrame) else ()
@@ -110,7 +112,12 @@ def _entries(values: Any, x: Any, what: str) -> pd.Series:
         raise DataError(
             f"there are {count_rows(x):,} inputs, and {what} has shape {list(values.shape)}"
         )
-    return pd.Series(values).infer_objects()
+    # Only the type of objects must be read from all the rows. A whole Series of texts is large.
+    return pd.Series(values).infer_objects() if values.dtype == object else values
+
+
+def _at(entries: Entries, rows: np.ndarray) -> pd.Series:
+    return pd.Series(take_rows(entries, rows))
 
 
 def _texts(values: pd.Series) -> np.ndarray:
