@@ -44,7 +44,7 @@ class Measurements:
 
     Attributes:
         risk: The certified quantity on them, if it is known.
-        certified: The scores that the certified function gives them, if it has a rule.
+        certified: The scores that the certified function gives them, if there is one.
     """
 
     bnn: BNN
@@ -77,14 +77,13 @@ class Measurements:
         elif threshold is None:
             threshold = default_threshold(prediction.probs.shape[-1])
         scores = score(bnn, prediction, y, bins=BINS, level=LEVEL, threshold=threshold)
-        risk = None
+        risk = rows = decisions = None
         if certificate is not None:
-            risk = _certified_risk(bnn, certificate, examples, prediction, y, scores)
+            if certificate.function is not None:
+                rows = scored(certificate.function.predictor, examples, is_declined)
+                decisions = _decisions(certificate, rows)
+            risk = _certified_risk(bnn, certificate, rows, prediction, y, scores)
         is_rate = certificate is not None and certificate.is_rate
-        rows = decisions = None
-        if certificate is not None and certificate.function is not None and certificate.rule:
-            rows = scored(certificate.function.predictor, examples, is_declined)
-            decisions = _decisions(certificate, rows)
         return cls(bnn, examples, prediction, y, threshold, scores, risk, is_rate, decisions, rows)
 
     @property
@@ -160,7 +159,7 @@ def _shown(value: float | None, is_rate: bool) -> str:
 def _certified_risk(
     bnn: BNN,
     certificate: Certificate,
-    examples: Examples,
+    rows: ScoredRows | None,
     prediction: Any,
     y: Tensor,
     scores: MetricValues,
@@ -171,11 +170,11 @@ def _certified_risk(
     )
     if certificate.loss == "zero-one" and predictor:
         return scores[predictor, "error"]
-    if certificate.loss not in SHIPPED or not (predictor or certificate.function is not None):
+    if certificate.loss not in SHIPPED or not (predictor or rows is not None):
         return None
     try:
-        if certificate.function is not None:
-            return fixed_model_risk(certificate, scored(certificate.function.predictor, examples))
+        if rows is not None:
+            return fixed_model_risk(certificate, rows)
         loss = SHIPPED[certificate.loss](**certificate.loss_settings)
         likelihood: Any
         if bnn.output_likelihood.task == "classification":

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pyro_pacbnn._guard import for_training
 from pyro_pacbnn._random import derive_seed, generator
 from pyro_pacbnn._warn import diverting, warn
-from pyro_pacbnn.data.examples import as_examples, unpacked
+from pyro_pacbnn.data.examples import as_examples
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.data.split import TrainingPart
 from pyro_pacbnn.errors import TrainingWarning
@@ -21,7 +21,7 @@ from pyro_pacbnn.model.initialisation import fresh_copy
 from pyro_pacbnn.model.likelihoods import Categorical, Gaussian, Likelihood, StudentT
 from pyro_pacbnn.model.priors import Gaussian as GaussianPrior
 from pyro_pacbnn.model.provenance import marks, record
-from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior
+from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior, row_fields
 from pyro_pacbnn.model.tensors import all_tensors
 from pyro_pacbnn.nets.committee import Bag, committee_in
 from pyro_pacbnn.sampling.draws import weight_draws
@@ -140,13 +140,10 @@ def fit_committee(
     return FittedPrior(
         state={name: tensor.detach().clone() for name, tensor in all_tensors(net).items()},
         scales=scales,
-        prior_rows=unpacked(train.record.prior),
-        bound_rows=unpacked(train.record.bound),
+        **row_fields(train.record),
         given=tuple(name for name in record.other_buffers(net) if name != "committee.shares"),
         likelihood=likelihood,
         history=pd.concat([found.history for found in trained], ignore_index=True),
-        tagged_rows=unpacked(train.record.tagged) if train.subjects else None,
-        trial_rows=unpacked(train.record.trial) if train.record.trial else None,
         device=trained[0].device,
     ).sealed(marks.marks_on(net))
 

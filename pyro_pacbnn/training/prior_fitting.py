@@ -14,7 +14,7 @@ from pyro_pacbnn._guard import for_training
 from pyro_pacbnn._random import derive_seed, seeded
 from pyro_pacbnn.certificates.losses.classification import label_mean
 from pyro_pacbnn.data.bundles import Bundle
-from pyro_pacbnn.data.examples import Data, Examples, as_examples, unpacked
+from pyro_pacbnn.data.examples import Data, Examples, as_examples
 from pyro_pacbnn.data.frames import column_names
 from pyro_pacbnn.data.row_keys import check_hashes_tell_rows_apart
 from pyro_pacbnn.data.split import Split, TrainingPart
@@ -26,7 +26,7 @@ from pyro_pacbnn.model.likelihoods import Classification
 from pyro_pacbnn.model.priors import Gaussian
 from pyro_pacbnn.model.priors.patterns import match_patterns, some_names
 from pyro_pacbnn.model.provenance import marks, record
-from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior
+from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior, row_fields
 from pyro_pacbnn.model.provenance.ownership import owned_copy
 from pyro_pacbnn.model.pyro_models.pyro_module import is_hand_written
 from pyro_pacbnn.model.tensors import all_tensors
@@ -157,15 +157,12 @@ def fit_prior(
             n: t.detach().to("cpu", copy=True) for n, t in (all_tensors(bnn.net) | state).items()
         },
         scales=scales,
-        prior_rows=unpacked(train.record.prior),
-        bound_rows=unpacked(train.record.bound),
+        **row_fields(train.record),
         given=given,
         likelihood=bnn.likelihood.cpu(),
         history=history,
         columns=column_names(data),
         input_form=bnn.input_form if isinstance(own.take([0])[0], Bundle) else None,
-        tagged_rows=unpacked(train.record.tagged) if train.subjects else None,
-        trial_rows=unpacked(train.record.trial) if train.record.trial else None,
         device=bnn.device,
     ).sealed(marks.marks_on(bnn.net))
 

@@ -118,9 +118,7 @@ class Rate(Scale):
     def counts(self, rows: Decided) -> tuple[int, int]:
         """The failures, and the rows that they are among."""
         if self.measure == "auc":
-            # Only as many pairs are independent as the smaller side has rows.
-            own = int(rows.y.eq(self.label or 0).sum())
-            pairs = min(own, len(rows.y) - own)
+            pairs = self._independent_pairs(rows)
             return round(float(self.failed(rows).mean()) * pairs), pairs
         among = self.among(rows)
         return int((self.failed(rows).bool() & among).sum()), int(among.sum())
@@ -131,9 +129,14 @@ class Rate(Scale):
             return ()
         failures = self.failed(rows)[self.among(rows)]
         if self.measure == "auc":
-            return ((min(1.0, float(failures.mean())), self.counts(rows)[1]),)
+            return ((min(1.0, float(failures.mean())), self._independent_pairs(rows)),)
         values, times = failures.unique(return_counts=True)
         return tuple(zip(values.tolist(), times.tolist(), strict=True))
+
+    def _independent_pairs(self, rows: Decided) -> int:
+        """For an AUC, only as many as the smaller side has rows."""
+        own = int(rows.y.eq(self.label or 0).sum())
+        return min(own, len(rows.y) - own)
 
 
 ERROR = Rate(name="error", words=("It is wrong at most", f"of the time{DECLINED_TOO}"))

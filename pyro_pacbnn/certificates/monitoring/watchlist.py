@@ -136,18 +136,14 @@ def _groupable_rates(scope: Scope) -> dict[str, Rate]:
 
 
 def _name_of_the_loss(certificate: Certificate) -> str:
-    name = ERROR.name if _bounds_the_error(certificate) else certificate.loss
+    name = ERROR.name if certificate.is_rate else certificate.loss
     return f"loss:{name}" if any(claim.name == name for claim in certificate.claims) else name
-
-
-def _bounds_the_error(certificate: Certificate) -> bool:
-    return certificate.loss in ("zero-one", "tolerance")
 
 
 def _of_the_loss(certificate: Certificate) -> ProvenClaim:
     return ProvenClaim(
         name=_name_of_the_loss(certificate),
-        measure="rate" if _bounds_the_error(certificate) else "cost",
+        measure="rate" if certificate.is_rate else "cost",
         bound=certificate.bound,
         count=0,
         n=0,

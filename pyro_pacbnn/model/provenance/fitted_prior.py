@@ -9,7 +9,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from pyro_pacbnn.data.examples import packed
+from pyro_pacbnn.data.examples import packed, unpacked
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.data.split import SplitRecord
 from pyro_pacbnn.model.forward.calling import Form
@@ -154,6 +154,16 @@ class FittedPrior:
             else Gaussian(scale, loc="pretrained")
             for name, scale in self.scales.items()
         }
+
+
+def row_fields(record: SplitRecord) -> dict[str, Any]:
+    """The fields of a `FittedPrior` whose `split` is this record."""
+    return {
+        "prior_rows": unpacked(record.prior),
+        "bound_rows": unpacked(record.bound),
+        "tagged_rows": unpacked(record.tagged) if record.tagged else None,
+        "trial_rows": unpacked(record.trial) if record.trial else None,
+    }
 
 
 # All that `BNN` takes as its prior.
