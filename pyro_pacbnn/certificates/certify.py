@@ -68,7 +68,8 @@ def certify(
             prior are counted. For an estimator or a function, a pair of inputs and targets in the
             form that it takes.
         loss: `"zero-one"`, `"nll"`, or an object from `losses`. The default is the first, or for
-            one fixed model's regression a `Tolerance` of half the targets' standard deviation.
+            one fixed model's regression a `Tolerance` of half the targets' standard deviation
+            without their outliers.
         predictor: `"ensemble"` is a fixed average of drawn networks, and `"draw"` is one of them.
             Both come back as `.network`, and work for any prior and any guide with a density.
             `"gibbs"` draws fresh weights for each prediction. `"vote"` and `"tandem-vote"` are

@@ -12,7 +12,7 @@ from pyro_pacbnn.certificates.losses.base import Loss
 from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.stats.scalars import in_range
 
-FORMAT = 6
+FORMAT = 7
 
 Model = TypeVar("Model")
 

@@ -11,6 +11,7 @@ from pyro_pacbnn.data.examples import Examples
 from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.predictors.familiarity import MOST_ROWS
+from pyro_pacbnn.stats.spread import spread_without_outliers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +74,12 @@ def as_classes(classes: Any) -> tuple[Any, ...]:
 
 
 def default_tolerance(uncounted: Examples) -> Tolerance:
-    """Half the spread of the targets, to two digits."""
-    targets = uncounted.take(slice(MOST_ROWS))[1]
-    spread = targets.double().std(0, correction=0).max()
+    """That of the target which varies most."""
+    targets = uncounted.take(slice(MOST_ROWS))[1].double().cpu()
+    columns = targets.reshape(len(targets), -1).T.numpy()
+    return half_of(max(map(spread_without_outliers, columns)))
+
+
+def half_of(spread: float) -> Tolerance:
+    """To two digits."""
     return Tolerance(float(f"{spread / 2:.2g}") or 1.0)

@@ -67,10 +67,14 @@ _SCORES = (
 )
 _THRESHOLD = "The least score at which the system predicts that class. Default: 0.5, unless --raw."
 _FALLBACK = "The score or label that the system acts on where it has none. Default: refuse gaps."
+_TRANSFORM = (
+    "Regression: auto (the default) learns a skewed target on a logarithmic scale, and predicts "
+    "its median. none predicts means."
+)
 _SETTINGS = (
     *("net", "prior", "fraction", "test_fraction", "epochs", "prior_epochs", "batch_size", "lr"),
     *("objective", "predictor", "delta", "passes", "choices", "smoothing", "tolerance", "cap"),
-    *("target_range", "seed", "group", "time", "backbone", "precision", "method"),
+    *("target_range", "transform", "seed", "group", "time", "backbone", "precision", "method"),
 )
 ALARM = 3
 _OF_A_NETWORK = ("threshold", "level", "draws", "seed", "net", "prior", "backbone")
@@ -137,6 +141,7 @@ def run(
     tolerance: shared.Tolerance = None,
     cap: shared.Cap = None,
     target_range: shared.TargetRange = None,
+    transform: Annotated[Text, option(_TRANSFORM, "auto|none")] = None,
     seed: Annotated[Count, option("Default: 0.", "N")] = None,
     device: Annotated[str, option("auto (the default), cpu or cuda.", "DEVICE")] = "auto",
     precision: Annotated[

@@ -9,12 +9,24 @@ def option(text: str, metavar: str | None = None, *names: str) -> Any:
     return typer.Option(*names, help=text, metavar=metavar, show_default=False)
 
 
+def _distance_or_share(text: str) -> float | str:
+    return text if text.endswith("%") else float(text)
+
+
 Folder = Annotated[str, typer.Argument(help="A run folder.", metavar="DIR", show_default=False)]
 OwnNet = Annotated[str | None, option("The run's network, if it was your code.", "FILE.py:NAME")]
 OwnPrior = Annotated[str | None, option("The run's prior, if it was your code.", "FILE.py:NAME")]
 MovedBackbone = Annotated[str | None, option("The run's backbone, if it has moved.", "FOLDER")]
 
-Tolerance = Annotated[float | None, option("Regression: bound how often |error| > T.", "T")]
+Tolerance = Annotated[
+    Any,
+    typer.Option(
+        help="Regression: bound how often |error| > T, a distance or a share such as 10%.",
+        metavar="T",
+        parser=_distance_or_share,
+        show_default=False,
+    ),
+]
 Cap = Annotated[float | None, option("Regression: bound the mean of min(error^2, C).", "C")]
 TargetRange = Annotated[
     tuple[float, float] | None,

@@ -95,7 +95,7 @@ def _test_lines(test: dict[str, Any], certificate: dict[str, Any]) -> list[str]:
         for predictor, label in _PREDICTORS.items()
     }
     if certificate["predictor"] != "gibbs" or certificate["loss"] != "zero-one":
-        is_rate = certificate["loss"] in ("zero-one", "tolerance")
+        is_rate = certificate["loss"] in ("zero-one", "tolerance", "relative-tolerance")
         certified = {"what the certificate bounds": _written(test["risk"], is_rate)}
         if "answered" in test:
             certified["share answered"] = f"{test['answered']:.1%}"

@@ -13,6 +13,10 @@ from pyro_pacbnn.nets.stacked import StackedLinear
 from pyro_pacbnn.nets.tables import ColumnFeatures, gains
 
 _EMBEDDING_WIDTH = 8
+# A stored model needs these three as they are.
+_NOISE_RAMPS = 4
+_PREDICTION_KNOTS = (-3.0, -2.0, -1.25, -0.6, 0.0, 0.6, 1.25, 2.0, 3.0)
+_NOISE_RANGE = math.log(30.0)
 
 Knots = Mapping[int, Sequence[float]]
 
@@ -102,6 +106,37 @@ class Bag(ColumnFeatures):
         return hidden
 
 
+class Noise(ColumnFeatures):
+    """The noise of a standardised quantity.
+
+    Its logarithm is a sum of one curve for each column, and of one for the prediction.
+    """
+
+    def __init__(self, inputs: int, knots: Knots, categories: Mapping[int, int]) -> None:
+        fewer = {column: _thinned(its_knots, _NOISE_RAMPS) for column, its_knots in knots.items()}
+        super().__init__(inputs, fewer, categories)
+        self.of_predictions = ColumnFeatures(1, {0: _PREDICTION_KNOTS}, {})
+        self.widths = [len(self.plain) + len(self.ramped), len(_PREDICTION_KNOTS) - 1]
+        self.weight = nn.Parameter(torch.zeros(sum(self.widths)))
+        self.log_level = nn.Parameter(torch.zeros(()))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.log_level)
+
+    def features(self, x: Tensor, predictions: Tensor) -> tuple[Tensor, Tensor]:
+        """Those of the rows, and those of `predictions`, which are [..., rows, 1]."""
+        of_rows = torch.cat([self.clipped(x) / 3, self.ramps(x)], 1)
+        ramps = self.of_predictions.ramps(predictions.reshape(-1, 1))
+        return of_rows, ramps.unflatten(0, predictions.shape[:-1])
+
+    def forward(self, x: Tensor, predictions: Tensor) -> Tensor:
+        pairs = zip(self.features(x, predictions), self.weight.split(self.widths), strict=True)
+        by_row, by_prediction = (features @ weight for features, weight in pairs)
+        shape = (by_row + by_prediction).clamp(-_NOISE_RANGE, _NOISE_RANGE)
+        return (shape + self.log_level).exp()[..., None]
+
+
 class Committee(nn.Module):
     """It answers as one of its members, which the weight `choice` picks.
 
@@ -110,13 +145,15 @@ class Committee(nn.Module):
 
     Args:
         bags: The members, by their kind.
+        noise: For a quantity, what gives each member's second output.
     """
 
     shares: Tensor
 
-    def __init__(self, bags: Mapping[str, Bag]) -> None:
+    def __init__(self, bags: Mapping[str, Bag], noise: Noise | None = None) -> None:
         super().__init__()
         self.bags = nn.ModuleDict(bags)
+        self.noise = noise
         self.choice = nn.Parameter(torch.zeros(1))
         members = sum(bag.networks for bag in bags.values())
         self.register_buffer("shares", torch.full((members,), 1 / members))
@@ -126,7 +163,8 @@ class Committee(nn.Module):
 
     def of_each_member(self, x: Tensor) -> Tensor:
         """[members, rows, outputs], in the order of `shares`."""
-        return torch.cat([bag(x) for bag in self.bags.values()])
+        outputs = torch.cat([bag(x) for bag in self.bags.values()])
+        return outputs if self.noise is None else torch.cat([outputs, self.noise(x, outputs)], -1)
 
     def forward(self, x: Tensor) -> Tensor:
         level = (1 + torch.erf(self.choice / math.sqrt(2))) / 2

@@ -3,7 +3,7 @@
 import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from pyro_pacbnn.data.frames import in_order
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.data.user_rows import quick_keys
 from pyro_pacbnn.model.likelihoods import Categorical, Gaussian
+from pyro_pacbnn.model.likelihoods.transform import Transform
 from pyro_pacbnn.sampling.rounding import ANY_PLATFORM, SUMMED_OTHERWISE, CoarseRounding
 
 
@@ -28,13 +29,15 @@ class Scores:
     Attributes:
         outputs: Log-probabilities of the classes, or the predicted number.
         spread: The members' standard deviation on the top class's probability, or the
-            standard deviation of the predicted number with its noise.
+            standard deviation of the predicted number with its noise, on the scale of `transform`.
         novelty: The distance from the training inputs. Above 1 an input is unfamiliar. It is
             NaN where no rows were free to measure it by, and infinite where a value is missing
             that training always had.
         epistemic: The mutual information, or the standard deviation of the members' numbers. A
             model that is no network has none.
         choice: The model's own prediction, where that need not follow from `outputs`.
+        transform: The scale on which a number's error is about Gaussian.
+        knows_its_noise: False if the model gives only a number, so that `spread` is a mere unit.
     """
 
     outputs: Tensor
@@ -42,10 +45,26 @@ class Scores:
     novelty: Tensor
     epistemic: Tensor | None = None
     choice: Tensor | None = None
+    transform: Transform = field(default_factory=Transform)
+    knows_its_noise: bool = True
+
+    @property
+    def std(self) -> Tensor:
+        """The standard deviation of a predicted number with its noise, in its own unit."""
+        return self.transform.std(self.outputs, self.spread)
+
+    def reaching(self, steps: Tensor) -> tuple[Tensor, Tensor]:
+        """The numbers that lie so far below and above the predictions, on the transformed scale."""
+        centre = self.transform.applied(self.outputs)
+        return self.transform.undone(centre - steps), self.transform.undone(centre + steps)
+
+    def steps_to(self, y: Tensor) -> Tensor:
+        """How far y lies above the predictions, on the transformed scale."""
+        return self.transform.applied(y) - self.transform.applied(self.outputs)
 
     def of_rows(self, rows: Tensor) -> "Scores":
         """Those of some of the examples."""
-        return Scores(**{n: part[rows] for n, part in vars(self).items() if part is not None})
+        return replace(self, **{name: getattr(self, name)[rows] for name in self._tensors})
 
     def declining(self, rows: Tensor | None) -> "Scores":
         """The same predictions, with the marked examples as unfamiliar and so unanswered."""
@@ -56,8 +75,16 @@ class Scores:
     @classmethod
     def joined(cls, parts: Sequence["Scores"]) -> "Scores":
         """The scores of several batches as one, on the CPU."""
-        names = [f.name for f in fields(cls) if getattr(parts[0], f.name) is not None]
-        return cls(**{n: torch.cat([getattr(part, n) for part in parts]).cpu() for n in names})
+        first = parts[0]
+        tensors: dict[str, Any] = {
+            name: torch.cat([getattr(part, name) for part in parts]).cpu()
+            for name in first._tensors
+        }
+        return replace(first, **tensors)
+
+    @property
+    def _tensors(self) -> list[str]:
+        return [name for name, part in vars(self).items() if isinstance(part, Tensor)]
 
 
 class Predictor(ABC):

@@ -72,9 +72,8 @@ class DeployedFunction:
                 columns["mean"] = scores.outputs
             if self.rule.limit is None:
                 half_width = NormalDist().inv_cdf((1 + level) / 2) * scores.spread
-                columns["low"] = scores.outputs - half_width
-                columns["high"] = scores.outputs + half_width
-            columns["std"] = scores.spread
+                columns["low"], columns["high"] = scores.reaching(half_width)
+            columns["std"] = scores.std
             columns["epistemic_std"] = scores.epistemic
         return _table({name: values.numpy() for name, values in columns.items()})
 

@@ -16,7 +16,7 @@ from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.forward.calling import Form, Takes, arguments, called, pack_inputs, with_rows
 from pyro_pacbnn.model.forward.recording import record
 from pyro_pacbnn.model.forward.sequences import fixed_depth
-from pyro_pacbnn.model.likelihoods import Categorical, Gaussian, Likelihood
+from pyro_pacbnn.model.likelihoods import Categorical, Likelihood
 from pyro_pacbnn.nets.committee import committee_in
 from pyro_pacbnn.predictors.base import Scores
 from pyro_pacbnn.predictors.familiarity import Familiarity
@@ -74,7 +74,7 @@ class Ensemble(nn.Module):
         self.reader: Any = copy.deepcopy(likelihood)
         for parameter in self.reader.parameters():  # A noise that `fit` may have learned.
             parameter.detach().zero_()
-        self.has_noise_head = type(self.reader) is Gaussian and self.reader.scale == "input"
+        self.has_noise_head = getattr(self.reader, "scale", None) == "input"
         self.register_buffer("noise", None if noise is None else torch.tensor(noise))
         self.to(first_tensor(self.members, self.body).device).eval()
 
@@ -135,16 +135,26 @@ class Ensemble(nn.Module):
             novelty = self.familiarity(x).double()
         if self.reader.task == "classification":
             return self._of_classes(self.reader.log_probs(flat).unflatten(0, size), novelty)
-        means = self.reader.mean(flat).unflatten(0, size)
+        noise = None if self.noise is None else self.noise.double().square()
         if self.has_noise_head:
-            noise = self.reader.noise(flat).unflatten(0, size).square()
-            noise = self._mean(noise)
-        else:
-            noise = None if self.noise is None else self.noise.double().square()
-        between = self._variance(means)
+            noise = self._mean(self.reader.noise(flat).unflatten(0, size).square())
+        return self._of_numbers(self.reader.mean(flat).unflatten(0, size), noise, novelty)
+
+    def _of_numbers(self, numbers: Tensor, noise: Tensor | None, novelty: Tensor) -> Scores:
+        """The members are averaged on the scale where the variance `noise` is Gaussian."""
+        transform = self.reader.transform
+        transformed = transform.applied(numbers)
+        between = self._variance(transformed)
         variance = torch.ones_like(between) if noise is None else between + noise
         widening = _by_row(novelty.nan_to_num().clamp_min(1), variance)
-        return Scores(self._mean(means), variance.sqrt() * widening, novelty, between.sqrt())
+        return Scores(
+            outputs=transform.undone(self._mean(transformed)),
+            spread=transform.widened(variance.sqrt(), widening),
+            novelty=novelty,
+            epistemic=self._variance(numbers).sqrt(),
+            transform=transform,
+            knows_its_noise=noise is not None,
+        )
 
     def _of_classes(self, log_probs: Tensor, novelty: Tensor) -> Scores:
         probs = log_probs.exp()

@@ -118,7 +118,7 @@ class ForeignPredictor(Predictor):
             raise UnusableDataError("the model gave an output that is not a finite number")
         novelty = outputs.new_full([rows], torch.nan)
         spread = outputs.new_zeros(rows) if self.classes else torch.full_like(outputs, self.unit)
-        return Scores(outputs, spread, novelty, choice=choice)
+        return Scores(outputs, spread, novelty, choice=choice, knows_its_noise=False)
 
     def _from_probabilities(self, given: Any, rows: int) -> Tensor:
         values = _numbers(given, rows)

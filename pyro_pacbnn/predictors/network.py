@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from pyro_pacbnn.errors import DataError, NoisyNetworkError, UnusableDataError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.forward.modes import evaluating
 from pyro_pacbnn.model.forward.sequences import is_stock
-from pyro_pacbnn.model.likelihoods import Gaussian, Likelihood
+from pyro_pacbnn.model.likelihoods import Gaussian, Likelihood, TransformedGaussian
 from pyro_pacbnn.model.likelihoods.classification import for_log_probs
 from pyro_pacbnn.model.tensors import digest
 from pyro_pacbnn.predictors.base import Predictor, Scores
@@ -162,6 +162,8 @@ def tensor_digest(tensors: Mapping[str, Tensor], likelihood: Likelihood) -> str:
     listing = ";".join(f"{name}={digest(tensors[name])}" for name in sorted(tensors))
     for option, value in label_options(likelihood).items():
         listing += f";{option}={value}"
+    if isinstance(likelihood, TransformedGaussian):
+        listing += f";transform={astuple(likelihood.transform)}"
     return hashlib.sha256(listing.encode()).hexdigest()[:16]
 
 

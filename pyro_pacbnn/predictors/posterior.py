@@ -51,7 +51,10 @@ class PosteriorPredictor(Predictor):
         if self.likelihood.task == "regression":
             epistemic = average.epistemic_variance.sqrt().double()
             choice = certified.reshape(-1).double()
-            return Scores(average.mean.double(), average.std.double(), novelty, epistemic, choice)
+            transform = self.bnn.output_likelihood.transform
+            gaussian = getattr(average, "transformed", average)
+            outputs = transform.undone(gaussian.mean.double())
+            return Scores(outputs, gaussian.std.double(), novelty, epistemic, choice, transform)
         top = average.labels.expand(self.draws, -1)[..., None]
         spread = average.draw_log_probs.gather(-1, top)[..., 0].exp().std(0, correction=0)
         outputs = average.probs.double().log()

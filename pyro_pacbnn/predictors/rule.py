@@ -9,6 +9,7 @@ from pyro_pacbnn.predictors.base import Scores
 from pyro_pacbnn.uncertainty.classification import default_threshold
 
 _LEAST_REGRET = 1e-36
+_LEAST_SIZE = 1e-36
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,14 @@ class Rule:
         top_probability: The least probability of the prediction once the offsets are added, which
             keeps answers away from the border between classes.
         limit: Sets hold the classes whose -log p is at most this, the likeliest and the predicted.
-            Intervals reach this many standard deviations either way. None gives neither.
+            Intervals reach this many spreads either way. None gives neither.
         tolerance: How far a predicted number may miss and count as right.
         clip: The range to which a predicted number is clipped.
         most_spread: The members agree if their standard deviation on the top class's probability
             is at most this.
         costs: `costs[true][predicted]`. With them, minus the logarithm of each prediction's
             expected regret takes the place of its log-probability.
+        is_relative: Whether the tolerance is a share of the true value.
     """
 
     offsets: tuple[float, ...] = ()
@@ -40,6 +42,7 @@ class Rule:
     clip: tuple[float, float] | None = None
     most_spread: float = 0.25
     costs: tuple[tuple[float, ...], ...] = ()
+    is_relative: bool = False
 
     @classmethod
     def for_classes(cls, count: int) -> "Rule":
@@ -66,7 +69,18 @@ class Rule:
         """By the model's own probabilities."""
         if self.offsets:
             return scores.outputs.gather(-1, self.predictions(scores)[..., None])[..., 0].exp()
-        return torch.erf((self.tolerance or torch.inf) / (2**0.5 * scores.spread))
+        low, high = self._tolerated(scores.outputs)
+        width = 2**0.5 * self._spread(scores)
+        # Where no target is negative, the chance of one counts toward 0.
+        below = torch.erf(scores.steps_to(low) / width).where(low > scores.transform.ends[0], -1.0)
+        return (torch.erf(scores.steps_to(high) / width) - below) / 2
+
+    def is_wrong(self, predictions: Tensor, y: Tensor) -> Tensor:
+        """Another class, or a number beyond the tolerance. Without one, no number is wrong."""
+        if self.offsets:
+            return predictions != y
+        allowed = (self.tolerance or torch.nan) * (y.abs() if self.is_relative else 1.0)
+        return (predictions - y).abs() > allowed
 
     def answered(self, scores: Scores) -> Tensor:
         """False where the model does not know."""
@@ -80,7 +94,9 @@ class Rule:
     def least_limits(self, scores: Scores, y: Tensor) -> Tensor:
         """For each example, the least `limit` that covers its target, whatever the offsets."""
         if not self.offsets:
-            return (y - scores.outputs).abs() / scores.spread
+            lowest, highest = scores.transform.ends
+            limits = scores.steps_to(y).abs() / self._spread(scores)
+            return limits.where((lowest <= y) & (y <= highest), torch.inf)
         limits = _class_limits(scores).gather(1, y.clamp_min(0)[:, None])[:, 0]
         return limits.where(y >= 0, torch.inf)  # No set holds a class that has no output.
 
@@ -94,8 +110,23 @@ class Rule:
         """The lower and the upper end for each example."""
         assert self.limit is not None
         # A row's prediction differs in its last digits from one batch to another.
-        half_width = self.limit * scores.spread + 1e-6 * scores.outputs.abs()
-        return scores.outputs - half_width, scores.outputs + half_width
+        rounding = 1e-6 * scores.transform.applied(scores.outputs).abs()
+        return scores.reaching(self.limit * self._spread(scores) + rounding)
+
+    def _spread(self, scores: Scores) -> Tensor:
+        """Where the model does not know its noise, a tolerance in per cent says how that grows."""
+        if self.is_relative and not scores.knows_its_noise:
+            return scores.spread * scores.outputs.abs().clamp_min(_LEAST_SIZE)
+        return scores.spread
+
+    def _tolerated(self, predictions: Tensor) -> tuple[Tensor, Tensor]:
+        """The least and the greatest target for which each prediction counts as right."""
+        tolerance = self.tolerance or torch.inf
+        if not self.is_relative:
+            return predictions - tolerance, predictions + tolerance
+        nearer = predictions / (1 + tolerance)
+        further = predictions / (1 - tolerance)
+        return nearer.minimum(further), nearer.maximum(further)
 
     def _moved(self, scores: Scores) -> Tensor:
         merits = scores.outputs

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,7 @@ class _CertifiedFunction(nn.Module):
         if self.function.rule.offsets:
             found["probabilities"] = scores.outputs.exp()
         else:
-            found["std"] = scores.spread
+            found["std"] = scores.std
         # A single draw has no spread to decline by.
         names = _OUTPUTS if self.has_rule else ("prediction", "probabilities")
         return {name: found[name] for name in names if name in found}
@@ -111,7 +112,10 @@ def _as_onnx(function: nn.Module, x: Tensor, names: list[str]) -> bytes:
                 input_names=["x"],
                 output_names=names,
                 dynamic_shapes=({0: torch.export.Dim("rows")},),
-                custom_translation_table={torch.ops.aten.erf.default: _single_precision_erf},
+                custom_translation_table={
+                    getattr(torch.ops.aten, name.lower()).default: _in_single_precision(name)
+                    for name in ("Erf", "Sinh", "Asinh")
+                },
                 dynamo=True,
                 verbose=False,
             )
@@ -127,13 +131,16 @@ def _as_onnx(function: nn.Module, x: Tensor, names: list[str]) -> bytes:
     return model.SerializeToString()
 
 
-def _single_precision_erf(x: Any) -> Any:
-    """onnxruntime has no other."""
+def _in_single_precision(operator: str) -> Callable[[Any], Any]:
+    """onnxruntime has these in no other."""
     from onnx import TensorProto
     from onnxscript import opset18
 
-    single: Any = opset18.Cast(x, to=TensorProto.FLOAT)
-    return opset18.CastLike(opset18.Erf(single), x)
+    def translated(x: Any) -> Any:
+        single = opset18.Cast(x, to=TensorProto.FLOAT)
+        return opset18.CastLike(getattr(opset18, operator)(single), x)
+
+    return translated
 
 
 def _require_agreement(content: bytes, x: Tensor, expected: dict[str, Tensor]) -> None:

@@ -20,7 +20,7 @@ from pyro_pacbnn.storage import models
 from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.workflow.settings import FURTHER_LOSSES, Settings
 
-FORMAT = 7
+FORMAT = 8
 
 PLAN = "run.json"
 ENCODER = "encoder.json"
@@ -227,7 +227,7 @@ class RunFolder:
                 f"{FORMAT}. Upgrade pyro-pacbnn."
             )
         sections = manifest.get("certified"), manifest.get("reports")
-        if found not in (1, 3, 4, 5, 6, FORMAT) or not (
+        if found not in (1, *range(3, FORMAT + 1)) or not (
             isinstance(sections[0], dict) and isinstance(sections[1], dict)
         ):
             raise StorageError(f"{self.path / MANIFEST} is damaged. {_restore()}")

@@ -103,7 +103,7 @@ class FilePredictions:
     def _is_beyond(self, scores: Scores, threshold: float) -> pd.Series:
         if self.run.encoder.classes:
             return pd.Series((scores.outputs.exp().amax(1) < threshold).numpy())
-        return pd.Series((scores.spread > threshold).numpy())
+        return pd.Series((scores.std > threshold).numpy())
 
     def _keep(self, notes: tuple[str, ...], source: Source) -> None:
         for note in notes:

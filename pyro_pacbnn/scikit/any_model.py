@@ -13,7 +13,8 @@ from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.certificates.certify import checked_request
 from pyro_pacbnn.certificates.fixed_models import certify_predictor
 from pyro_pacbnn.certificates.holdout.foreign_models import ready_to_count, split_of_user_rows
-from pyro_pacbnn.certificates.losses import Loss, Tolerance
+from pyro_pacbnn.certificates.losses import Loss
+from pyro_pacbnn.certificates.losses.regression import tolerance_loss
 from pyro_pacbnn.certificates.request import Request
 from pyro_pacbnn.certificates.row_structure import RowStructure, as_declared
 from pyro_pacbnn.data.related.of_splits import require_unrelated_rows
@@ -153,8 +154,9 @@ class CertifiedRegressor(_AroundAnEstimator, Regressing):
 
     Args:
         claims: Such as `claims.Coverage(0.9)`, which gives `decide` certified intervals.
-        tolerance: A miss by more than this counts as wrong. By default it is half the standard
-            deviation of the first part's targets. `loss` certifies another loss in its place.
+        tolerance: A miss by more than this counts as wrong. It is a distance, or a share of the
+            true value such as `"10%"`. By default it is half the standard deviation of the first
+            part's targets, without their outliers. `loss` certifies another loss in its place.
     """
 
     def __init__(
@@ -162,7 +164,7 @@ class CertifiedRegressor(_AroundAnEstimator, Regressing):
         estimator: BaseEstimator,
         claims: Any = (),
         *,
-        tolerance: float | None = None,
+        tolerance: float | str | None = None,
         loss: Loss | None = None,
         group: str | None = None,
         time: str | None = None,
@@ -193,7 +195,7 @@ class CertifiedRegressor(_AroundAnEstimator, Regressing):
             return self.loss
         if self.loss is not None:
             raise ValueError("give tolerance or loss, not both")
-        return Tolerance(self.tolerance)
+        return tolerance_loss(self.tolerance)
 
 
 def _column(split: Split, name: str) -> np.ndarray:

@@ -19,6 +19,7 @@ from pyro_pacbnn.data.user_rows import as_indexable, take_rows
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.predictors.deployed import DeployedFunction
 from pyro_pacbnn.scikit import sources
+from pyro_pacbnn.scikit.arguments import FURTHER_OPTIONS
 from pyro_pacbnn.scikit.base import FEWEST_ROWS, CertifiedEstimator, Classifying, Regressing
 from pyro_pacbnn.scikit.preprocessing import (
     Preprocessing,
@@ -40,11 +41,6 @@ from pyro_pacbnn.workflow.training import Trainer
 READING_ARGUMENTS = (
     *("categorical", "numeric", "text", "drop", "missing", "not_missing", "exact_labels"),
     *("merge_labels", "decimal", "date_order"),
-)
-_FURTHER_OPTIONS = (
-    *("method", "predictor", "objective", "inequality", "passes", "prior", "prior_scale"),
-    *("prior_epochs", "batch_size", "lr", "init_scale", "precision", "features", "cap"),
-    *("target_range", "image_size"),
 )
 
 
@@ -221,11 +217,11 @@ class _AroundOurNetwork(CertifiedEstimator):
                 "model of your own, use CertifiedClassifier or CertifiedRegressor."
             )
         further = dict(self.options or {})
-        for name in further.keys() - set(_FURTHER_OPTIONS):
+        for name in further.keys() - set(FURTHER_OPTIONS):
             if name in self.get_params(deep=False):
                 raise DataError(f"{name} is an argument of its own: take it out of options.")
             raise DataError(
-                f"options has no setting {name!r}. It takes {listed(_FURTHER_OPTIONS, 20)}."
+                f"options has no setting {name!r}. It takes {listed(FURTHER_OPTIONS, 20)}."
             )
         further.pop("image_size", None)
         given = {
@@ -303,8 +299,8 @@ class BNNClassifier(_AroundOurNetwork, Classifying):
         date_order: `"dmy"` or `"mdy"`, for dates that come as text.
         options: Further settings of a run, such as `{"batch_size": 64}`: `method`, `predictor`,
             `objective`, `inequality`, `passes`, `prior`, `prior_scale`, `prior_epochs`,
-            `batch_size`, `lr`, `init_scale`, `precision`, `features`, `cap`, `target_range` and
-            `image_size`.
+            `batch_size`, `lr`, `init_scale`, `precision`, `features`, `cap`, `target_range`,
+            `transform` and `image_size`.
         class_weight: `"balanced"`, or a weight for each label. It shapes training, and so shifts
             the probabilities toward the heavy classes. No bound is weighted.
         device: Where to train and predict.
@@ -323,20 +319,22 @@ class BNNClassifier(_AroundOurNetwork, Classifying):
 class BNNRegressor(_AroundOurNetwork, Regressing):
     """A Bayesian neural network for a table, certified for how often it misses by much.
 
-    The target may have any unit. The other arguments, and the attributes, are those of
-    `BNNClassifier`.
+    The target may have any unit. A skewed one is learned on a logarithmic scale, and a prediction
+    is then its median: `options={"transform": "none"}` predicts means instead. The other
+    arguments, and the attributes, are those of `BNNClassifier`.
 
     Args:
         claims: Such as `claims.Coverage(0.9)`, which gives `decide` certified intervals.
-        tolerance: A miss by more than this counts as wrong. By default it is half the standard
-            deviation of the target.
+        tolerance: A miss by more than this counts as wrong. It is a distance, or a share of the
+            true value such as `"10%"`. By default it is half the standard deviation of the first
+            part's targets, without their outliers.
     """
 
     def __init__(
         self,
         claims: Any = (),
         *,
-        tolerance: float | None = None,
+        tolerance: float | str | None = None,
         group: str | None = None,
         time: str | None = None,
         distinct: bool = False,
@@ -371,4 +369,4 @@ class BNNRegressor(_AroundOurNetwork, Regressing):
         """The certified prediction, and if asked its standard deviation with the noise."""
         scores = self._scores(X)
         predictions = self._function().rule.predictions(scores).numpy()
-        return (predictions, scores.spread.numpy()) if return_std else predictions
+        return (predictions, scores.std.numpy()) if return_std else predictions

@@ -76,6 +76,8 @@ def _further_options(settings: Settings, read_options: ReadOptions) -> dict[str,
         options["method"] = "pac-bayes"
     if settings.updates and settings.prior == "split":
         options["prior_epochs"] = settings.prior_training.epochs
+    if settings.transform == "none":
+        options["transform"] = "none"
     if read_options.image_size is not None:
         options["image_size"] = read_options.image_size
     return options

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from pyro_pacbnn.certificates import losses
+from pyro_pacbnn.certificates.losses.regression import tolerance_loss
 from pyro_pacbnn.errors import UsageError
 from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.workflow.settings import Settings
@@ -33,7 +34,7 @@ class ScoreSettings:
     time: str | None = None
     distinct: bool = False
     independent: bool = False
-    tolerance: float | None = None
+    tolerance: float | str | None = None
     cap: float | None = None
     target_range: tuple[float, float] | None = None
     delta: float = 0.05
@@ -49,7 +50,7 @@ class ScoreSettings:
     def regression_loss(self) -> losses.Loss | None:
         """The loss that was asked for, if one was."""
         if self.tolerance is not None:
-            return losses.Tolerance(self.tolerance)
+            return tolerance_loss(self.tolerance)
         if self.cap is not None:
             return losses.CappedSquaredError(self.cap)
         return self.target_range and losses.ClippedSquaredError(*self.target_range)

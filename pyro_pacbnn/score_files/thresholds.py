@@ -19,6 +19,7 @@ from pyro_pacbnn.workflow.scoring_system import ScorePredictor, ScoresInATable
 
 FORMAT = 1
 FORMAT_WITH_COSTS = 2
+FORMAT_WITH_SHARES = 3
 
 
 @dataclass(frozen=True)
@@ -224,6 +225,8 @@ def _of_labels(asked: _Asked) -> Thresholds:
 
 def _of_numbers(asked: _Asked) -> Thresholds:
     (column,) = asked.predictor.model.columns
+    if asked.rule.is_relative:
+        return _of_numbers_by_their_size(asked, column)
     clip = asked.rule.clip
     at_zero = asked(0.0)
     how = "as it is" if clip is None else f"clipped to the range from {clip[0]!r} to {clip[1]!r}"
@@ -240,4 +243,24 @@ def _of_numbers(asked: _Asked) -> Thresholds:
         "half_width": at_zero.get("high"),
         "answered": at_zero["answered"],
     }
+    return Thresholds(values, sentences)
+
+
+def _of_numbers_by_their_size(asked: _Asked, column: str) -> Thresholds:
+    """Under a tolerance in per cent, an interval is in proportion to its prediction."""
+    at_one = asked(1.0)
+    share = at_one["high"] - 1 if "high" in at_one else None
+    values = {
+        "format": FORMAT_WITH_SHARES,
+        "half_width_as_a_share": share,
+        "answered": at_one["answered"],
+        "answered_at_zero": asked(0.0)["answered"],
+    }
+    sentences = [f"Predict the number in {column} as it is."]
+    if share is not None:
+        sentences.append(f"An interval reaches {share!r} times that number's size either way.")
+    if not values["answered"]:
+        sentences.append("No example counts as answered.")
+    elif not values["answered_at_zero"]:
+        sentences.append("A prediction of 0 does not count as answered.")
     return Thresholds(values, sentences)

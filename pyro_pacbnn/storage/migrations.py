@@ -305,7 +305,12 @@ def was_checked_for_relatives(plan_format: int) -> bool:
 
 
 def options_to_resume(stored: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    """Up to format 6 a table's default was the network `table`, which a run goes on with."""
+    """A run goes on with the defaults that it began with.
+
+    Up to format 6 a table's network was `table`, and up to format 7 no target was transformed.
+    """
+    if stored and stored.get("transform") is None:
+        options = {"transform": None} | options
     return {"net": "table"} | options if stored.get("net") == "table" else options
 
 

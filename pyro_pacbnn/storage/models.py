@@ -59,7 +59,7 @@ from pyro_pacbnn.storage.tensor_files import (
     write_tensors,
 )
 
-FORMAT = 6
+FORMAT = 7
 TENSORS = "model.safetensors"
 DESCRIPTION = "model.json"
 

@@ -26,7 +26,7 @@ OWN_CODE = "custom"
 _PRIORS = {name: getattr(priors, name) for name in priors.__all__ if name != "Site"}
 _LIKELIHOODS = {
     name: getattr(likelihoods, name) for name in likelihoods.__all__ if name != "Likelihood"
-} | {"InModel": InModel}
+} | {"InModel": InModel, "TransformedGaussian": likelihoods.TransformedGaussian}
 _GUIDES = {"point": AutoDelta, "kronecker": AutoKronecker}
 
 

@@ -50,6 +50,8 @@ class Adviser:
         self.squash = last_squash(first)
         self.first = first.detach()  # A live autograd graph would stand in a CUDA graph's way.
         self.targets = bnn.output_likelihood.targets(self.first, y)
+        if isinstance(bnn.output_likelihood, Gaussian):  # The history's RMSE is on that scale too.
+            self.targets = bnn.output_likelihood.transform.applied(self.targets)
         self.has_warned_of_scale = False
 
     def before(self) -> None:
@@ -108,9 +110,10 @@ class Adviser:
 
     def _predicts_far(self) -> bool:
         """Whether the untrained network already answers on the scale of the targets."""
-        if not isinstance(self.bnn.output_likelihood, Gaussian):
+        reader = self.bnn.output_likelihood
+        if not isinstance(reader, Gaussian):
             return False
-        size = _size(self.bnn.output_likelihood.mean(self.first))
+        size = _size(reader.transform.applied(reader.mean(self.first)))
         wanted = _size(self.targets)
         return wanted / 30 < size < wanted * 4
 

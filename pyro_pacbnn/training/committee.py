@@ -25,6 +25,7 @@ from pyro_pacbnn.model.provenance.fitted_prior import FittedPrior, row_fields
 from pyro_pacbnn.model.tensors import all_tensors
 from pyro_pacbnn.nets.committee import Bag, committee_in
 from pyro_pacbnn.sampling.draws import weight_draws
+from pyro_pacbnn.training.committee_noise import fit_noise
 from pyro_pacbnn.training.fitting import fit
 from pyro_pacbnn.training.prior_fitting import means_and_scales
 
@@ -86,8 +87,9 @@ def fit_committee(
     Args:
         net: The network. It is not changed.
         train: The rows to learn from.
-        likelihood: The whole model's. A learned noise is set from the rows that were left out.
-        target_units: The mean and the scale of a quantity. The members predict it standardised.
+        likelihood: The whole model's. A quantity's noise is set from the rows that were left out.
+        target_units: The mean and the scale of a transformed quantity, which the members predict
+            standardised.
         epochs: The length of each kind's training.
         seed: Seeds the start, the folds and the training.
         checkpoint: Each kind writes a file beside it, with its name.
@@ -100,8 +102,8 @@ def fit_committee(
     sizes = [bag.networks for bag in bags.values()]
     is_quantity = likelihood.task == "regression"
     x, y = train.examples.tensors()
-    if is_quantity:
-        y = (y.flatten() - target_units[0]) / target_units[1]
+    if isinstance(likelihood, Gaussian):
+        y = (likelihood.transform.applied(y.flatten()) - target_units[0]) / target_units[1]
     are_alike = min(sizes) == max(sizes) > 2
     folds = draw_folds(train, sizes[0] if are_alike else max(*sizes, _FOLDS_OF_A_SMALL_BAG), seed)
     # The kinds are compared on the rows that each has left out.
@@ -125,14 +127,18 @@ def fit_committee(
         trained.append(found)
 
     unseen = torch.stack([found.unseen for found in trained])
-    of_the_judged = torch.ones(len(y)) if weights is None else weights / weights.mean()
-    of_the_judged = of_the_judged[is_judged]
+    of_all = torch.ones(len(y)) if weights is None else weights / weights.mean()
+    of_the_judged = of_all[is_judged]
     shares = stacking_shares(unseen.mean(1), y[is_judged], of_the_judged)
     counts = torch.tensor(sizes)
     committee.shares.copy_((shares / counts).repeat_interleave(counts))
     if isinstance(likelihood, Gaussian) and is_judged.any():
-        noise = target_units[1] * _noise(unseen, shares, y[is_judged], of_the_judged)
-        likelihood = Gaussian("learned", initial=noise)
+        noise = _noise(unseen, shares, y[is_judged], of_the_judged)
+        if committee.noise is None:
+            likelihood = Gaussian("learned", initial=target_units[1] * noise)
+        else:
+            average = (shares @ unseen.double().mean(1)).float()
+            fit_noise(committee, (x, y), is_judged, average, noise, of_all)
     # That a kind does not suit the table is no fault, so only the leading one may complain.
     for message in trained[int(shares.argmax())].warnings:
         warn(message, TrainingWarning)

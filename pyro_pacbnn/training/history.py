@@ -43,7 +43,7 @@ class Meter:
         if isinstance(self.likelihood, Classification):
             errors = mistakes(self.likelihood, outputs, targets).float()
         else:
-            errors = (self.likelihood.mean(outputs) - targets).square()  # type: ignore[operator]
+            errors = self.likelihood.residuals(outputs, targets).square()  # type: ignore[operator]
         score = scores[0] if scores else self.likelihood.score(outputs, targets)
         parts = (
             is_labelled(self.likelihood, targets),

@@ -68,7 +68,8 @@ def laplace(
     point = BNN(net, None, likelihood).to(choose_device(device))
     reader: Any = point.likelihood
     is_weighted = getattr(reader, "class_weights", None) or getattr(reader, "scale", 1) == "input"
-    if point.is_hand_written or not likelihoods.is_plain(reader) or is_weighted:
+    is_plain = likelihoods.is_plain(reader) and type(reader) is not likelihoods.TransformedGaussian
+    if point.is_hand_written or not is_plain or is_weighted:
         raise ValueError(
             "laplace takes a plain module, and a Categorical, Bernoulli or Gaussian likelihood "
             "without class weights or a noise for each input. For any other, use fit"

@@ -275,8 +275,8 @@ def _widest_harmless_scales(point: BNN, examples: Examples, seed: int) -> dict[s
                 float(label_mean(likelihood, (before != after).float(), targets).mean())
                 <= _LABELS_CHANGED
             )
-        before, after = (likelihood.mean(o) for o in (clean, outputs))
-        added, residual = ((before - other).square().mean() for other in (after, targets))
+        others = (likelihood.mean(outputs), targets)
+        added, residual = (likelihood.residuals(clean, other).square().mean() for other in others)
         return bool(added <= _SQUARED_ERROR_ADDED * residual)
 
     share = next((2.0**-k for k in range(4, 9) if is_harmless(2.0**-k)), 2.0**-9)

@@ -28,12 +28,14 @@ from pyro_pacbnn.model.dry_run import (
 from pyro_pacbnn.model.forward.calling import Takes
 from pyro_pacbnn.model.forward.modes import evaluating
 from pyro_pacbnn.model.forward.recording import Recording
+from pyro_pacbnn.model.likelihoods import TransformedGaussian
 from pyro_pacbnn.model.pyro_models.observed_distribution import core_of
 from pyro_pacbnn.sampling import frozen
 from pyro_pacbnn.sampling.draws import weight_draws
 from pyro_pacbnn.uncertainty.any_distribution import MixturePrediction, spread_of
 from pyro_pacbnn.uncertainty.classification import ClassificationPrediction
 from pyro_pacbnn.uncertainty.regression import RegressionPrediction
+from pyro_pacbnn.uncertainty.transformed import TransformedPrediction
 
 Prediction = ClassificationPrediction | RegressionPrediction
 Samples: TypeAlias = MCMC | Mapping[str, Tensor]
@@ -208,6 +210,8 @@ def run_draws(
         for summaries in by_block
         for laws_of_a_batch in zip(*(summary.laws for summary in summaries), strict=True)
     ]
+    if isinstance(bnn.output_likelihood, TransformedGaussian):
+        return TransformedPrediction.of(means, noise, bnn.output_likelihood.transform)
     if not laws:
         return RegressionPrediction(means, noise)
     one = torch.ones((), dtype=torch.float64)

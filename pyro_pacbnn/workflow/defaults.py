@@ -76,6 +76,9 @@ def first_share(rows: float) -> float:
 
 def _by_the_data(opened: Opened, method: str, changes: dict[str, Any]) -> Settings:
     prior = changes.get("prior", "split")
+    # A squared error is least at the mean, which a model on another scale would not predict.
+    wants_means = changes.get("cap") or changes.get("target_range")
+    changes.setdefault("transform", "none" if wants_means else "auto")
     if isinstance(opened, Source) and opened.options.text:
         changes.setdefault("backbone", DEFAULT_FOR_TEXT)
     if "backbone" in changes:

@@ -29,6 +29,7 @@ from pyro_pacbnn.workflow.claims import grouping_columns, parse_claims
 from pyro_pacbnn.workflow.named_sets import Opened, Pair
 from pyro_pacbnn.workflow.networks import apply_features, is_table_network
 from pyro_pacbnn.workflow.settings import Settings
+from pyro_pacbnn.workflow.skewed_targets import notes_on_the_transform, with_transform
 
 # Gives a source other inputs, by something that it fits on the rows at these positions.
 Preprocess = Callable[[Source, np.ndarray], Source]
@@ -146,6 +147,8 @@ def prepare(
     if embedder and is_new:
         assumptions = (*encoder.assumptions, embedder.record.assumption)
         encoder = replace(encoder, backbone=embedder.record, assumptions=assumptions)
+    if is_new and settings.transform and not encoder.classes:
+        encoder = with_transform(encoder, take(encoded.train, rows.first), settings)
 
     keys = None if encoded.keys is None else _raw_hashes(encoded.keys, encoded.train, encoder)
     hashed: tuple[Tensor, ...] = encoded.train if keys is None else (keys,)
@@ -161,7 +164,7 @@ def prepare(
         train=train,
         test=encoded.test and _with_features(settings, encoded.test),
         first_part=len(rows.first),
-        notes=encoded.notes,
+        notes=(*encoded.notes, *notes_on_the_transform(encoder)),
         fingerprint=_fingerprint(hashed, fingerprint_order, rows.subjects, groups),
         unit_note=encoded.unit_note,
         groupings=groups,

@@ -136,7 +136,9 @@ class Job:
         few = self.inputs.only(rows[:_ROWS_REHEARSED], by_subject=False)
         # This prior asks of a network what the split prior will.
         stand_in = Gaussian(0.01, loc="init")
-        bnn = self.bnn or BNN(self.net, stand_in, make_likelihood(self.inputs.encoder))
+        bnn = self.bnn or BNN(
+            self.net, stand_in, make_likelihood(self.settings, self.inputs.encoder)
+        )
         for request in self._requests(few).values():
             self._of_a_posterior(bnn, few.split, replace(request, delta=1e-9), SamplingBudget(1))
 
@@ -147,7 +149,7 @@ def _has_sampled_kl(bnn: BNN) -> bool:
 
 def _data_free_bnn(net: nn.Module, inputs: Inputs, settings: Settings) -> BNN:
     prior = build_prior(settings)
-    likelihood = make_likelihood(inputs.encoder)
+    likelihood = make_likelihood(settings, inputs.encoder)
     try:
         bnn = BNN(net, prior, likelihood, init_scale=settings.init_scale, seed=settings.seed)
     except Exception as error:  # The user's own function runs here for the first time.

@@ -1,19 +1,28 @@
 """The network, the likelihood and the losses of a run."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
 
 import torch
 from torch import Tensor, nn
 
 from pyro_pacbnn._random import seeded
 from pyro_pacbnn.certificates import losses
+from pyro_pacbnn.certificates.losses.regression import tolerance_loss
+from pyro_pacbnn.certificates.request import half_of
 from pyro_pacbnn.errors import UsageError
-from pyro_pacbnn.model.likelihoods import Categorical, Gaussian, Likelihood
+from pyro_pacbnn.model.likelihoods import Categorical, Gaussian, Likelihood, TransformedGaussian
 from pyro_pacbnn.predictors.foreign import UNKNOWN_LABEL
 from pyro_pacbnn.tables.encode.encoder import Encoder
 from pyro_pacbnn.vocabulary import setting
-from pyro_pacbnn.workflow.networks import apply_features, build_network, in_target_units
+from pyro_pacbnn.workflow.networks import (
+    apply_features,
+    build_network,
+    in_target_units,
+    is_committee,
+)
 from pyro_pacbnn.workflow.settings import Settings
+from pyro_pacbnn.workflow.skewed_targets import target_units
 
 # The main loss under None, and the further ones by name.
 Losses = dict[str | None, losses.Loss]
@@ -35,21 +44,31 @@ def make_network(settings: Settings, encoder: Encoder) -> nn.Module:
             raise
         except Exception as error:
             raise UsageError(f"{named} fails on inputs of shape {shape}: {error}") from error
-    fitting: list[tuple[int, ...]] = [(_ROWS_TRIED, encoder.outputs)]
+    width = 2 if _gives_noise(settings, encoder) else encoder.outputs
+    fitting: list[tuple[int, ...]] = [(_ROWS_TRIED, width)]
     if encoder.task == "regression":
         fitting.append((_ROWS_TRIED,))
     if not isinstance(outputs, Tensor) or outputs.shape not in fitting:
         found = f"shape {tuple(outputs.shape[1:])}" if isinstance(outputs, Tensor) else "an object"
         raise UsageError(f"{named} must give {encoder.outputs} outputs a row, not {found}.")
     if encoder.task == "regression":
-        return in_target_units(net, encoder.target_mean, encoder.target_scale)
+        return in_target_units(net, encoder)
     return net
 
 
-def make_likelihood(encoder: Encoder) -> Likelihood:
-    if encoder.task == "regression":
-        return Gaussian("learned", initial=encoder.target_scale)
-    return Categorical(unknown_label=UNKNOWN_LABEL)
+def make_likelihood(settings: Settings, encoder: Encoder) -> Likelihood:
+    if encoder.task == "classification":
+        return Categorical(unknown_label=UNKNOWN_LABEL)
+    _, scale, transform = target_units(encoder)
+    if encoder.output.transformed is None:
+        return Gaussian("learned", initial=scale)
+    noise = "input" if _gives_noise(settings, encoder) else "learned"
+    return TransformedGaussian(noise, initial=scale, **asdict(transform))
+
+
+def _gives_noise(settings: Settings, encoder: Encoder) -> bool:
+    """Only a committee has errors on unseen rows, by which to fit a noise for each input."""
+    return is_committee(settings.net) and encoder.output.transformed is not None
 
 
 def make_losses(settings: Settings, encoder: Encoder, targets: Iterable[Tensor]) -> Losses:
@@ -80,8 +99,9 @@ def _regression_loss(settings: Settings, encoder: Encoder, y: Tensor) -> losses.
     if settings.cap is not None:
         return losses.CappedSquaredError(settings.cap)
     if settings.target_range is None:
-        half_spread = float(f"{encoder.target_scale / 2:.2g}")
-        return losses.Tolerance(settings.tolerance or half_spread)
+        transformed = encoder.output.transformed
+        default = half_of(encoder.target_scale if transformed is None else transformed.spread)
+        return default if settings.tolerance is None else tolerance_loss(settings.tolerance)
     low, high = settings.target_range
     outside = y[(y < low) | (y > high)]
     if len(outside):

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from pyro_pacbnn import nets
 from pyro_pacbnn.data.files import Encoder
 from pyro_pacbnn.errors import UsageError
-from pyro_pacbnn.nets.committee import KINDS, Bag, Committee, Knots
+from pyro_pacbnn.model.likelihoods.transform import Transform
+from pyro_pacbnn.nets.committee import KINDS, Bag, Committee, Knots, Noise, committee_in
 from pyro_pacbnn.nets.tables import TableFeatures, table_network
 from pyro_pacbnn.tables.encode.columns import CategoryColumn, NumberColumn
 from pyro_pacbnn.tables.encode.table_inputs import TableInputs
 from pyro_pacbnn.vocabulary import setting
+from pyro_pacbnn.workflow.skewed_targets import target_units
 from pyro_pacbnn.workflow.user_code import import_object, is_user_code
 
 Shape = tuple[int, ...]
@@ -37,7 +39,8 @@ def _committee(encoder: Encoder, members: int = 5, width: int = 32, wide: int = 
     kinds = KINDS | {"smooth": replace(KINDS["smooth"], hidden=(width, width))}
     counts = dict.fromkeys(kinds, members) | {"smooth": wide or members}
     bags = {name: Bag(kinds[name], counts[name], *columns, encoder.outputs) for name in kinds}
-    return nn.Sequential(OrderedDict(committee=Committee(bags)))
+    noise = None if encoder.output.transformed is None else Noise(*columns)
+    return nn.Sequential(OrderedDict(committee=Committee(bags, noise)))
 
 
 def table_columns(encoder: Encoder, net: str) -> tuple[int, Knots, dict[int, int]]:
@@ -157,19 +160,36 @@ def apply_features(name: str | None, x: Tensor) -> Tensor:
 
 
 class Rescale(nn.Module):
-    """A constant map to the target's units, so that model, certificate and report all use them."""
+    """A constant map to the target's units, so that model, certificate and report all use them.
 
-    def __init__(self, mean: float, scale: float) -> None:
+    With `has_noise`, a second output is the standardised noise, which stays on the transformed
+    scale.
+    """
+
+    transform = Transform()
+    has_noise = False
+
+    def __init__(self, mean: float, scale: float, transform: Transform, has_noise: bool) -> None:
         super().__init__()
         self.mean = mean
         self.scale = scale
+        self.transform = transform
+        self.has_noise = has_noise
 
     def forward(self, standardised: Tensor) -> Tensor:
-        return standardised * self.scale + self.mean
+        if not self.has_noise:
+            return self._restored(standardised)
+        centre, noise = standardised.chunk(2, -1)
+        return torch.cat([self._restored(centre), noise * self.scale], -1)
+
+    def _restored(self, standardised: Tensor) -> Tensor:
+        return self.transform.undone(standardised * self.scale + self.mean)
 
 
-def in_target_units(net: nn.Module, mean: float, scale: float) -> nn.Module:
+def in_target_units(net: nn.Module, encoder: Encoder) -> nn.Module:
+    committee = committee_in(net)
+    has_noise = committee is not None and committee.noise is not None
     if type(net) is not nn.Sequential:
         net = nn.Sequential(OrderedDict(net=net))
-    net.add_module("target_units", Rescale(mean, scale))
+    net.add_module("target_units", Rescale(*target_units(encoder), has_noise))
     return net

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pyro_pacbnn._records import from_stored
+from pyro_pacbnn.certificates.losses.regression import tolerance_loss
 from pyro_pacbnn.errors import UsageError
 from pyro_pacbnn.vocabulary import setting
 
@@ -78,9 +79,12 @@ class Settings:
         choices: The size of the grid that these settings were picked from, with the data in view.
         further_losses: Losses that get a certificate of their own, beside the 0-1 loss.
         smoothing: The floor under the probabilities in the `nll` certificate.
-        tolerance: Regression: certify how often the error exceeds this, in the target's units.
+        tolerance: Regression: certify how often the error exceeds this, in the target's units, or
+            as a share of the true value such as `10%`.
         cap: Regression: certify the mean of the squared errors, each capped at this.
         target_range: Regression: certify the mean squared error of a target known to lie here.
+        transform: Regression: `auto` may learn the target on a logarithmic scale, and `none` never
+            does. None is the plain Gaussian of format 7 and earlier, with one noise for all rows.
         precision: That of training, as in `fit`.
         seed: The seed of the splits, the initialisation, training and certification.
         split_seed: That of a named set's split, if it is another.
@@ -115,9 +119,10 @@ class Settings:
     choices: int = 1
     further_losses: tuple[str, ...] = ()
     smoothing: float = 1e-4
-    tolerance: float | None = None
+    tolerance: float | str | None = None
     cap: float | None = None
     target_range: tuple[float, float] | None = None
+    transform: str | None = None
     precision: str = "float32"
     seed: int = 0
     split_seed: int | None = None
@@ -126,9 +131,12 @@ class Settings:
         for name in ("delta", "fraction", "smoothing"):
             _require(0 < getattr(self, name) < 1, name, "lie between 0 and 1")
         _require(0 <= self.test_fraction < 1, "test_fraction", "be at least 0 and below 1")
-        for name in ("passes", "choices", "tolerance", "cap", "input_scale", "init_scale"):
+        for name in ("passes", "choices", "cap", "input_scale", "init_scale"):
             value = getattr(self, name)
             _require(value is None or 0 < value < math.inf, name, "be positive")
+        if self.tolerance is not None:
+            tolerance_loss(self.tolerance)
+        _require(self.transform in (None, "auto", "none"), "transform", "be auto or none")
         training = self.training if self.updates else self.prior_training
         _require(training.epochs >= 1, "epochs", "be at least 1")
         _require(self.prior_training.epochs >= 1, "prior_epochs", "be at least 1")

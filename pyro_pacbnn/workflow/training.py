@@ -28,6 +28,7 @@ from pyro_pacbnn.wording import Caution
 from pyro_pacbnn.workflow.modelling import make_likelihood
 from pyro_pacbnn.workflow.networks import is_committee, is_table_network
 from pyro_pacbnn.workflow.settings import Settings, Training
+from pyro_pacbnn.workflow.skewed_targets import target_units
 
 _PILOT_SHARE = 0.75
 
@@ -54,7 +55,7 @@ class Trainer:
         """A model whose prior has learned the first part, and the history of that training."""
         settings = self.settings
         keywords = self._keywords(settings.prior_training)
-        keywords["likelihood"] = make_likelihood(self.encoder)
+        keywords["likelihood"] = make_likelihood(settings, self.encoder)
         with self._advising("epochs" if settings.method == "holdout" else "prior_epochs"):
             prior = self._fitted(net, train, keywords)
         return BNN(net, prior, init_scale=settings.init_scale, seed=settings.seed), prior.history
@@ -63,7 +64,7 @@ class Trainer:
         settings = self.settings
         checkpoint = self._checkpoint("prior")
         if is_committee(settings.net):
-            units = (self.encoder.target_mean, self.encoder.target_scale)
+            units = target_units(self.encoder)[:2]
             return fit_committee(net, train, target_units=units, **keywords, **checkpoint)
         if settings.prior_weight_decays:
             keywords["weight_decay"] = min(

@@ -176,7 +176,8 @@ def _own_parts(problem: Problem, data: OwnData) -> _Parts:
         note = f"No certificate, and the test figures are too good. {error}"
     train = subset(inputs.train, problem.most_rows, problem.seed)
     net = make_network(settings, inputs.encoder)
-    return _Parts(net, train, inputs.test, make_likelihood(inputs.encoder), not note, note)
+    likelihood = make_likelihood(settings, inputs.encoder)
+    return _Parts(net, train, inputs.test, likelihood, not note, note)
 
 
 def table_of(problem: Problem, results: Mapping[str, Result | None]) -> Table:

@@ -42,10 +42,7 @@ class ScoredRows:
     def under(self, rule: Rule, reads: str = "set") -> Decided:
         """How the rule fares on each row. What `reads` does not need is left false."""
         prediction = rule.predictions(self.scores)
-        if rule.offsets:
-            wrong = prediction != self.y
-        else:
-            wrong = (prediction - self.y).abs() > (rule.tolerance or math.nan)
+        wrong = rule.is_wrong(prediction, self.y)
         answered = torch.zeros_like(wrong)
         covered = torch.zeros_like(wrong)
         if reads != "prediction":

@@ -12,8 +12,8 @@ from sklearn.base import BaseEstimator, is_classifier, is_regressor
 from sklearn.exceptions import NotFittedError
 
 from pyro_pacbnn.certificates.claims import AUC, F1, Cost, Precision, Recall
+from pyro_pacbnn.certificates.holdout.measuring import rule_of_a_quantity
 from pyro_pacbnn.certificates.holdout.proof import HoldOut
-from pyro_pacbnn.certificates.losses import Tolerance
 from pyro_pacbnn.certificates.proof import Terms
 from pyro_pacbnn.certificates.request import Request
 from pyro_pacbnn.data.frames import column_names, frame_of
@@ -137,8 +137,7 @@ def ready_to_count(
     examples = with_targets(split.examples, x, torch.from_numpy(targets))
     split = replace(split, examples=examples, labels=labels)
     request, split = request.settled(split, predictor.likelihood.task, measures_novelty=False)
-    if type(request.loss) is Tolerance:
-        predictor.unit = request.loss.tolerance
+    predictor.unit = rule_of_a_quantity(request.loss).tolerance or 1.0
     return request, split
 
 

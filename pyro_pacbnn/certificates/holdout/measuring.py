@@ -18,7 +18,7 @@ from pyro_pacbnn.certificates.claims.rates import ClaimSpec, Rate, Scope
 from pyro_pacbnn.certificates.claims.thresholds import ScoredRows
 from pyro_pacbnn.certificates.holdout.mean_loss import MeanLoss
 from pyro_pacbnn.certificates.holdout.outcomes import scored_rows
-from pyro_pacbnn.certificates.losses import ClippedSquaredError, Loss, Tolerance
+from pyro_pacbnn.certificates.losses import ClippedSquaredError, Loss, RelativeTolerance, Tolerance
 from pyro_pacbnn.certificates.losses.choosing import as_loss, certified_name
 from pyro_pacbnn.certificates.proof import Terms
 from pyro_pacbnn.certificates.request import Request
@@ -119,14 +119,23 @@ def starting_rule(loss: Loss, class_count: int, claims: Sequence[ClaimSpec] = ()
     """The rule before any target moves a threshold. A regression has no classes."""
     answers = next((c for c in claims if isinstance(c, AnsweredError)), AnsweredError())
     if not class_count:
-        rule = Rule(tolerance=loss.tolerance if type(loss) is Tolerance else None)
+        rule = rule_of_a_quantity(loss)
     elif answers.threshold or answers.at_most:
         rule = Rule((0.0,) * class_count)
     else:
         rule = Rule.for_classes(class_count)
-    if type(loss) is ClippedSquaredError:
-        rule = replace(rule, clip=(float(loss.low), float(loss.high)))
     return replace(rule, confidence=answers.threshold or 0.0)
+
+
+def rule_of_a_quantity(loss: object) -> Rule:
+    """What the loss says of a right number, and of the range of predictions."""
+    if type(loss) is Tolerance:
+        return Rule(tolerance=loss.tolerance)
+    if type(loss) is RelativeTolerance:
+        return Rule(tolerance=loss.share, is_relative=True)
+    if type(loss) is ClippedSquaredError:
+        return Rule(clip=(float(loss.low), float(loss.high)))
+    return Rule()
 
 
 def _for_the_claims(rule: Rule, request: Request, scope: Scope) -> Rule:

@@ -157,7 +157,7 @@ class HoldOut(Proof[Sequence[Predictor]]):
 
     def stored(self) -> dict[str, Any]:
         entries = super().stored() | {"is_hold_out": self.is_hold_out}
-        entries["rule"] = _without_defaults(self.rule, ("most_spread", "costs"))
+        entries["rule"] = _without_defaults(self.rule, ("most_spread", "costs", "is_relative"))
         entries["claims"] = [_without_defaults(claim, _OF_SOME_CLAIMS) for claim in self.claims]
         for name in ("columns_with_gaps", "risk_by_row"):
             if entries[name] is None:

@@ -9,6 +9,7 @@ from pyro_pacbnn.certificates.losses.own import Bounded
 from pyro_pacbnn.certificates.losses.regression import (
     CappedSquaredError,
     ClippedSquaredError,
+    RelativeTolerance,
     Tolerance,
 )
 
@@ -17,6 +18,7 @@ __all__ = [
     "CappedSquaredError",
     "ClippedSquaredError",
     "Loss",
+    "RelativeTolerance",
     "SmoothedNLL",
     "Tolerance",
     "ZeroOne",

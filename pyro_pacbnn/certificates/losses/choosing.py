@@ -34,7 +34,9 @@ def certified_name(loss: Loss) -> str:
 
 def is_a_count(name: str, several_targets: bool) -> bool:
     """Whether each example's loss is 0 or 1. Only a shipped loss is trusted to be."""
-    return name == "tolerance" or (name == "zero-one" and not several_targets)
+    return name in ("tolerance", "relative-tolerance") or (
+        name == "zero-one" and not several_targets
+    )
 
 
 def named(name: str, settings: Mapping[str, float]) -> Loss:

@@ -1,14 +1,18 @@
 """Losses on real targets."""
 
 from dataclasses import dataclass
+from decimal import Decimal
 
 from torch import Tensor
 
 from pyro_pacbnn._checks import require_positive
 from pyro_pacbnn.certificates.losses.base import Loss, mean_per_example
-from pyro_pacbnn.errors import CertificateError
+from pyro_pacbnn.errors import CertificateError, UsageError
 from pyro_pacbnn.model.likelihoods import Gaussian
+from pyro_pacbnn.vocabulary import setting
 from pyro_pacbnn.wording import quantity
+
+_FAR_MISS = 1e4  # In tolerances. Its fourth power does not overflow.
 
 
 @dataclass(frozen=True)
@@ -108,12 +112,69 @@ class Tolerance(Loss):
     def surrogate(
         self, likelihood: Gaussian, outputs: Tensor, targets: Tensor, done: float
     ) -> Tensor:
-        excess = (_largest_error(likelihood, outputs, targets) / self.tolerance).pow(4)
-        return excess / (1 + excess)
+        return _soft_miss(_largest_error(likelihood, outputs, targets) / self.tolerance)
 
     def promise(self, amount: str, several_targets: bool) -> str:
-        misses = "misses any of an example's targets" if several_targets else "misses"
-        return f"{misses} by more than {quantity(self.tolerance)} {amount} of the time"
+        allowed = quantity(self.tolerance)
+        return f"{_misses(several_targets)} by more than {allowed} {amount} of the time"
+
+
+@dataclass(frozen=True)
+class RelativeTolerance(Loss):
+    """1 if any output misses its target by more than this `share` of the target, such as 0.1.
+
+    A target of 0 is missed by every prediction but 0.
+    """
+
+    share: float
+    name = "relative-tolerance"
+    task = "regression"
+    is_rate = True
+
+    def __post_init__(self) -> None:
+        if not 0 < self.share < 1:
+            raise ValueError(f"share must lie between 0 and 1, as 0.1 for 10%, not {self.share!r}")
+
+    def __call__(self, likelihood: Gaussian, outputs: Tensor, targets: Tensor) -> Tensor:
+        is_missed = (likelihood.mean(outputs) - targets).abs() > self.share * targets.abs()
+        return is_missed.reshape(len(outputs), -1).any(1).to(outputs.dtype)
+
+    def surrogate(
+        self, likelihood: Gaussian, outputs: Tensor, targets: Tensor, done: float
+    ) -> Tensor:
+        errors = (likelihood.mean(outputs) - targets).abs()
+        # The second term bounds the ratio, and its gradient, at a target of 0.
+        allowed = (self.share * targets.abs()).maximum(errors.detach() / _FAR_MISS)
+        ratios = errors / allowed.where(allowed > 0, 1.0)
+        return _soft_miss(ratios.reshape(len(outputs), -1).amax(1))
+
+    def promise(self, amount: str, several_targets: bool) -> str:
+        allowed = f"{quantity(100 * self.share)}% of the true value"
+        return f"{_misses(several_targets)} by more than {allowed} {amount} of the time"
+
+
+def tolerance_loss(tolerance: float | str) -> Tolerance | RelativeTolerance:
+    """The loss of a setting that is a distance, or a share of the true value such as `"10%"`."""
+    is_relative = isinstance(tolerance, str) and tolerance.endswith("%")
+    try:
+        if is_relative:
+            return RelativeTolerance(float(Decimal(str(tolerance)[:-1]) / 100))
+        return Tolerance(float(tolerance))
+    except (ValueError, TypeError, ArithmeticError):
+        raise UsageError(
+            f"{setting('tolerance')} must be positive: a distance in the target's unit, or a share "
+            f"of the true value below 100%, as in {setting('tolerance', '10%')}."
+        ) from None
+
+
+def _soft_miss(ratio: Tensor) -> Tensor:
+    """From 0 to 1 as a miss grows past its tolerance."""
+    excess = ratio.clamp_max(_FAR_MISS).pow(4)
+    return excess / (1 + excess)
+
+
+def _misses(several_targets: bool) -> str:
+    return "misses any of an example's targets" if several_targets else "misses"
 
 
 def _squared_error(likelihood: Gaussian, outputs: Tensor, targets: Tensor) -> Tensor:

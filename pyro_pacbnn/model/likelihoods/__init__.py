@@ -8,13 +8,15 @@ from pyro_pacbnn.model.likelihoods.base import Likelihood
 from pyro_pacbnn.model.likelihoods.classification import Bernoulli, Categorical
 from pyro_pacbnn.model.likelihoods.classification import Classification as Classification
 from pyro_pacbnn.model.likelihoods.regression import Gaussian, Poisson, StudentT
+from pyro_pacbnn.model.likelihoods.regression import TransformedGaussian as TransformedGaussian
 
 __all__ = ["Bernoulli", "Categorical", "Gaussian", "Likelihood", "Poisson", "StudentT"]
 
 
 def is_plain(likelihood: object) -> bool:
     """Whether its methods are known to agree, so that it need not be run as a Pyro model."""
-    return type(likelihood) in (Categorical, Bernoulli, Gaussian) and not is_patched(likelihood)
+    plain = (Categorical, Bernoulli, Gaussian, TransformedGaussian)
+    return type(likelihood) in plain and not is_patched(likelihood)
 
 
 def is_patched(likelihood: object) -> bool:

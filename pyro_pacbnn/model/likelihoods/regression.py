@@ -1,6 +1,7 @@
 """Likelihoods over numbers."""
 
 import math
+from dataclasses import asdict
 from typing import Any
 
 import pyro.distributions as dist
@@ -16,6 +17,7 @@ from pyro_pacbnn.model.likelihoods.base import (
     sum_per_example,
     without_single_column,
 )
+from pyro_pacbnn.model.likelihoods.transform import Transform, Undoing
 
 
 class Gaussian(Likelihood):
@@ -30,6 +32,7 @@ class Gaussian(Likelihood):
     """
 
     task = "regression"
+    transform = Transform()  # The noise is Gaussian on the target's own scale.
     _LEAST_NOISE = 1e-6
 
     def __init__(self, scale: float | str = 1.0, *, outputs: int = 1, initial: float = 1.0) -> None:
@@ -65,6 +68,10 @@ class Gaussian(Likelihood):
             )
         return self.log_scale.to(mean).exp().expand_as(mean)
 
+    def residuals(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        # On the scale of the noise.
+        return self.transform.applied(targets) - self.transform.applied(self.mean(outputs))
+
     def distribution(self, outputs: Tensor) -> dist.Distribution:
         mean = self.mean(outputs)
         return dist.Normal(mean, self.noise(outputs)).to_event(mean.ndim - 1)
@@ -76,7 +83,7 @@ class Gaussian(Likelihood):
         if self.overrides("distribution") or isinstance(self, StudentT):
             return super().score(outputs, targets)
         noise = self.noise(outputs)
-        residual = (targets - self.mean(outputs)) / noise
+        residual = self.residuals(outputs, targets) / noise
         return sum_per_example(-0.5 * (residual.square() + math.log(2 * math.pi)) - noise.log())
 
     @property
@@ -114,6 +121,42 @@ class StudentT(Gaussian):
     def distribution(self, outputs: Tensor) -> dist.Distribution:
         mean = self.mean(outputs)
         return dist.StudentT(float(self.df), mean, self.noise(outputs)).to_event(mean.ndim - 1)
+
+
+class TransformedGaussian(Gaussian):
+    """The likelihood of a run's quantity, whose `Transform` has a Gaussian noise.
+
+    The network's output is the median, in the target's own unit. The noise is on the transformed
+    scale, and under `"input"` the network gives it as it is, with no softplus.
+    """
+
+    def __init__(
+        self,
+        scale: float | str,
+        *,
+        knee: float | None,
+        is_nonnegative: bool,
+        outputs: int = 1,
+        initial: float = 1.0,
+    ) -> None:
+        super().__init__(scale, outputs=outputs, initial=initial)
+        self.transform = Transform(knee, is_nonnegative)
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | asdict(self.transform)
+
+    def noise(self, outputs: Tensor) -> Tensor:
+        if self._has_noise_head:
+            return without_single_column(self._halves(outputs)[1])
+        return super().noise(outputs)
+
+    def distribution(self, outputs: Tensor) -> dist.Distribution:
+        normal = dist.Normal(self.transform.applied(self.mean(outputs)), self.noise(outputs))
+        law = dist.TransformedDistribution(normal, [Undoing(self.transform.knee)])
+        return law.to_event(len(law.batch_shape) - 1)
+
+    def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return super().score(outputs, targets) + sum_per_example(self.transform.log_slope(targets))
 
 
 class Poisson(Likelihood):

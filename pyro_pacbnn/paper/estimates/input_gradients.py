@@ -119,6 +119,7 @@ def _differentiate(
         floor = float(torch.minimum(loss, at_the_mean).detach().min())
     elif isinstance(likelihood, Gaussian):
         floor = -float(likelihood.log_prob(outputs, likelihood.mean(outputs)).detach().max())
+        floor = min(floor, float(loss.detach().min()))  # A skewed density peaks off its median.
     return loss.detach(), floor, gradients
 
 

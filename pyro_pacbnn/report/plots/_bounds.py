@@ -118,6 +118,8 @@ def certificate_parts(
 def _loss_label(certificate: Certificate) -> str:
     if certificate.loss == "tolerance":
         return f"share that misses by more than {certificate.loss_settings['tolerance']:g}"
+    if certificate.loss == "relative-tolerance":
+        return f"share that misses by more than {100 * certificate.loss_settings['share']:g}%"
     if certificate.loss == "zero-one" and certificate.several_targets:
         return "share of wrong labels"
     return "error rate" if certificate.loss == "zero-one" else f"loss ({plain(certificate.loss)})"

@@ -27,7 +27,7 @@ from pyro_pacbnn.tables.read.source import Source
 from pyro_pacbnn.tables.read.table import Table
 
 # An encoder is stored in the oldest format whose readers would give the same results.
-FORMAT = 4
+FORMAT = 5
 # Left out while unset, so that an earlier encoder is written as it was stored.
 _LATER_KEYS: dict[str, object] = {
     "percent": None,
@@ -184,6 +184,8 @@ class Encoder:
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values. They hold statistics, categories and classes of the prior's rows."""
         content = json.loads(json.dumps({"format": self._oldest_format(), **asdict(self)}))
+        if self.output.transformed is None:
+            del content["output"]["transformed"]
         if self.backbone is None:
             del content["backbone"]
         elif not self.backbone.by_its_library:
@@ -202,8 +204,10 @@ class Encoder:
 
     def _oldest_format(self) -> int:
         """Readers of format 1 pass over a column's `kind`, which must not change its numbers."""
+        if self.output.transformed is not None:
+            return FORMAT
         if self.inputs.edition > 1:
-            return 3 if self.inputs.edition == 2 else FORMAT
+            return 3 if self.inputs.edition == 2 else 4
         if not isinstance(self.inputs, TableInputs):
             return 1
         has_absent_date = any(

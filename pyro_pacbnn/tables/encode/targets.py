@@ -23,6 +23,24 @@ _UNITS = {"seconds": ("durations", ""), "days": ("dates", " since 1970-01-01, in
 
 
 @dataclass(frozen=True)
+class Transformed:
+    """The scale on which a run's network learns a quantity: asinh(value / knee), standardised.
+
+    Attributes:
+        knee: None stands for the value itself.
+        is_nonnegative: Whether no value was below 0, so that no prediction or interval is.
+        mean: That of the transformed values, like `scale`.
+        spread: The standard deviation of the values themselves, without their outliers.
+    """
+
+    knee: float | None
+    is_nonnegative: bool
+    mean: float
+    scale: float
+    spread: float
+
+
+@dataclass(frozen=True)
 class Target:
     """Classes if it has `labels`; otherwise a quantity, coded as (value - mean) / scale."""
 
@@ -31,6 +49,7 @@ class Target:
     labels: Labels | None = None
     mean: float = 0.0
     scale: float = 1.0
+    transformed: Transformed | None = None
 
     def encode(self, cells: Cells) -> tuple[np.ndarray, list[str]]:
         """Each row's class index or scaled quantity, and notes for the user."""
