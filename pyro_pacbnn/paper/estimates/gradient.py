@@ -18,7 +18,6 @@ from pyro_pacbnn.errors import CertificateError
 from pyro_pacbnn.model.bnn import BNN
 from pyro_pacbnn.model.dry_run import matched, prepare
 from pyro_pacbnn.model.forward.modes import evaluating
-from pyro_pacbnn.model.likelihoods import Gaussian
 from pyro_pacbnn.paper.estimates.divergence import divergence_cause
 from pyro_pacbnn.paper.estimates.estimate import Estimate, best_on_curve
 from pyro_pacbnn.paper.estimates.gradient_terms import bennett_term, tilted_gradient, variance_bound
@@ -201,9 +200,7 @@ def _corrected_caveats(bnn: BNN, *, held_out: bool) -> list[str]:
             "On the training examples the gradient term comes out too low, sometimes by far. "
             "Pass held-out data and train_size."
         )
-    reader = bnn.output_likelihood
-    if isinstance(reader, Gaussian) and (
-        bnn.observer or reader.scale == "input" or reader.transform.knee
-    ):
+    reader: Any = bnn.output_likelihood
+    if regression and (bnn.observer or reader.scale == "input" or reader.transform.knee):
         caveats.append("The NLL's least value is read off the sample.")
     return caveats
