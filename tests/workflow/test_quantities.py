@@ -73,9 +73,8 @@ def test_a_tolerance_in_per_cent_is_of_the_true_value(prices):
 def test_a_saved_certificate_keeps_the_transform(prices, tmp_path):
     model, x, _ = prices
     pb.save(model.certificate_, tmp_path / "saved")
-    pd.testing.assert_frame_equal(
-        pb.load_certificate(tmp_path / "saved").decide(x[:50]), model.decide(x[:50])
-    )
+    again = pb.load_certificate(tmp_path / "saved").decide(x[:50])
+    pd.testing.assert_frame_equal(again, model.certificate_.decide(x[:50]))
 
 
 def test_the_noise_follows_a_column_that_the_prediction_does_not():
