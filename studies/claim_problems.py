@@ -4,6 +4,7 @@ A trial returns {kind: (bound, what it bounds)}, both as rates of failure. Each 
 DELTA for each of its bounds, so that an exact one should fail at close to DELTA.
 """
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,6 +121,39 @@ def of_intervals(seed: int) -> Trial:
             1 - table.y.between(table.low, table.high).mean(),
         ),
     }
+
+
+def of_prices(seed: int) -> Trial:
+    """The default's whole path, and a function. A few prices are 0, and one in 200 is below."""
+    random = np.random.default_rng(0)
+    x = random.normal(size=(2000, 2))
+    y = random.lognormal(3 + x[:, 0], 0.2 * np.exp(x[:, 1] / 2))
+    y *= random.choice([1, 0, -1], len(y), p=[0.975, 0.02, 0.005])
+    rows = np.random.default_rng(seed).integers(len(y), size=400)
+    options: dict[str, Any] = {"claims": [claims.Coverage(0.9)], "independent": True}
+    options["delta"] = 2 * DELTA
+    model = pb.BNNRegressor(
+        tolerance="50%", net="committee:2,4", epochs=4, random_state=seed, **options
+    )
+    with warnings.catch_warnings(action="ignore"):  # So few epochs are enough here.
+        model.fit(x[rows], y[rows])
+    of_a_function = pb.certify(
+        lambda x: np.exp(3 + np.asarray(x)[:, 0]),
+        (x[rows], y[rows]),
+        held_out=True,
+        loss=pb.losses.RelativeTolerance(0.5),
+        **options,
+    )
+    trial = Trial()
+    for name, certificate in (("committee", model.certificate_), ("function", of_a_function)):
+        table = certificate.decide(x)
+        truths = {
+            "error": np.mean(abs(table.prediction - y) > 0.5 * abs(y)),
+            "coverage": np.mean((y < table.low) | (table.high < y)),
+        }
+        for kind, bound in failure_bounds(certificate).items():
+            trial[f"prices, {name}: {kind}"] = bound, float(truths[kind])
+    return trial
 
 
 def visits(seed: int) -> tuple[tuple[Tensor, Tensor], np.ndarray]:

@@ -34,6 +34,7 @@ CLAIMS = {
     "claims within groups": score_problems.of_groups,
     "another prevalence": score_problems.of_another_prevalence,
     "claims on intervals": claim_problems.of_intervals,
+    "claims on prices": claim_problems.of_prices,
     "claims by subject": claim_problems.of_subjects,
     "claims of posteriors": claim_problems.of_posteriors,
     "claims of foreign models": foreign_problems.of_foreign_models,
@@ -64,6 +65,7 @@ FAULTS = {
 _TRIALS = {
     "Monte Carlo step": 200,
     "claims of posteriors": 100,
+    "claims on prices": 100,
     "best of five ensembles, unpaid": 300,
     "20 thresholds, unpaid": 200,
     "count left by ties": 4000,

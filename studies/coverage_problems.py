@@ -238,6 +238,7 @@ def regression(seed: int) -> Trial:
     outputs, y = _output_grid(bnn, POINTS), targets[:, None]
     losses = {
         "tolerance": (pb.losses.Tolerance(0.4), (outputs - y).abs() > 0.4),
+        "relative": (pb.losses.RelativeTolerance(0.9), (outputs - y).abs() > 0.9 * y.abs()),
         "capped": (pb.losses.CappedSquaredError(0.5), (outputs - y).square().clamp_max(0.5)),
         "clipped": (pb.losses.ClippedSquaredError(-1.5, 2.5), (outputs.clamp(-1.5, 2.5) - y) ** 2),
     }

@@ -203,5 +203,5 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table]:
         "its own encoding of categories. Our defaults were chosen on the tables marked.",
     ]
     yield Table("classification", "Classification", rows(["NLL"], False), notes)
-    note = "An error is a miss by more than half the target's standard deviation."
+    note = "An error is a miss by more than half the target's standard deviation, without outliers."
     yield Table("regression", "Regression", rows([], True), [note, *notes])

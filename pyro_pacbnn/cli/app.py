@@ -68,8 +68,8 @@ _SCORES = (
 _THRESHOLD = "The least score at which the system predicts that class. Default: 0.5, unless --raw."
 _FALLBACK = "The score or label that the system acts on where it has none. Default: refuse gaps."
 _TRANSFORM = (
-    "Regression: auto (the default) learns a skewed target on a logarithmic scale, and predicts "
-    "its median. none predicts means."
+    "Regression: auto learns a skewed target on a logarithmic scale, and predicts its median. none "
+    "predicts means. Default: auto, or none with --cap or --range."
 )
 _SETTINGS = (
     *("net", "prior", "fraction", "test_fraction", "epochs", "prior_epochs", "batch_size", "lr"),

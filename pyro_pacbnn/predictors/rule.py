@@ -9,7 +9,6 @@ from pyro_pacbnn.predictors.base import Scores
 from pyro_pacbnn.uncertainty.classification import default_threshold
 
 _LEAST_REGRET = 1e-36
-_LEAST_SIZE = 1e-36
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class Rule:
         if self.offsets:
             return scores.outputs.gather(-1, self.predictions(scores)[..., None])[..., 0].exp()
         low, high = self._tolerated(scores.outputs)
-        width = 2**0.5 * self._spread(scores)
+        width = 2**0.5 * self._spread(scores).clamp_min(torch.finfo(low.dtype).tiny)
         # Where no target is negative, the chance of one counts toward 0.
         below = torch.erf(scores.steps_to(low) / width).where(low > scores.transform.ends[0], -1.0)
         return (torch.erf(scores.steps_to(high) / width) - below) / 2
@@ -95,7 +94,8 @@ class Rule:
         """For each example, the least `limit` that covers its target, whatever the offsets."""
         if not self.offsets:
             lowest, highest = scores.transform.ends
-            limits = scores.steps_to(y).abs() / self._spread(scores)
+            steps = scores.steps_to(y).abs()
+            limits = (steps / self._spread(scores)).where(steps > 0, 0.0)  # The spread may be 0.
             return limits.where((lowest <= y) & (y <= highest), torch.inf)
         limits = _class_limits(scores).gather(1, y.clamp_min(0)[:, None])[:, 0]
         return limits.where(y >= 0, torch.inf)  # No set holds a class that has no output.
@@ -116,7 +116,7 @@ class Rule:
     def _spread(self, scores: Scores) -> Tensor:
         """Where the model does not know its noise, a tolerance in per cent says how that grows."""
         if self.is_relative and not scores.knows_its_noise:
-            return scores.spread * scores.outputs.abs().clamp_min(_LEAST_SIZE)
+            return scores.spread * scores.outputs.abs()
         return scores.spread
 
     def _tolerated(self, predictions: Tensor) -> tuple[Tensor, Tensor]:

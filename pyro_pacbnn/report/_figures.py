@@ -212,7 +212,7 @@ def of_training(history: pd.DataFrame | None, fitted: FittedPrior | None) -> Ite
             (history, "Then, the posterior", "It starts from the prior, but meets new examples."),
         ]
     for table, title, caption in stages:
-        for metric in ("error", "rmse"):
+        for metric in ("error", "rmse", "transformed_rmse"):
             yield from _curve(table, metric, title, caption)
     caption = (
         "The KL divergence during each epoch. A certificate's margin grows with its final value."
@@ -224,7 +224,7 @@ def _curve(table: pd.DataFrame | None, metric: str, title: str, caption: str) ->
     # One epoch is no curve.
     if table is not None and metric in table and np.isfinite(table[metric]).sum() > 1:
         if "component" in table:
-            caption += " Each line is one kind of member, before they are averaged."
+            caption += " Each line is one part of the mixture, before they are averaged."
         yield picture(title, caption, partial(plots.training_curves, table, metric=metric))
 
 

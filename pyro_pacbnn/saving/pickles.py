@@ -54,6 +54,8 @@ def load_pickled(path: Path) -> CertificateBase:
         raise StorageError(
             f"{path} is cut short, damaged, or no file of torch.save: {error}"
         ) from error
+    if isinstance(found, Certificate) and found.network is not None:
+        migrations.upgrade_pickled_committees(found.network)
     if isinstance(found, CertificateBase):
         return found
     if not isinstance(found, migrations.PickledCertificate):

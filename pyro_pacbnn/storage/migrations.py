@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from pyro_pacbnn.data.split import Split, split_indices
 from pyro_pacbnn.data.subjects import Subjects, row_labels
 from pyro_pacbnn.model.forward.calling import Takes
+from pyro_pacbnn.nets.committee import Committee
 from pyro_pacbnn.stats.scalars import in_range
 
 # --- Models ---------------------------------------------------------------------------------------
@@ -285,6 +286,13 @@ def upgrade_pickled_ensemble(ensemble: nn.Module) -> None:
         for name in ("middle", "knee", "counts"):
             if not hasattr(familiarity, name):
                 familiarity.register_buffer(name, None)
+
+
+def upgrade_pickled_committees(network: nn.Module) -> None:
+    """In place. One of 0.7.0 has no noise of its own."""
+    for layer in network.modules():
+        if isinstance(layer, Committee) and not hasattr(layer, "noise"):
+            layer.noise = None
 
 
 # --- Run folders ----------------------------------------------------------------------------------

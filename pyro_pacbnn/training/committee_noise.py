@@ -51,9 +51,10 @@ def fit_noise(
     if not (weights * errors)[:judged].any():
         noise.log_level.fill_(math.log(overall))
         return
-    if len(rows) >= _FEWEST_ROWS:
-        features = torch.cat(noise.features(x, predictions[:, None]), 1)
-        noise.weight.copy_(_log_linear_fit(features.double(), errors, weights))
+    kept = weights > 0
+    if kept.sum() >= _FEWEST_ROWS:
+        features = torch.cat(noise.features(x[kept], predictions[kept, None]), 1)
+        noise.weight.copy_(_log_linear_fit(features.double(), errors[kept], weights[kept]))
 
     shape = noise(x[:judged], predictions[:judged, None]).flatten()
     squares = (weights * errors.square())[:judged]

@@ -30,9 +30,11 @@ def with_transform(encoder: Encoder, first: tuple[Tensor, Tensor], settings: Set
     """The encoder of a quantity, with the transform that suits the first part."""
     x, y = first[0], first[1].double().flatten()
     knee = _best_knee(x, y, settings.seed) if settings.transform == "auto" else None
+    # A series may drift below 0, unless it has stopped there or its noise shrinks on the way.
+    may_drift = settings.time is not None and knee is None and bool((y > 0).all())
     transformed = Transformed(
         knee,
-        bool((y >= 0).all()),
+        bool((y >= 0).all()) and not may_drift,
         *moments(Transform(knee).applied(y).numpy()),
         spread=spread_without_outliers(y.numpy()),
     )
@@ -52,8 +54,9 @@ def notes_on_the_transform(encoder: Encoder) -> tuple[str, ...]:
         return ()
     return (
         f"The target {shown(encoder.target)} has a long tail, so it is learned on a logarithmic "
-        "scale. A prediction is its median, in its own unit. Medians do not add up to totals: for "
-        f"means use {setting('transform', 'none')}.",
+        "scale. A prediction is in its own unit, and is a typical value: nearer the median than "
+        "the mean. Such values do not add up to totals: for means use "
+        f"{setting('transform', 'none')}.",
     )
 
 

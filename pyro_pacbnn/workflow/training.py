@@ -58,6 +58,7 @@ class Trainer:
         keywords["likelihood"] = make_likelihood(settings, self.encoder)
         with self._advising("epochs" if settings.method == "holdout" else "prior_epochs"):
             prior = self._fitted(net, train, keywords)
+        self._label(prior.history)
         return BNN(net, prior, init_scale=settings.init_scale, seed=settings.seed), prior.history
 
     def _fitted(self, net: nn.Module, train: TrainingPart, keywords: dict[str, Any]) -> FittedPrior:
@@ -83,7 +84,14 @@ class Trainer:
             keywords["loss"] = loss
         # After a split prior the update is short on purpose.
         with self._advising(None if settings.prior == "split" else "epochs"):
-            return fit(bnn, examples, objective=settings.objective, **keywords)
+            history = fit(bnn, examples, objective=settings.objective, **keywords)
+        self._label(history)
+        return history
+
+    def _label(self, history: pd.DataFrame) -> None:
+        """An RMSE on the logarithmic scale must not pass for one in the target's unit."""
+        if target_units(self.encoder)[2].knee:
+            history.columns = history.columns.str.replace("rmse", "transformed_rmse")
 
     def _keywords(self, training: Training) -> dict[str, Any]:
         return {

@@ -131,6 +131,7 @@ def test_a_users_prior_reaches_each_study_that_has_one_and_spares_the_committed_
         "monitor",
         "related-rows",
         "unfamiliar",
+        "quantities",
         "tables",
         "table-settings",
         "cnn-settings",

@@ -9,6 +9,7 @@ from sklearn.linear_model import GammaRegressor
 
 import pyro_pacbnn as pb
 from pyro_pacbnn.errors import UsageError
+from pyro_pacbnn.nets.committee import Committee
 from pyro_pacbnn.stats.spread import spread_without_outliers
 from pyro_pacbnn.workflow.skewed_targets import _best_knee
 
@@ -46,6 +47,7 @@ def test_a_price_gets_positive_intervals_that_grow_with_it(prices):
     medians = 200 * np.exp(1.5 * x["size"])
     assert (model.predict(x) / medians - 1).abs().median() < 0.05
     assert "options={'transform': 'none'}" in model.notes_[-1]
+    assert "rmse" not in model.history_ and model.history_.transformed_rmse.iloc[-1] < 0.5
 
 
 def test_the_standard_deviation_and_the_posterior_are_in_the_users_unit(prices):
@@ -106,6 +108,7 @@ def test_the_counted_rows_shape_neither_the_transform_nor_the_tolerance():
     assert one.certificate_.loss_settings == other.certificate_.loss_settings
     # No interval reaches below 0, so none of those rows is covered.
     assert other.certificate_.claims[0].bound == 0
+    assert "negative for 100 of the 100 counted" in str(other.certificate_)
 
 
 @pytest.mark.parametrize(
@@ -140,6 +143,8 @@ def test_outliers_do_not_set_the_default_tolerance():
     assert spread_without_outliers(np.append(clean, [5e4, -1e9])) == clean.std()
     mostly_zeros = np.append(np.zeros(4000), clean)
     assert spread_without_outliers(mostly_zeros) == mostly_zeros.std()
+    two_clusters = np.append(clean, 1000 + clean[:600])
+    assert spread_without_outliers(two_clusters) == pytest.approx(two_clusters.std(), rel=0.1)
 
     y = np.append(clean, np.full(10, 5e4))
     x = np.random.default_rng(1).normal(size=(len(y), 2))
@@ -174,3 +179,58 @@ def test_a_relative_miss_has_a_finite_gradient_at_a_target_of_zero():
     soft = loss.surrogate(pb.likelihoods.Gaussian(), outputs, targets, 0.0)
     gradient = torch.autograd.grad(soft.sum(), outputs)[0]
     assert gradient.isfinite().all() and gradient[3] > 0
+
+
+def test_a_prediction_of_zero_has_no_width_under_a_tolerance_in_per_cent():
+    random = np.random.default_rng(0)
+    x = random.integers(0, 5, (1000, 1))
+    y = 1e-9 * random.poisson(x[:, 0] + 1.5)
+    options = {"loss": pb.losses.RelativeTolerance(0.1), "held_out": True, "independent": True}
+    certificate = pb.certify(
+        lambda x: 1e-9 * x[:, 0], (x, y), claims=pb.claims.Coverage(0.9), **options
+    )
+    found = certificate.decide(x)
+    assert (found.high[x[:, 0] == 0] == 0).all()
+    assert certificate.claims[0].bound < ((found.low <= y) & (y <= found.high)).mean() < 0.9
+    assert "The prediction is 0 and the target is not" in str(certificate)
+    assert "The target is 0 and the prediction is not" in str(certificate)
+
+
+def test_a_series_that_has_been_positive_may_still_fall_below_zero():
+    x, random = table(1500)
+    x["size"] -= 6 * np.arange(1500) / 1500 * (np.arange(1500) > 1200)
+    y = 5 + x["size"] + 0.1 * random.normal(size=1500)
+    model = pb.BNNRegressor(net="linear", epochs=30, time="row-order", fraction=0.4)
+    assert y[:600].min() > 0 > model.fit(x[:1200], y[:1200]).predict(x[1200:]).min()
+
+
+def test_the_noise_takes_weights_that_are_mostly_zero():
+    x, random = table(600)
+    weights = np.arange(600) % 60 == 0
+    model = pb.BNNRegressor(net="committee:2,4", epochs=2)
+    model.fit(x, random.lognormal(x["size"]), sample_weight=weights.astype(float))
+    assert np.isfinite(model.predict(x, return_std=True)).all()
+
+
+def test_a_pickled_committee_from_before_the_noise_still_decides(tmp_path):
+    x, _ = table(100)
+    model = pb.BNNClassifier(net="committee:2,4", epochs=2).fit(x, x["size"] > 0)
+    expected = model.certificate_.decide(x)
+    for layer in model.certificate_.network.modules():
+        if isinstance(layer, Committee):
+            del layer.noise
+    torch.save(model.certificate_, tmp_path / "old.pt")
+    opened = pb.load_certificate(tmp_path / "old.pt", trusted=True)
+    pd.testing.assert_frame_equal(opened.decide(x), expected)
+
+
+def test_a_monitor_counts_a_drawn_networks_misses_by_the_certified_tolerance():
+    x, random = table(900)
+    y = pd.Series(random.lognormal(5 + x["size"], 0.2))
+    options = {"predictor": "draw", "prior_epochs": 30}
+    model = pb.BNNRegressor(net="linear", epochs=2, tolerance="40%", options=options)
+    monitor = pb.Monitor(model.fit(x[:600], y[:600]).certificate_)
+    halved = y[600:] / 2
+    missed = ((model.predict(x[600:]) - halved).abs() > 0.4 * halved).mean()
+    monitor.update(x[600:], halved)
+    assert f"measured {missed:.1%} on 300" in str(monitor) and monitor.alarms == ["error"]

@@ -16,6 +16,7 @@ from pyro_pacbnn.certificates.claims.kinds import AnsweredError
 from pyro_pacbnn.certificates.claims.own import Claim
 from pyro_pacbnn.certificates.claims.rates import ClaimSpec, Rate, Scope
 from pyro_pacbnn.certificates.claims.thresholds import ScoredRows
+from pyro_pacbnn.certificates.holdout.hopeless_rows import cautions_on_rows
 from pyro_pacbnn.certificates.holdout.mean_loss import MeanLoss
 from pyro_pacbnn.certificates.holdout.outcomes import scored_rows
 from pyro_pacbnn.certificates.losses import ClippedSquaredError, Loss, RelativeTolerance, Tolerance
@@ -96,7 +97,7 @@ class Measurement:
             data_digest=split.digest,
             platform=platform_of(predictor.device, predictor.dtype) + team.description,
             assumptions=_assumptions(predictor, split, request, loss, mean_loss.limits),
-            cautions=(*predictor.cautions, *_unknown_classes(predictor, rows)),
+            cautions=(*predictor.cautions, *cautions_on_rows(predictor, rows, start, request)),
             note=assumptions.note_on_labels(predictor.likelihood, several_targets),
             classes=tuple(c if isinstance(c, int | float) else str(c) for c in classes),
             columns=predictor.columns,
@@ -148,15 +149,6 @@ def _for_the_claims(rule: Rule, request: Request, scope: Scope) -> Rule:
         rule = replace(rule, top_probability=0.0, most_spread=1.0)
     costs = [claim.of_the_classes(scope) for claim in request.claims if isinstance(claim, Cost)]
     return replace(rule, costs=costs[0]) if costs else rule
-
-
-def _unknown_classes(predictor: Predictor, rows: ScoredRows) -> list[str]:
-    unknown = int((rows.y < 0).sum()) if predictor.classes else 0
-    caution = (
-        f"The model does not know the class of {unknown:,} of the {len(rows.y):,} counted "
-        "examples. They count as errors."
-    )
-    return [caution] if unknown else []
 
 
 def _rates(request: Request, scope: Scope) -> list[Rate]:

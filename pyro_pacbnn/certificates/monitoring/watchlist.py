@@ -14,11 +14,14 @@ from pyro_pacbnn.certificates.claims.rates import ERROR, ClaimSpec, Group, Rate,
 from pyro_pacbnn.certificates.claims.results import ProvenClaim
 from pyro_pacbnn.certificates.claims.stored import asked_again
 from pyro_pacbnn.certificates.claims.thresholds import ScoredRows
+from pyro_pacbnn.certificates.holdout.measuring import rule_of_a_quantity
+from pyro_pacbnn.certificates.losses.choosing import named
 from pyro_pacbnn.certificates.monitoring.matching import places_among
 from pyro_pacbnn.certificates.pac_bayes.gibbs import Gibbs
 from pyro_pacbnn.data.examples import as_examples
 from pyro_pacbnn.data.split import Split
 from pyro_pacbnn.errors import CertificateError
+from pyro_pacbnn.predictors.rule import Rule
 from pyro_pacbnn.vocabulary import setting
 
 NOT_AMONG = -1
@@ -76,8 +79,7 @@ class Watchlist:
         self, rows: ScoredRows, groups: Mapping[str, np.ndarray], columns: pd.DataFrame | None
     ) -> np.ndarray:
         """For each row and watched bound, 1 if it fails, 0 if it does not, or `NOT_AMONG`."""
-        assert self.certificate.function is not None
-        decided = rows.under(self.certificate.function.rule)
+        decided = rows.under(_certified_rule(self.certificate))
         scope = _scope(self.certificate, columns)
         overall = self._rates(scope)
         of_groups = _groupable_rates(scope) if groups else {}
@@ -120,9 +122,17 @@ def _require_a_function(certificate: Certificate) -> None:
         raise CertificateError("a monitor needs one label or one target for each example")
 
 
-def _scope(certificate: Certificate, columns: pd.DataFrame | None) -> Scope:
+def _certified_rule(certificate: Certificate) -> Rule:
+    """A run's drawn network declines by a tolerance of its own, which is not the certified one."""
     assert certificate.function is not None
     rule = certificate.function.rule
+    if rule.offsets or certificate.rule is not None:
+        return rule
+    return rule_of_a_quantity(named(certificate.loss, certificate.loss_settings))
+
+
+def _scope(certificate: Certificate, columns: pd.DataFrame | None) -> Scope:
+    rule = _certified_rule(certificate)
     none = torch.zeros(1)
     split = Split.undivided(as_examples((none, none)), columns=columns)
     classes = certificate.classes or tuple(range(len(rule.offsets)))

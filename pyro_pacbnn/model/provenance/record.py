@@ -26,7 +26,8 @@ from pyro_pacbnn.model.tensors import digest
 
 _EDITED_PRIOR = (
     "the prior's values and rows are not the ones that fit_prior returned together, so it may "
-    "have seen the bound's examples. Use its result as it is, or replace only the scales"
+    "have seen the bound's examples. Use its result as it is. Only its scales may be replaced, and "
+    "only without bayesian=True"
 )
 
 

@@ -21,6 +21,7 @@ from pyro_pacbnn.report.plots._axes import (
 )
 
 _AXIS_LABELS = {"nll": "NLL (nats)", "kl": "KL (nats)", "rmse": "RMSE", "loss": "objective"}
+_AXIS_LABELS["transformed_rmse"] = "RMSE on the logarithmic scale"
 _FEW_EPOCHS = 30
 
 
@@ -48,7 +49,7 @@ def training_curves(history: pd.DataFrame, *, metric: str = "loss", ax: Axes | N
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if metric == "error":
         ax.yaxis.set_major_formatter(percent())
-    if metric in {"error", "kl", "rmse"}:
+    if metric in {"error", "kl", "rmse", "transformed_rmse"}:
         ax.set_ylim(0, 1.08 * max(ax.dataLim.ymax, 1e-3 if metric == "error" else 1e-12))
     return ax
 
