@@ -165,6 +165,24 @@ class KernelWatch(TorchDispatchMode):
 # --- torch's distributions ------------------------------------------------------------------------
 
 
+class Bijection(Transform):
+    """A transform whose subclass defines `forward`, `backward` and `log_abs_det_jacobian`."""
+
+    bijective = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def backward(self, y: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _call(self, x: Tensor) -> Tensor:
+        return self.forward(x)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return self.backward(y)
+
+
 def without_cached_inverse(transform: Transform) -> dict[str, Any]:
     """A transform's attributes, with its cached inverse blanked, since that points back at it."""
     if isinstance(transform, _InverseTransform):  # Here the same attribute holds what it inverts.

@@ -59,7 +59,7 @@ def test_a_gibbs_risk_of_this_platform_may_differ_by_rounding_alone(noisy_proble
 
 def test_a_certificate_names_its_format_and_a_later_one_asks_for_an_upgrade():
     stored = pb.certify(pb.BNN(mlp()), blobs(), passes=1).to_dict()
-    assert stored["format"] == 6
+    assert stored["format"] == 7
     with pytest.raises(pb.CertificateError, match="upgrade"):
         pb.Certificate.from_dict(stored | {"format": 99})
     with pytest.raises(pb.CertificateError, match="edited"):

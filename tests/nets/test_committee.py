@@ -100,7 +100,7 @@ def test_the_ensemble_is_the_mixture_that_the_posterior_draws_from(model):
             drawn = network.committee.choice.clone()
             for choice in torch.special.ndtri((torch.arange(200) + 0.5) / 200):
                 network.committee.choice.fill_(choice)
-                outputs.append(network(x).flatten())
+                outputs.append(network(x)[:, 0])
             network.committee.choice.copy_(drawn)
         scores = ensemble.scores(x, ensemble.predictions(x))
     outputs = torch.stack(outputs).double()

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from pyro_pacbnn._private_names import Bijection
+
 # No value is further out on a logarithmic scale, so that single precision holds it.
 _REACH = 50.0
 _WIDEST = 10.0
@@ -64,22 +66,21 @@ class Transform:
         return spread + (1 + (factor - 1) * (1 - (-spread).exp())).log()
 
 
-class Undoing(torch.distributions.Transform):
+class Undoing(Bijection):
     """From the transformed scale to the target's own, for a `TransformedDistribution`."""
 
     domain = constraints.real
     codomain = constraints.real
-    bijective = True
     sign = 1
 
     def __init__(self, knee: float | None) -> None:
         super().__init__()
         self.transform = Transform(knee)
 
-    def _call(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         return self.transform.undone(x)
 
-    def _inverse(self, y: Tensor) -> Tensor:
+    def backward(self, y: Tensor) -> Tensor:
         return self.transform.applied(y)
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
