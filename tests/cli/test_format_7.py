@@ -80,3 +80,14 @@ def test_a_model_remembers_that_it_was_fitted_to_a_series():
     assert bnn.provenance.split.n == 750  # The later half of 1,500 rows.
     with pytest.raises(pb.CertificateError, match="fitted to a series"):
         pb.certify(bnn, (torch.zeros(9, 2), torch.zeros(9, dtype=torch.long)))
+
+
+def test_a_skewed_quantity_is_predicted_and_resumed_without_a_transform(pacbnn, monkeypatch):
+    monkeypatch.chdir("houses")
+    options = "--claim coverage=0.8 --net committee:2,4,1 --epochs 60 --no-reports"
+    pacbnn(f"run houses.csv --target price {options} --out unfinished-run --resume")
+    for run, closeness in (("run", 1e-4), ("unfinished-run", 1e-2)):
+        assert "by more than 1,100,000" in pacbnn(f"verify {run}").stdout
+        pacbnn(f"predict {run} new.csv --out {run}.csv")
+        now = pd.read_csv(f"{run}.csv")
+        pd.testing.assert_frame_equal(now, pd.read_csv("decided.csv"), rtol=closeness)
