@@ -63,12 +63,25 @@ def arviz(session: nox.Session) -> None:
 @nox.session(python="3.11", venv_backend="venv", reuse_venv=True)
 def lowest(session: nox.Session) -> None:
     """Test the lowest versions that we declare, in an environment that is built once (5 GB)."""
-    project = tomllib.loads((Path(__file__).parent / "pyproject.toml").read_text())["project"]
-    extras = project["optional-dependencies"]
-    declared = [*project["dependencies"], *extras["dask"], *extras["test"]]
-    floors = [name.replace(">=", "==") for name in declared if ">=" in name]
-    session.install("--editable", ".", *floors)
+    session.install(
+        "--editable", ".", *floors("dependencies", "dask", "timm", "transformers", "test")
+    )
     session.run("python", "-m", "pytest", "-n", "2", *session.posargs)
+
+
+@nox.session(python="3.11", venv_backend="venv", reuse_venv=True)
+def lowest_onnx(session: nox.Session) -> None:
+    """Test the export at its own lowest versions, since it needs a later torch (5 GB)."""
+    session.install("--editable", ".", "pytest", *floors("onnx"))
+    session.run("python", "-m", "pytest", "tests/cli", "-k", "export or onnx", *session.posargs)
+
+
+def floors(*groups: str) -> list[str]:
+    """The lowest version of each requirement in these extras, or among the `dependencies`."""
+    project = tomllib.loads((Path(__file__).parent / "pyproject.toml").read_text())["project"]
+    declared = project["optional-dependencies"] | {"dependencies": project["dependencies"]}
+    names = (name for group in groups for name in declared[group])
+    return [name.replace(">=", "==") for name in names if ">=" in name]
 
 
 @nox.session

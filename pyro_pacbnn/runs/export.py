@@ -2,7 +2,6 @@
 
 import logging
 import warnings
-from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from pyro_pacbnn._files import write_bytes, write_json
 from pyro_pacbnn._random import generator
@@ -37,6 +37,15 @@ _OUTPUTS = {
 }
 
 
+class _WhatOnnxruntimeHas(TorchFunctionMode):
+    """It has these functions in single precision only."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.erf, torch.sinh, torch.asinh):
+            return func(args[0].float()).to(args[0].dtype)
+        return func(*args, **(kwargs or {}))
+
+
 class _CertifiedFunction(nn.Module):
     """The run's function from encoded inputs on, with the very methods that `decide` calls."""
 
@@ -50,6 +59,10 @@ class _CertifiedFunction(nn.Module):
         self.has_rule = run.proven[None].rule is not None
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
+        with _WhatOnnxruntimeHas():
+            return self.outputs(x)
+
+    def outputs(self, x: Tensor) -> dict[str, Tensor]:
         x = self.features(x)
         scores = self.ensemble.scores(x, self.ensemble.predictions(x))
         found = self.function.outputs(scores)
@@ -85,7 +98,7 @@ def export_run(path: str | Path, *, net: str | None, prior: str | None) -> tuple
     x = torch.randn(64, *run.encoder.input_shape, generator=generator(0, "export"))
     x = (x.movedim(0, -1) * torch.logspace(-1, 1, 64)).movedim(-1, 0).contiguous()
     with torch.no_grad():
-        expected = function(x)
+        expected = function.outputs(x)
     content = _as_onnx(function, x[:3], list(expected))
     _require_agreement(content, x, expected)
     description = {
@@ -112,10 +125,6 @@ def _as_onnx(function: nn.Module, x: Tensor, names: list[str]) -> bytes:
                 input_names=["x"],
                 output_names=names,
                 dynamic_shapes=({0: torch.export.Dim("rows")},),
-                custom_translation_table={
-                    getattr(torch.ops.aten, name.lower()).default: _in_single_precision(name)
-                    for name in ("Erf", "Sinh", "Asinh")
-                },
                 dynamo=True,
                 verbose=False,
             )
@@ -129,18 +138,6 @@ def _as_onnx(function: nn.Module, x: Tensor, names: list[str]) -> bytes:
     for node in model.graph.node:
         del node.metadata_props[:]  # Stack traces, with the paths of this machine.
     return model.SerializeToString()
-
-
-def _in_single_precision(operator: str) -> Callable[[Any], Any]:
-    """onnxruntime has these in no other."""
-    from onnx import TensorProto
-    from onnxscript import opset18
-
-    def translated(x: Any) -> Any:
-        single = opset18.Cast(x, to=TensorProto.FLOAT)
-        return opset18.CastLike(getattr(opset18, operator)(single), x)
-
-    return translated
 
 
 def _require_agreement(content: bytes, x: Tensor, expected: dict[str, Tensor]) -> None:

@@ -163,7 +163,7 @@ def test_what_cannot_honour_the_time_refuses_it():
     x, y = log(0.0, 300)
     with pytest.raises(pb.CertificateError, match="held_out=True"):
         pb.certify(pb.BNN(torch.nn.Linear(1, 2)), (x[["x"]], y), time=x["at"])
-    with pytest.raises(ValueError, match="options={'method': 'holdout'}"):
+    with pytest.raises(ValueError, match="'method': 'holdout'"):
         pb.BNNClassifier(time="at", options={"method": "pac-bayes"}).fit(x, y)
     with pytest.raises(pb.DataError, match="every row needs a time"):
         pb.BNNClassifier(time="at").fit(x.assign(at=x["at"].shift()), y)
