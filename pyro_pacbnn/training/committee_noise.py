@@ -13,6 +13,7 @@ _FEWEST_ROWS = 20
 _MOST_ROWS = 8192
 _BATCH = 512
 _FOLDS = 5
+_MANY_FEATURES = 300
 # An error counts as at least this share of the typical one, and at most so many expected ones.
 _LEAST_ERROR = 0.02
 _MOST_SURPRISE = 6.0
@@ -43,9 +44,9 @@ def fit_noise(
     # In a large table few rows are judged. The others show the noise's shape, but not its level.
     rows = is_judged.int().argsort(descending=True, stable=True)[:_MOST_ROWS]
     judged = min(len(unseen), _MOST_ROWS)
-    seen = (committee.of_each_member(part)[..., 0] for part in x[rows[judged:]].split(_BATCH))
-    seen_rows = [committee.shares @ part for part in seen] if judged < len(rows) else []
-    predictions = torch.cat([unseen[:judged], *seen_rows])
+    others = [rows[start : start + _BATCH] for start in range(judged, len(rows), _BATCH)]
+    seen = (committee.shares @ committee.of_each_member(x[part])[..., 0] for part in others)
+    predictions = torch.cat([unseen[:judged], *seen])
     x, weights = x[rows], row_weights[rows].double()
     errors = (predictions - y[rows]).abs().double()
     if not (weights * errors)[:judged].any():
@@ -74,6 +75,10 @@ def _log_linear_fit(features: Tensor, errors: Tensor, weights: Tensor) -> Tensor
     inputs = features.numpy()
     sizes = errors.clamp_min(_LEAST_ERROR * errors.mean()).numpy()
     lasso = LassoCV(cv=_FOLDS, eps=0.01)
+    rows, width = inputs.shape
+    if width > _MANY_FEATURES:  # Penalties that let chance in would take most of the time.
+        by_chance = math.sqrt(math.log(width) / rows) / 2
+        lasso.set_params(alphas=by_chance * np.geomspace(8, 0.5, 9), precompute=False)
     with warnings.catch_warnings(action="ignore"):  # The weakest penalties need not converge.
         rough = lasso.fit(inputs, np.log(sizes), weights.numpy()).predict(inputs)
         ratios = sizes / np.exp(rough)

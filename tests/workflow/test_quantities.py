@@ -11,6 +11,7 @@ import pyro_pacbnn as pb
 from pyro_pacbnn.errors import UsageError
 from pyro_pacbnn.nets.committee import Committee
 from pyro_pacbnn.stats.spread import spread_without_outliers
+from pyro_pacbnn.training.committee_noise import _log_linear_fit
 from pyro_pacbnn.workflow.skewed_targets import _best_knee
 
 FITTED = 1500
@@ -234,3 +235,11 @@ def test_a_monitor_counts_a_drawn_networks_misses_by_the_certified_tolerance():
     missed = ((model.predict(x[600:]) - halved).abs() > 0.4 * halved).mean()
     monitor.update(x[600:], halved)
     assert f"measured {missed:.1%} on 300" in str(monitor)
+
+
+def test_the_noise_finds_its_one_feature_among_many():
+    random = torch.Generator().manual_seed(0)
+    features = torch.rand(1000, 400, generator=random).double()
+    errors = torch.randn(1000, generator=random).abs() * (2 * features[:, 7]).exp()
+    found = _log_linear_fit(features, errors, torch.ones(1000))
+    assert found[7] == pytest.approx(2, abs=0.5) and found.norm() < 1.05 * found[7]
