@@ -77,8 +77,6 @@ class _CertifiedFunction(nn.Module):
 
 def export_run(path: str | Path, *, net: str | None, prior: str | None) -> tuple[Path, Path]:
     """Write both files into the run folder, once onnxruntime has been seen to agree."""
-    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise UsageError('Exporting needs more packages: pip install "pyro-pacbnn[onnx]".')
     run = open_run(path, net=net, prior=prior)
     warn_of_cautions(run.notes)
     home = folder.RunFolder(path).path
@@ -93,6 +91,8 @@ def export_run(path: str | Path, *, net: str | None, prior: str | None) -> tuple
             "The certified function of this run includes its backbone, which is not exported. "
             "Deploy the run folder, with `pacbnn predict` or load_run."
         )
+    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise UsageError('Exporting needs more packages: pip install "pyro-pacbnn[onnx]".')
     function = _CertifiedFunction(run, certificate.function).eval()
     # Some rows are near the data and some far, so that both answers occur.
     x = torch.randn(64, *run.encoder.input_shape, generator=generator(0, "export"))

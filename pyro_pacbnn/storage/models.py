@@ -278,9 +278,13 @@ class _StoredModel:
 
         # The file has more tensors where a `PyroSample` of the network became a parameter.
         self._assign(all_tensors(net), self._net_state, allow_extra=True)
+        # Its library may have renamed a backbone's parts, and the checksums vouch for those.
+        inside = tuple(f"{path}." for path in left_out)
         for name, parameter in net.named_parameters():
-            parameter.requires_grad_(name not in self.description["frozen"])
-        if _layer_types(net) != self.description["layers"]:
+            is_frozen = name in self.description["frozen"] or name.startswith(inside)
+            parameter.requires_grad_(not is_frozen)
+        layers = _layer_types(net).items() ^ self.description["layers"].items()
+        if any(not name.startswith(inside) for name, _ in layers):
             raise StorageError(
                 f"net is not the network saved in {self.folder}: their layers differ"
             )

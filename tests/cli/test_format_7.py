@@ -69,6 +69,7 @@ def test_a_backbone_gives_the_features_that_it_was_stored_with(pacbnn):
     pd.testing.assert_frame_equal(pd.read_csv("now.csv"), then, atol=1e-3)
 
     body = pb.nets.backbone("vit")
+    body.model.later = torch.nn.Identity()  # Versions of its library differ in their layers.
     bnn = pb.load("image-model", torch.nn.Sequential(body, torch.nn.Linear(body.width, 2)))
     images = torch.rand(12, 3, 20, 28, generator=torch.Generator().manual_seed(0))
     expected = torch.tensor([[-0.172229, -0.290211], [-0.428776, -0.983197]])

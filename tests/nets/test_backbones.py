@@ -111,7 +111,8 @@ def test_a_text_is_the_mean_of_its_own_tokens_whatever_its_batch_mates(tmp_path,
 @pytest.mark.parametrize("side", [None, 32])
 def test_a_vit_gets_its_processors_pixels_at_any_size(tmp_path, side):
     model = image_model(tmp_path).vit
-    processor = transformers.ViTImageProcessor(size={"height": side or 16, "width": side or 16})
+    size = {"height": side or 16, "width": side or 16}
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path, size=size)
     pixels = processor(Image.fromarray(PHOTO), return_tensors="pt")
     states = model(**pixels, interpolate_pos_encoding=bool(side)).last_hidden_state
     expected = torch.cat([states[:, 0], states[:, 1:].mean(1)], 1)
@@ -120,12 +121,13 @@ def test_a_vit_gets_its_processors_pixels_at_any_size(tmp_path, side):
 
 @pytest.mark.parametrize(("side", "edge"), [(None, 20), (32, 40)])
 def test_a_processors_crop_keeps_its_share_at_another_size(tmp_path, side, edge):
-    def processor(edge, crop):
-        return transformers.BitImageProcessor(size={"shortest_edge": edge}, crop_size=crop)
-
     model = save_model(tmp_path, "Dinov2", "Dinov2Model", image_size=16, patch_size=8, **SMALL)
-    processor(20, 16).save_pretrained(tmp_path)
-    pixels = processor(edge, side or 16)(Image.fromarray(PHOTO), return_tensors="pt")
+    transformers.BitImageProcessor(size={"shortest_edge": 20}, crop_size=16).save_pretrained(
+        tmp_path
+    )
+    sizes = {"size": {"shortest_edge": edge}, "crop_size": side or 16}
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path, **sizes)
+    pixels = processor(Image.fromarray(PHOTO), return_tensors="pt")
     found = pb.nets.backbone(tmp_path, image_size=side)(PHOTOS)
     torch.testing.assert_close(found[:, :16], model(**pixels).pooler_output)
 
