@@ -1,6 +1,7 @@
 """The time of a training step, over that of the same deterministic network with fused Adam."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -114,7 +115,9 @@ def time_fit(
 ) -> float:
     """A whole epoch of `fit`, its bookkeeping included. The first one warms up."""
     bnn = pb.BNN(problem.build(), **model)
-    history = pb.fit(bnn, data, epochs=2, batch_size=problem.batch_size, progress=False, **options)
+    options |= {"epochs": 2, "batch_size": problem.batch_size, "progress": False}
+    with warnings.catch_warnings(action="ignore", category=pb.TrainingWarning):  # Random labels.
+        history = pb.fit(bnn, data, **options)
     return history.seconds.iloc[-1] / problem.steps
 
 

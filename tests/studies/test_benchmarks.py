@@ -30,3 +30,10 @@ def test_boosting_has_a_row_for_each_kind_of_input(monkeypatch):
 @pytest.mark.parametrize("model", training.MODELS)
 def test_a_training_step_is_timed(model):
     assert training.time_fit(TINY, training.images(16), training.MODELS[model]) > 0
+
+
+def test_the_memory_is_measured_on_rows_that_repeat():
+    pytest.importorskip("psutil")
+    from studies.benchmarks.memory import measure
+
+    assert measure("certify", 3000, 1)["seconds"] > 0
