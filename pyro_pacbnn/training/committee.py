@@ -133,12 +133,12 @@ def fit_committee(
     counts = torch.tensor(sizes)
     committee.shares.copy_((shares / counts).repeat_interleave(counts))
     if isinstance(likelihood, Gaussian) and is_judged.any():
-        noise = _noise(unseen, shares, y[is_judged], of_the_judged)
+        average = shares @ unseen.double().mean(1)
+        noise = _noise(unseen, shares, average, y[is_judged], of_the_judged)
         if committee.noise is None:
             likelihood = Gaussian("learned", initial=target_units[1] * noise)
         else:
-            average = (shares @ unseen.double().mean(1)).float()
-            fit_noise(committee, (x, y), is_judged, average, noise, of_all)
+            fit_noise(committee, (x, y), is_judged, average.float(), noise, of_all)
     # That a kind does not suit the table is no fault, so only the leading one may complain.
     for message in trained[int(shares.argmax())].warnings:
         warn(message, TrainingWarning)
@@ -190,9 +190,10 @@ def draw_folds(train: TrainingPart, count: int, seed: int) -> Tensor:
     return order[codes] % count
 
 
-def _noise(unseen: Tensor, shares: Tensor, y: Tensor, row_weights: Tensor) -> float:
+def _noise(
+    unseen: Tensor, shares: Tensor, average: Tensor, y: Tensor, row_weights: Tensor
+) -> float:
     """What the networks' disagreement leaves of the error. `unseen` is [kinds, draws, rows]."""
-    average = shares @ unseen.double().mean(1)
     error = (row_weights * (average - y).square()).mean()
     disagreement = shares @ (unseen - average).square().mean((1, 2))
     return max(float((error - disagreement).maximum(error / 4).sqrt()), 1e-6)

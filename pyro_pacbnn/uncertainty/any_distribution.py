@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import pyro
@@ -17,27 +17,23 @@ from pyro_pacbnn._random import seeded
 from pyro_pacbnn.model.distributions import element_support
 from pyro_pacbnn.model.likelihoods.base import as_value_of
 from pyro_pacbnn.model.pyro_models.observed_distribution import core_of
-from pyro_pacbnn.uncertainty.arrays import as_floats, shaped
-from pyro_pacbnn.uncertainty.regression import RegressionPrediction, bisect
+from pyro_pacbnn.uncertainty.regression import NonGaussianPrediction, bisect
 
 _SAMPLES = 4000
 _SAMPLES_FOR_A_BRACKET = 100
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class MixturePrediction(RegressionPrediction):
+class MixturePrediction(NonGaussianPrediction):
     """An equal mixture of the likelihood's own distributions, one for each draw.
 
     Where they have no `cdf`, quantiles come from 4,000 seeded samples, so counts get whole numbers.
 
     Attributes:
         batches: For each batch of examples, each draw's distribution, in float64.
-        scale: With `shift`, what `rescaled` has done to their values.
     """
 
     batches: Sequence[Sequence[Distribution]]
-    scale: Tensor
-    shift: Tensor
 
     def cdf(self, y: ArrayLike) -> Tensor:
         below = []
@@ -77,16 +73,6 @@ class MixturePrediction(RegressionPrediction):
     def _is_discrete(self) -> bool:
         return core_of(self.batches[0][0]).support.is_discrete
 
-    def _rescaled(self, scale: Tensor, shift: Tensor) -> "MixturePrediction":
-        moments = super()._rescaled(scale, shift)
-        return replace(
-            self,
-            draw_means=moments.draw_means,
-            draw_noise=moments.draw_noise,
-            scale=self.scale * scale,
-            shift=self.shift * scale + shift,
-        )
-
     def _quantiles(self, *levels: float) -> Tensor:
         both = list(levels)
         if (self.scale < 0).any():  # A negative scale swaps the tails.
@@ -97,9 +83,7 @@ class MixturePrediction(RegressionPrediction):
         return (found * self.scale + self.shift).to(self.draw_means)
 
     def _original(self, y: ArrayLike) -> Tensor:
-        """The targets in the distributions' own unit, which undoes `rescaled`."""
-        targets = torch.tensor(shaped(as_floats(y, "y"), tuple(self.mean.shape), "y"))
-        values = (targets - self.shift) / self.scale
+        values = super()._original(y)
         if not self._is_discrete:
             return values
         is_whole = (values - values.round()).abs() < 1e-6

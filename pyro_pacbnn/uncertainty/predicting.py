@@ -214,8 +214,7 @@ def run_draws(
         return TransformedPrediction.of(means, noise, bnn.output_likelihood.transform)
     if not laws:
         return RegressionPrediction(means, noise)
-    one = torch.ones((), dtype=torch.float64)
-    return MixturePrediction(means, noise, laws, scale=one, shift=torch.zeros_like(one))
+    return MixturePrediction(means, noise, laws)
 
 
 def samples_of(samples: Samples | None) -> Mapping[str, Tensor] | None:

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Self
 
 import pandas as pd
 import torch
@@ -149,3 +150,32 @@ class RegressionPrediction:
 
     def _repr_html_(self) -> str:
         return display.as_html(self._heading(), self.to_frame())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NonGaussianPrediction(RegressionPrediction):
+    """Its moments do not fix its distributions, so it remembers how it was rescaled.
+
+    Attributes:
+        scale: With `shift`, what `rescaled` has done to their values.
+    """
+
+    scale: Tensor = field(default_factory=lambda: torch.ones((), dtype=torch.float64), kw_only=True)
+    shift: Tensor = field(
+        default_factory=lambda: torch.zeros((), dtype=torch.float64), kw_only=True
+    )
+
+    def _rescaled(self, scale: Tensor, shift: Tensor) -> Self:
+        moments = super()._rescaled(scale, shift)
+        return replace(
+            self,
+            draw_means=moments.draw_means,
+            draw_noise=moments.draw_noise,
+            scale=self.scale * scale,
+            shift=self.shift * scale + shift,
+        )
+
+    def _original(self, y: ArrayLike) -> Tensor:
+        """The targets in the distributions' own unit, which undoes `rescaled`."""
+        targets = torch.tensor(shaped(as_floats(y, "y"), tuple(self.mean.shape), "y"))
+        return (targets - self.shift) / self.scale

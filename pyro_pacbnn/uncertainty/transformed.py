@@ -1,37 +1,31 @@
 """What a regression predicts when its noise is Gaussian on a transformed scale."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pyro_pacbnn.model.likelihoods.transform import Transform
-from pyro_pacbnn.uncertainty.arrays import as_floats, shaped
-from pyro_pacbnn.uncertainty.regression import RegressionPrediction
+from pyro_pacbnn.uncertainty.regression import NonGaussianPrediction, RegressionPrediction
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TransformedPrediction(RegressionPrediction):
+class TransformedPrediction(NonGaussianPrediction):
     """All its figures are in the target's own unit. `draw_means` holds each draw's median.
 
     Attributes:
         transformed: The mixture of Gaussians on the scale of `transform`.
-        scale: With `shift`, what `rescaled` has done to the target.
     """
 
     transformed: RegressionPrediction
     transform: Transform
-    scale: Tensor
-    shift: Tensor
 
     @classmethod
     def of(cls, medians: Tensor, noise: Tensor, transform: Transform) -> "TransformedPrediction":
         """From each draw's medians, and its noise on the transformed scale."""
         transformed = RegressionPrediction(transform.applied(medians.double()), noise.double())
         std = transform.std(medians.double(), noise.double()).to(medians)
-        one = torch.ones((), dtype=torch.float64)
-        return cls(medians, std, transformed, transform, one, torch.zeros_like(one))
+        return cls(medians, std, transformed, transform)
 
     def cdf(self, y: ArrayLike) -> Tensor:
         original = self._original(y)
@@ -53,20 +47,6 @@ class TransformedPrediction(RegressionPrediction):
 
     def sample(self, seed: int) -> Tensor:
         return self._restored(self.transformed.sample(seed))
-
-    def _rescaled(self, scale: Tensor, shift: Tensor) -> "TransformedPrediction":
-        moments = super()._rescaled(scale, shift)
-        return replace(
-            self,
-            draw_means=moments.draw_means,
-            draw_noise=moments.draw_noise,
-            scale=self.scale * scale,
-            shift=self.shift * scale + shift,
-        )
-
-    def _original(self, y: ArrayLike) -> Tensor:
-        targets = torch.tensor(shaped(as_floats(y, "y"), tuple(self.mean.shape), "y"))
-        return (targets - self.shift) / self.scale
 
     def _restored(self, transformed: Tensor) -> Tensor:
         return (self.transform.undone(transformed) * self.scale + self.shift).to(self.draw_means)

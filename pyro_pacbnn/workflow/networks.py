@@ -166,6 +166,7 @@ class Rescale(nn.Module):
     scale.
     """
 
+    # A certificate that was pickled before format 8 has a layer without these two.
     transform = Transform()
     has_noise = False
 
