@@ -150,12 +150,16 @@ def _parts(problem: Problem) -> _Parts:
         split = standard_split("concrete", 0, smoke)
         net = pb.nets.mlp(split.train[0].shape[1], 1, hidden=(50,), seed=seed)
         return _Parts(net, split.train, split.test, noise, can_certify=False)
+    return _Parts(pb.nets.mlp(50, 1, hidden=(50,), seed=seed), *sparse_data(seed), noise)
+
+
+def sparse_data(seed: int) -> tuple[Pair, Pair]:
+    """500 rows to train on and 2,000 to test on, whose target depends on 3 of 50 inputs."""
     generator = torch.Generator().manual_seed(seed)
     x = torch.randn(2500, 50, generator=generator)
     signal = x[:, 0].tanh() + 0.5 * x[:, 1] * x[:, 2]
     y = signal + 0.3 * torch.randn(2500, generator=generator)
-    net = pb.nets.mlp(50, 1, hidden=(50,), seed=seed)
-    return _Parts(net, (x[:500], y[:500]), (x[500:], y[500:]), noise)
+    return (x[:500], y[:500]), (x[500:], y[500:])
 
 
 def _own_parts(problem: Problem, data: OwnData) -> _Parts:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import pyro_pacbnn as pb
-from studies import STUDIES, binary, classification, depth, ood, prior_scale
+from studies import STUDIES, binary, classification, depth, ood, prior_scale, training_settings
 from studies.common.data import Data, load
 from studies.common.protocol import CHOSEN
 from studies.common.published import published
@@ -135,6 +135,7 @@ def test_a_users_prior_reaches_each_study_that_has_one_and_spares_the_committed_
         "tables",
         "table-settings",
         "cnn-settings",
+        "training-settings",
         "guides",
     }
     for name in {*STUDIES} - without:
@@ -157,6 +158,14 @@ def test_the_studies_use_what_the_settings_study_chose():
         if row["chosen"]
     }
     assert chosen == CHOSEN
+
+
+@pytest.mark.parametrize("grid", ["resting", "memory", "horseshoe", "stages"])
+def test_each_rival_of_a_training_default_trains_another_model(grid):
+    cells = training_settings.cells(Preset("smoke"))
+    planned = [cell for label, cell in cells.items() if label[0] == grid]
+    losses = {cell.function(**cell.settings)["validation NLL"] for cell in planned}
+    assert len(losses) == len(planned) > 1
 
 
 def test_validation_holds_out_training_rows():
