@@ -237,6 +237,29 @@ def test_a_density_that_is_changed_after_its_draw_is_refused():
         pb.certify(model(lambda: changed_afterwards(dist.Laplace)), blobs(20), predictor="draw")
 
 
+def with_sample_shape(*_):
+    for name, loc in cut(LOC).items():
+        pyro.sample(name, dist.Normal(pyro.param("loc", LOC[0]), 1.0), sample_shape=loc.shape)
+
+
+def subsampled(*_):
+    for name, loc in cut(parameters()[0]).items():
+        with pyro.plate(f"rows of {name}", len(loc), subsample_size=1) as rows:
+            pyro.sample(name, dist.Normal(loc[rows], 1.0).to_event(loc.ndim - 1))
+
+
+@pytest.mark.parametrize(
+    ("guide", "cause"),
+    [
+        (with_sample_shape, "'weight' with sample_shape"),
+        (subsampled, r"'weight' in the shape \[1, 4\], and the prior in \[3, 4\]"),
+    ],
+)
+def test_a_guide_that_draws_another_shape_is_refused_at_once(guide, cause):
+    with pytest.raises(ValueError, match=cause):
+        model(lambda: guide)
+
+
 def test_a_conditioned_site_is_no_latent():
     with pytest.raises(ValueError, match="does not sample"):
         model(lambda: OTHERS["conditioned"])

@@ -66,9 +66,7 @@ class PyroGuide(Guide, private.FollowsMoves):
             drawn = latent_sites(self.trace())
             if unscaled and type(self.inner) is autoguide.AutoNormal:
                 self._set_scales(start.scales)
-        missing = [name for name in latents if name not in drawn]
-        if missing:
-            raise ValueError(f"the guide does not sample the prior's latents {missing}")
+        _require_whole_latents(drawn, latents)
         for parameter in self.parameters():
             # Some guides start from an expanded scalar, and a fused optimiser writes past its end.
             parameter.data = parameter.data.contiguous()
@@ -232,6 +230,24 @@ class PyroGuide(Guide, private.FollowsMoves):
             name: torch.stack([draw[name]["value"] for draw in draws]).sort(0).values[middle]
             for name in self.latents
         }
+
+
+def _require_whole_latents(
+    drawn: Mapping[str, private.TraceSite], latents: Mapping[str, Latent]
+) -> None:
+    if missing := [name for name in latents if name not in drawn]:
+        raise ValueError(f"the guide does not sample the prior's latents {missing}")
+    for name, site in drawn.items():
+        if "sample_shape" in site["kwargs"]:
+            raise ValueError(
+                f"the guide draws {name!r} with sample_shape, and Pyro cannot score such a site. "
+                "Give the distribution that shape, with .expand(shape).to_event()"
+            )
+        if name in latents and site["value"].shape != latents[name].shape:
+            raise ValueError(
+                f"the guide draws {name!r} in the shape {[*site['value'].shape]}, and the prior "
+                f"in {[*latents[name].shape]}. Draw all of it, with no subsampled plate"
+            )
 
 
 class _GeneratorStates(private.Handler):
