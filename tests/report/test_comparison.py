@@ -2,6 +2,7 @@
 
 import pickle
 
+import pandas as pd
 import pytest
 import torch
 from matplotlib.figure import Figure
@@ -153,6 +154,21 @@ def test_every_prior_gets_the_same_default_length(monkeypatch):
 
 
 ONE = {"a": pb.priors.Gaussian(1.0)}
+
+
+def test_the_test_rows_are_matched_by_the_names_of_their_columns():
+    def named(pair):
+        return pd.DataFrame(pair[0].numpy()).add_prefix("x"), pair[1]
+
+    def rearranged(pair):
+        return named(pair)[0].iloc[:, ::-1].assign(patient="P1"), pair[1]
+
+    def compared(test):
+        return pb.compare(mlp(), named(DATA), priors=ONE, test=test, **QUICK)
+
+    assert compared(rearranged(TEST)).test_nll.item() == compared(named(TEST)).test_nll.item()
+    with pytest.raises(pb.DataError, match="in the training data too"):
+        compared(rearranged(DATA))
 
 
 @pytest.mark.parametrize(

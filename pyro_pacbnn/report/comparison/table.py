@@ -15,6 +15,7 @@ from pyro_pacbnn._checks import require_count, require_probability
 from pyro_pacbnn.certificates.certificate import Certificate
 from pyro_pacbnn.certificates.losses import Loss
 from pyro_pacbnn.data.examples import Data, as_examples
+from pyro_pacbnn.data.frames import column_names, frame_of, in_order
 from pyro_pacbnn.data.seen import Seen
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.model.bnn import BNN, DEFAULT_PRIOR, LikelihoodSpec, PriorSpec
@@ -175,6 +176,8 @@ def _check_rows(net: object, candidates: Mapping[str, Any], models: Mapping[str,
 def _require_apart(data: Data, test: Data | None) -> None:
     if test is None:
         return
+    if (frame := frame_of(test)) is not None and isinstance(test, tuple | list):
+        test = (in_order(frame, column_names(data)), test[1])  # As each model will read it.
     if shared := Seen.of(as_examples(data)).shared_with(Seen.of(as_examples(test))):
         raise DataError(
             f"{shared:,} of the test examples are in the training data too, and repeats in the "
@@ -184,6 +187,7 @@ def _require_apart(data: Data, test: Data | None) -> None:
 
 def _trained(bnn: BNN, data: Data, test: Data | None, training: dict[str, Any]) -> BNN:
     bnn.to(choose_device(training.get("device", "auto")))
+    bnn.columns = column_names(data)
     if test is not None:  # Before the training, and not after it.
         require_targets_fit(bnn, *as_examples(matched(bnn, test)).take(slice(8)))
     options = dict(training)
