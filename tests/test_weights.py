@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -29,7 +30,13 @@ def pipeline(**arguments):
     return pb.CertifiedClassifier(steps, **arguments)
 
 
-@pytest.mark.parametrize("estimator", [network, pipeline])
+def search(**arguments):
+    steps = make_pipeline(StandardScaler(), LogisticRegression())
+    grid = GridSearchCV(steps, {"logisticregression__C": [1, 10]}, cv=2)
+    return pb.CertifiedClassifier(grid, **arguments)
+
+
+@pytest.mark.parametrize("estimator", [network, pipeline, search])
 @pytest.mark.parametrize(
     ("class_weight", "of_the_ill", "share"),
     [("balanced", None, 0.5), ({"ill": 12}, None, 0.75), (None, 12, 0.75), ({"ill": 2}, 2, 0.5)],

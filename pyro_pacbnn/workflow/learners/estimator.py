@@ -39,9 +39,14 @@ def _weighing(estimator: BaseEstimator, weights: Tensor | None) -> dict[str, Any
     if weights is None:
         return {}
     steps = []
-    while isinstance(estimator, Pipeline) and not get_config()["enable_metadata_routing"]:
-        name, estimator = estimator.steps[-1]
-        steps.append(name)
+    while not get_config()["enable_metadata_routing"]:
+        if isinstance(estimator, Pipeline):
+            name, estimator = estimator.steps[-1]
+            steps.append(name)
+        elif hasattr(estimator, "param_grid") or hasattr(estimator, "param_distributions"):
+            estimator = estimator.estimator  # A search hands its keywords on unchanged.
+        else:
+            break
     parameters = signature(estimator.fit).parameters.values()
     if not any(p.name == "sample_weight" or p.kind is Parameter.VAR_KEYWORD for p in parameters):
         raise UsageError(f"{type(estimator).__name__} takes no weights: leave them out")
