@@ -15,7 +15,7 @@ from pyro_pacbnn.data.frames import frame_of
 from pyro_pacbnn.data.subjects import Subjects, require_aligned
 from pyro_pacbnn.errors import DataError
 from pyro_pacbnn.tables.read.cells import Cells
-from pyro_pacbnn.tables.read.dates import read_days
+from pyro_pacbnn.tables.read.dates import read_days, require_clear_centuries
 from pyro_pacbnn.tables.read.options import ReadOptions
 from pyro_pacbnn.tables.read.typed import frame_table
 from pyro_pacbnn.vocabulary import Vocabulary, setting, speaking
@@ -62,6 +62,7 @@ class Times:
             _refuse_dates_as_numbers(cells)
         else:
             values = read_days(cells, date_order)[0]
+            require_clear_centuries(cells, values)
         if np.isnan(values).any():
             raise DataError(
                 f"{cells.cite(np.isnan(values))}. {setting('time')} takes a column of dates, such "

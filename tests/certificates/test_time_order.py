@@ -215,6 +215,20 @@ def test_advice_on_times_names_what_the_caller_has():
         pb.CertifiedClassifier(LogisticRegression()).fit(x, y)
 
 
+@pytest.mark.parametrize("notation", ["%d/%m/%y", "%d.%m.%y", "%d-%b-%y 10:30"])
+def test_years_of_two_digits_are_in_order_or_refused(notation):
+    def times(first, last, notation):
+        days = pd.Series(pd.to_datetime([f"{year}-03-15" for year in range(first, last + 1)]))
+        return Times.of(days.dt.strftime(notation), None, len(days)).values
+
+    for years in [(1998, 2005), (1970, 2024), (1950, 1965)]:
+        assert (np.diff(times(*years, notation)) > 0).all()
+    for years in [(1960, 1975), (1950, 2024), (1925, 2024)]:
+        with pytest.raises(pb.DataError, match="years with four digits"):
+            times(*years, notation)
+        assert (np.diff(times(*years, notation.replace("%y", "%Y"))) > 0).all()
+
+
 def test_a_time_with_a_zone_is_stated_without_its_zeros():
     times = Times.of(MONTHS.dt.tz_localize("Europe/Berlin"), None, 48)
     assert times.text(0) == "2019-01-01 00:00:00+0100"

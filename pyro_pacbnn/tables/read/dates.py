@@ -18,6 +18,7 @@ _DAY = (
 _TIME = r"(\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))? ?([ap]m)? ?(?:z|utc|([-+])(\d\d):?(\d\d)?)?"
 DATE = rf"({_DAY})(?:[t ]{_TIME})?"
 _DATE = re.compile(DATE, re.ASCII)
+_SHORT_YEAR = rf"\d\d?[-/. ](?:\d\d?|{_MONTH})[-/., ]+\d\d(?:[t ]{_TIME})?"
 
 
 def holds_dates(cells: Cells) -> bool:
@@ -55,6 +56,21 @@ def read_days(
         if lead != 0:
             order = "dmy" if lead > 0 else "mdy"
     return (day_first if order == "dmy" else month_first)[cells.codes], order
+
+
+def require_clear_centuries(cells: Cells, days: np.ndarray) -> None:
+    """Refuse years of two digits that another turn of the century would order more closely."""
+    is_short = cells.matching(_SHORT_YEAR) & ~np.isnan(days)
+    if not is_short.any():
+        return
+    years = np.unique(days[~np.isnan(days)]) / 365.25
+    gap_at_the_turn = years[0] + 100 - years[-1]
+    # Where no year is absent, nothing shows where the dates begin.
+    if max(np.diff(years).max(initial=0), 1) >= gap_at_the_turn:
+        raise DataError(
+            f"{cells.cite(is_short)}. Years from 69 on are read as 19xx and the others as 20xx, "
+            "which may put these dates out of order. Write the years with four digits."
+        )
 
 
 def days_of(text: str, order: str) -> float:
