@@ -38,7 +38,8 @@ class HoldOut(Proof[Sequence[Predictor]]):
 
     Attributes:
         draws: K, the number of candidates of which this one is the best.
-        members: The number of networks that the model averages.
+        members: The number of the posterior's draws that the model averages. One draw of a
+            committee holds all its networks.
         columns_with_gaps: For an estimator that was fitted here, the inputs that had a missing
             value. It leaves a row unanswered that lacks any other.
         held_out: Whether the caller vouched that the model had not seen the data.
@@ -148,7 +149,7 @@ class HoldOut(Proof[Sequence[Predictor]]):
     def figures(self) -> dict[str, str]:
         rows = {}
         if self.members > 1:
-            rows["networks"] = f"{self.members:,} averaged"
+            rows["posterior draws"] = f"{self.members:,} averaged"
         if self.draws > 1:
             rows["candidates"] = f"{self.draws:,}"
         if self.set_aside:
