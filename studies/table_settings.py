@@ -137,7 +137,8 @@ def report(preset: Preset, results: Mapping[Any, Result]) -> Iterator[Table]:
     notes = [
         "Each figure is a ratio to the default committee's, as a geometric mean over "
         f"{', '.join(SEEDS)}. It is measured on all rows outside the first part, with two seeds, "
-        "and one for churn and abalone. For classes, the squared error is the Brier score.",
+        "and one for churn and abalone. For classes, the squared error is the Brier score. "
+        "Quantities are learned on their own scale, without the logarithm that a skewed one gets.",
         "The start of this grid came from about forty single trials on the same tables, of "
         "the KL's weight, the prior's scale, the rate, the gains, the ramps, the widths and the "
         "length. The wide member for large tables was tried on pendigits, letter and power, "
