@@ -7,7 +7,7 @@ import ast
 from pathlib import Path
 from typing import Any
 
-__version__ = "0.8.0"
+__version__ = "0.8.1"
 
 _HOMES = {
     alias.name: statement.module
