@@ -82,6 +82,8 @@ class Adviser:
             if self.bnn.sites and is_offered("kl_weight"):
                 step = 'pass kl_weight="auto"' if self.has_whole_kl else "lower kl_weight"
                 lighter = f"; {step} or widen the prior, if the KL outweighs the data"
+            elif self.bnn.sites and not self.has_light_kl and is_offered("prior"):
+                lighter = "; widen the prior, if it is too narrow for the network to learn"
             _warn(
                 "on its own training data the model is little or no better than a constant answer. "
                 f"Train for more epochs{lighter}; or check that the inputs "

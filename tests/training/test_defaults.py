@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 import pyro_pacbnn as pb
+from pyro_pacbnn.cli.flags import Flags
 from pyro_pacbnn.training.defaults import default_epochs
+from pyro_pacbnn.vocabulary import speaking
 from tests.support import Function, blobs, fit, fit_prior, line, mlp
 
 LEARNED = pb.likelihoods.Gaussian("learned")
@@ -96,6 +98,13 @@ def test_a_model_that_learned_nothing_says_so():
     tight = pb.priors.Gaussian(0.001)
     assert "constant" in said(fit, pb.BNN(mlp(), tight), blobs(), epochs=50)
     assert "constant" in said(fit, pb.BNN(mlp(2, 8, 1), tight, LEARNED), line(), epochs=50)
+
+
+def test_the_command_names_a_narrow_prior_and_no_option_that_it_lacks():
+    with speaking(Flags()):
+        advice = said(fit, pb.BNN(mlp(), pb.priors.Gaussian(0.001)), blobs(), epochs=50)
+    assert "widen the prior" in advice
+    assert "kl_weight" not in advice
 
 
 def test_a_fit_that_the_kl_holds_back_names_the_option_that_frees_it():
