@@ -16,7 +16,7 @@ _SMALL_NETWORK = 20_000
 _MOST_EPOCHS = 2000
 _FEWEST_EPOCHS = 20
 _ELBO_RATE = 0.05
-# At the usual rate, a horseshoe's rare huge draws drive its shared scale to zero, or overflow.
+# At the usual rate, a horseshoe's rare huge draws can shrink its scale to zero, or overflow.
 _RATE_OF_PRODUCTS = 0.02
 _LEAST_RATE_OF_FILTERS = 0.02
 _SPREAD_INTERVAL = 4
