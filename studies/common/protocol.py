@@ -23,7 +23,7 @@ from studies.runner import Cell, Posteriors, Preset, Result, cell, measured, rep
 CHOSEN = {
     "dense": {"gain": 3.0, "initial_scale": 0.1, "kl_weight": 1.0},
     "convolutional": {"gain": 3.0, "initial_scale": 0.1, "kl_weight": 1.0},
-    "regression": {"gain": 1.0, "initial_scale": 0.1, "kl_weight": 0.1},
+    "regression": {"gain": 1.0, "initial_scale": 0.1, "kl_weight": 0.01},
 }
 WEIGHTS = {"mnist": 80_000, "fashion-mnist": 800_000, "boston": 1500}
 SIGMA = 0.1
